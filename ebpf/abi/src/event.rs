@@ -1,0 +1,70 @@
+//! What the programs tell the agent.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Values of [`Event::kind`], each with the meaning of the other fields.
+pub mod kind {
+    /// `cgroup` had `text` written to its `cpuset.cpus`; `detail` is the full length.
+    pub const CPUS_WRITE: u32 = 1;
+    /// The same for `cpuset.mems`.
+    pub const MEMS_WRITE: u32 = 2;
+    /// `cgroup`, named `text`, was made inside cgroup `detail`.
+    pub const CGROUP_CREATED: u32 = 3;
+    pub const CGROUP_REMOVED: u32 = 4;
+    /// Process `detail` was moved into `cgroup`.
+    pub const TASK_MOVED: u32 = 5;
+    /// A program other than a container runtime was executed in `cgroup`, for the first time.
+    pub const CGROUP_STARTED: u32 = 6;
+    /// A task in `cgroup` opened device `detail`.
+    pub const DEVICE_OPEN: u32 = 7;
+    /// A ledger file is changing, so refusals are suspended.
+    pub const LEDGER_TOUCHED: u32 = 8;
+}
+
+pub const NAME_LEN: usize = 16;
+pub const TEXT_LEN: usize = 256;
+/// No component of an executable's path starts past this offset. A power of two.
+pub const PATH_LEN: usize = 256;
+pub const COMPONENT_LEN: usize = 80;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Event {
+    pub kind: u32,
+    /// 0, or the error number with which the action failed.
+    pub errno: u16,
+    /// 1 if allocguard caused that failure.
+    pub refused: u16,
+    /// On `CLOCK_BOOTTIME`.
+    pub time_ns: u64,
+    pub cgroup: u64,
+    pub detail: u64,
+    pub actor: Actor,
+    /// Ends at the first zero byte.
+    pub text: [u8; TEXT_LEN],
+}
+
+/// The task that acted, captured on the spot because it may exit at once.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Actor {
+    pub pid: u32,
+    pub parent_pid: u32,
+    pub cgroup: u64,
+    pub name: [u8; NAME_LEN],
+    pub parent_name: [u8; NAME_LEN],
+    pub path_len: u32,
+    /// 1 if `path` reaches the root.
+    pub path_complete: u32,
+    /// The executable's path, last component first, each ended by a zero byte.
+    pub path: [u8; PATH_LEN + COMPONENT_LEN],
+}
+
+/// Indices of the `COUNTERS` map, which only the kernel writes.
+pub mod counter {
+    /// Rises whenever a ledger file changes.
+    pub const GENERATION: u32 = 0;
+    /// Events that did not fit in the ring buffer.
+    pub const LOST_EVENTS: u32 = 1;
+    pub const COUNT: u32 = 2;
+}

@@ -1,0 +1,61 @@
+//! Facts about the running kernel, which the agent fills in before it loads the programs.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Byte offsets are named `<struct>_<member>` and come from the kernel's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Layout {
+    /// Device number of the cgroup file system that holds the cpuset controller.
+    pub cpuset_device: u32,
+    /// Its hierarchy id: 0 for cgroup v2.
+    pub cpuset_hierarchy: u32,
+    /// One more than the highest possible CPU.
+    pub cpu_count: u32,
+
+    /// Where system call registers sit in a task's kernel stack, or 0 to ask `bpf_task_pt_regs`.
+    pub registers_in_stack: u32,
+    pub registers_syscall: u32,
+    pub registers_arguments: [u32; 3],
+    /// `write` and `pwrite`.
+    pub buffer_syscalls: [u32; 2],
+    /// `writev`, `pwritev` and `pwritev2`.
+    pub vector_syscalls: [u32; 3],
+
+    pub binprm_filename: u32,
+    pub cgroup_kn: u32,
+    pub cgroup_root: u32,
+    pub cgroup_root_hierarchy_id: u32,
+    pub css_cgroup: u32,
+    pub css_set_dfl_cgrp: u32,
+    pub css_set_subsys: u32,
+    pub dentry_inode: u32,
+    pub dentry_name: u32,
+    pub dentry_parent: u32,
+    pub fdtable_fd: u32,
+    pub file_dentry: u32,
+    pub file_inode: u32,
+    pub file_mount: u32,
+    pub files_fdt: u32,
+    pub inode_ino: u32,
+    pub inode_private: u32,
+    pub inode_rdev: u32,
+    pub inode_sb: u32,
+    pub kernfs_id: u32,
+    pub kernfs_name: u32,
+    pub kernfs_open_file_kn: u32,
+    pub kernfs_parent: u32,
+    pub mm_exe_file: u32,
+    pub mount_mnt: u32,
+    pub mount_mountpoint: u32,
+    pub mount_parent: u32,
+    pub super_block_dev: u32,
+    pub task_cgroups: u32,
+    pub task_comm: u32,
+    pub task_files: u32,
+    pub task_mm: u32,
+    pub task_real_parent: u32,
+    pub task_stack: u32,
+    pub task_tgid: u32,
+    pub vfsmount_root: u32,
+}

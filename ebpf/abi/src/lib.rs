@@ -1,0 +1,14 @@
+//! What the agent and the kernel programs agree on, and the pure logic that the programs run.
+//!
+//! Everything here also compiles for the host, where it is tested.
+
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+pub mod cpulist;
+pub mod event;
+pub mod layout;
+pub mod policy;
+
+/// Raised with every change to a map's or an event's layout: pinned maps outlive the agent.
+pub const VERSION: u32 = 1;

@@ -1,0 +1,106 @@
+//! Reading the kernel's structures, at offsets that the agent found in its BTF.
+
+use allocguard_abi::layout::Layout;
+use aya_ebpf::helpers::{bpf_probe_read_kernel, generated};
+
+/// Frozen before any program loads, so the verifier treats each field as a constant.
+#[unsafe(no_mangle)]
+// SAFETY: `Layout` is plain integers.
+pub static LAYOUT: Layout = unsafe { core::mem::zeroed() };
+
+/// One field of [`LAYOUT`].
+macro_rules! layout {
+    ($($field:tt)+) => { $crate::kernel::unfolded(&$crate::kernel::LAYOUT.$($field)+) };
+}
+pub(crate) use layout;
+
+/// Reads `value` without letting the compiler assume that it is still zero.
+#[inline(always)]
+pub fn unfolded(value: &u32) -> u32 {
+    // SAFETY: a reference is valid for reads.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+/// The address of some kernel structure. A failed read gives zero, so chains of reads need no checks.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Address(pub u64);
+
+impl Address {
+    #[inline(always)]
+    pub fn at(self, offset: u32) -> Self {
+        Self(self.0.wrapping_add(offset.into()))
+    }
+
+    #[inline(always)]
+    pub fn follow(self, offset: u32) -> Self {
+        Self(self.u64(offset))
+    }
+
+    #[inline(always)]
+    pub fn u64(self, offset: u32) -> u64 {
+        // SAFETY: the helper checks the address, and any bits are a valid integer.
+        unsafe { bpf_probe_read_kernel(self.at(offset).0 as *const u64) }.unwrap_or(0)
+    }
+
+    #[inline(always)]
+    pub fn u32(self, offset: u32) -> u32 {
+        // SAFETY: as for `u64`.
+        unsafe { bpf_probe_read_kernel(self.at(offset).0 as *const u32) }.unwrap_or(0)
+    }
+
+    /// Copies the string at this address, cut to fit. Returns its length with the terminator.
+    #[inline(always)]
+    pub fn copy_string(self, into: &mut [u8]) -> u64 {
+        // SAFETY: the helper checks the source, and writes no more than the length given.
+        let length = unsafe {
+            generated::bpf_probe_read_kernel_str(into.as_mut_ptr().cast(), into.len() as u32, self.0 as _)
+        };
+        length.max(0) as u64
+    }
+
+    /// A plain load, far cheaper than a helper call.
+    ///
+    /// # Safety
+    /// `self` must be a pointer that the verifier has a type for, with a `T` at `offset`.
+    #[inline(always)]
+    pub unsafe fn load<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the caller's promise, which the verifier checks.
+        unsafe { (self.at(offset).0 as *const T).read() }
+    }
+}
+
+#[inline(always)]
+pub fn current_task() -> Address {
+    // SAFETY: the helper takes no arguments.
+    Address(unsafe { generated::bpf_get_current_task() })
+}
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { generated::bpf_ktime_get_boot_ns() }
+}
+
+/// The kernfs node of the task's cgroup, in the hierarchy that has the cpuset controller.
+#[inline(always)]
+pub fn cgroup_node(task: Address) -> Address {
+    let set = task.follow(layout!(task_cgroups));
+    let cgroup = if layout!(cpuset_hierarchy) == 0 {
+        set.follow(layout!(css_set_dfl_cgrp))
+    } else {
+        // cpuset is the first controller in the array.
+        set.follow(layout!(css_set_subsys)).follow(layout!(css_cgroup))
+    };
+    cgroup.follow(layout!(cgroup_kn))
+}
+
+/// A node's id, which user space sees as its inode number.
+#[inline(always)]
+pub fn node_id(node: Address) -> u64 {
+    node.u64(layout!(kernfs_id))
+}
+
+#[inline(always)]
+pub fn node_parent(node: Address) -> Address {
+    node.follow(layout!(kernfs_parent))
+}

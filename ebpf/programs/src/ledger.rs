@@ -1,0 +1,77 @@
+//! Knowing, without the agent, that the policy is out of date.
+//!
+//! Each hook raises the generation inside the system call that changes a ledger file. Whoever made the
+//! change cannot act on it before refusals are suspended.
+
+use allocguard_abi::event::{counter, kind};
+use allocguard_abi::policy::LedgerFile;
+use aya_ebpf::macros::{fentry, fexit, map};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::{FEntryContext, FExitContext};
+
+use crate::events;
+use crate::kernel::{Address, layout, now_ns};
+use crate::maps::{self, CONTROL, COUNTERS};
+
+#[map]
+static LEDGER_FILES: HashMap<LedgerFile, u32> = HashMap::with_max_entries(64, 0);
+
+/// Ask this before reading the policy. The agent arms last, so what is read afterwards is current.
+#[inline(always)]
+pub fn policy_is_current() -> bool {
+    match (CONTROL.get(0), COUNTERS.get(counter::GENERATION)) {
+        (Some(control), Some(generation)) => control.is_armed(*generation, now_ns()),
+        _ => false,
+    }
+}
+
+#[inline(always)]
+fn key_of(dentry: Address) -> LedgerFile {
+    let directory = dentry.follow(layout!(dentry_parent)).follow(layout!(dentry_inode));
+    let mut key = LedgerFile { directory_inode: directory.u64(layout!(inode_ino)), name: [0; 48] };
+    dentry.follow(layout!(dentry_name)).copy_string(&mut key.name);
+    key
+}
+
+#[inline(always)]
+pub fn is_ledger(dentry: Address) -> bool {
+    LEDGER_FILES.get_ptr(key_of(dentry)).is_some()
+}
+
+#[inline(always)]
+fn make_stale_if(touched: bool) -> i32 {
+    if touched {
+        maps::increment(counter::GENERATION);
+        events::send(kind::LEDGER_TOUCHED, 0, 0, |_| {});
+    }
+    0
+}
+
+/// The new content has just become visible under the ledger's name.
+#[fexit(function = "d_move")]
+fn ledger_replaced(context: FExitContext) -> i32 {
+    make_stale_if(is_ledger(Address(context.arg(0))))
+}
+
+/// Covers a ledger that is moved away or exchanged, which [`ledger_replaced`] cannot see.
+#[fentry(function = "security_inode_rename")]
+fn ledger_renamed(context: FEntryContext) -> i32 {
+    make_stale_if(is_ledger(Address(context.arg(1))) || is_ledger(Address(context.arg(3))))
+}
+
+#[fentry(function = "security_inode_unlink")]
+fn ledger_deleted(context: FEntryContext) -> i32 {
+    make_stale_if(is_ledger(Address(context.arg(1))))
+}
+
+/// The kubelet has changed its mind and starts to save. If that fails it carries on from memory, and
+/// this is the only sign.
+#[fentry(function = "security_inode_create")]
+fn ledger_saving(context: FEntryContext) -> i32 {
+    let mut key = key_of(Address(context.arg(1)));
+    if key.name[0] == b'.' && LEDGER_FILES.get_ptr(&key).is_none() {
+        key.name = [0; 48];
+        key.name[0] = b'.';
+    }
+    make_stale_if(LEDGER_FILES.get_ptr(&key).is_some())
+}

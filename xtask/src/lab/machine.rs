@@ -1,0 +1,146 @@
+//! The kinds of guest, and how each is brought up.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::qemu::{self, Accelerator};
+use super::{Guest, Kernel, Payload, initramfs, node_disk};
+use crate::packages::conda;
+use crate::shell::{Run, cached, keyed, program, step};
+
+const SMALL_BOOT: Duration = Duration::from_secs(120);
+const NODE_BOOT: Duration = Duration::from_secs(900);
+/// An emulated boot occasionally dies in its first seconds, which says nothing about the test.
+const BOOT_ATTEMPTS: u32 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cgroups {
+    V1,
+    V2,
+}
+
+/// The orchestrator's side of a node guest.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Node {
+    pub kubelet: &'static str,
+    pub cgroup_driver: &'static str,
+    pub runtime: &'static str,
+}
+
+impl Node {
+    pub const USUAL: Self =
+        Self { kubelet: conda::KUBELET_NEW.version, cgroup_driver: "systemd", runtime: "runc" };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Machine {
+    pub kernel: Kernel,
+    pub cgroups: Cgroups,
+    pub bpf_lsm: bool,
+    pub node: Option<Node>,
+}
+
+impl Machine {
+    pub const SMALL: Self = Self { kernel: Kernel::V6_12, cgroups: Cgroups::V2, bpf_lsm: true, node: None };
+    pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
+
+    /// Brings a guest up, with the payload's binaries on its `PATH`.
+    pub fn start(&self, payload: &Payload) -> Result<Guest> {
+        let accelerator = qemu::accelerator(payload.disk())?;
+        let saved = self.node.map(|_| self.saved_node(accelerator, payload.disk())).transpose()?;
+        with_retries(|| {
+            let mut qemu = qemu::command(self, accelerator, payload.disk())?;
+            if let Some(saved) = &saved {
+                qemu::add_disk(&mut qemu, &saved.join("disk"), "snapshot=on");
+                qemu.current_dir(saved).args(["-incoming", "exec:cat memory"]);
+            }
+            let mut guest = Guest::launch(qemu)?;
+            guest.wait_until_ready(SMALL_BOOT)?;
+            guest.run_ok("tar -xf /dev/vda -C /usr/local/bin", SMALL_BOOT)?;
+            Ok(guest)
+        })
+    }
+
+    /// A folder with the disk and memory of a node whose kubelet has run its first pod.
+    fn saved_node(&self, accelerator: Accelerator, payload: &Path) -> Result<PathBuf> {
+        let disk = node_disk::build()?;
+        let recipe = (
+            self.hardware(),
+            self.boot_arguments(),
+            &disk,
+            initramfs::build(self.kernel)?,
+            accelerator,
+            qemu::version()?,
+        );
+        cached(&keyed("saved-node", recipe), |dir| {
+            with_retries(|| {
+                step(format!("Booting the node ({self}) and saving it for later runs"));
+                program("cp").arg("--sparse=always").arg(&disk).arg(dir.join("disk")).run()?;
+                let mut qemu = qemu::command(self, accelerator, payload)?;
+                qemu::add_disk(&mut qemu, &dir.join("disk"), "cache=unsafe");
+                qemu.current_dir(dir);
+                let mut guest = Guest::launch(qemu)?;
+                guest.wait_until_ready(NODE_BOOT)?;
+                step("systemd is up; starting the kubelet and a first pod");
+                guest.run_ok("lab-warm-up", NODE_BOOT)?;
+                guest.save("memory")
+            })
+        })
+    }
+
+    /// Four CPUs on two NUMA nodes.
+    pub(super) fn hardware(&self) -> Vec<String> {
+        let megabytes = if self.node.is_some() { 768 } else { 384 };
+        let mut args = format!("-smp 4,sockets=2,cores=2 -m {}", 2 * megabytes);
+        for (node, cpus) in ["0-1", "2-3"].iter().enumerate() {
+            args += &format!(" -object memory-backend-ram,id=ram{node},size={megabytes}M");
+            args += &format!(" -numa node,nodeid={node},cpus={cpus},memdev=ram{node}");
+        }
+        args.split(' ').map(str::to_owned).collect()
+    }
+
+    pub(super) fn boot_arguments(&self) -> String {
+        let mut args =
+            "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests".to_owned();
+        args += " brd.rd_nr=2 lsm=lockdown,yama";
+        if self.bpf_lsm {
+            args += ",bpf";
+        }
+        if self.cgroups == Cgroups::V1 {
+            args += " lab.cgroups=v1 systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
+        }
+        if let Some(Node { kubelet, cgroup_driver, runtime }) = self.node {
+            args += &format!(" lab.kubelet={kubelet} lab.driver={cgroup_driver} lab.runtime={runtime}");
+        }
+        args
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Linux {}", self.kernel.series)?;
+        if self.cgroups == Cgroups::V1 {
+            write!(f, ", cgroup v1")?;
+        }
+        if !self.bpf_lsm {
+            write!(f, ", BPF LSM off")?;
+        }
+        if let Some(Node { kubelet, cgroup_driver, runtime }) = self.node {
+            write!(f, ", kubelet {kubelet}, {cgroup_driver}, {runtime}")?;
+        }
+        Ok(())
+    }
+}
+
+fn with_retries<T>(mut boot: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 1..BOOT_ATTEMPTS {
+        match boot() {
+            Ok(booted) => return Ok(booted),
+            Err(error) => eprintln!("The guest did not come up, trying again: {error:#}"),
+        }
+    }
+    boot()
+}

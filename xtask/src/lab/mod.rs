@@ -1,0 +1,29 @@
+//! QEMU guests: the only place where tests and the demo load programs or touch cgroups.
+//!
+//! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd and a kubelet;
+//! it boots once, is saved, and is restored for each use. No guest has a network card.
+
+mod guest;
+mod initramfs;
+mod kernel;
+mod machine;
+mod node_disk;
+mod payload;
+mod qemu;
+
+use anyhow::{Result, ensure};
+
+pub use self::guest::Guest;
+pub use self::kernel::Kernel;
+pub use self::machine::{Cgroups, Machine, Node};
+pub use self::payload::{Payload, guest_cargo};
+use crate::packages::host;
+
+/// Installs what guests need on this machine.
+pub fn prepare() -> Result<()> {
+    ensure!(
+        cfg!(all(target_os = "linux", target_arch = "x86_64")),
+        "the guests are built on x86-64 Linux only; use such a machine or virtual machine"
+    );
+    host::require(&[host::DOWNLOAD, host::LAB].concat())
+}

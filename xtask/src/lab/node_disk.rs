@@ -1,0 +1,123 @@
+//! The node guest's root disk: Debian 13 with containerd, kubelets and one container image.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tar::{Builder, EntryType, Header};
+
+use super::initramfs::{COMMAND_SERVER, busybox};
+use crate::packages::{conda, debian};
+use crate::shell::{Run, as_root, cached, find_program, keyed, program, sha256, step};
+
+const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,busybox-static,procps,jq,mount";
+
+const FILES: [(&str, &str); 6] = [
+    ("usr/local/bin/lab-commands", COMMAND_SERVER),
+    ("usr/local/bin/lab-configure", include_str!("../../guest/node/lab-configure")),
+    ("usr/local/bin/lab-warm-up", include_str!("../../guest/node/lab-warm-up")),
+    ("etc/systemd/system/lab.service", include_str!("../../guest/node/lab.service")),
+    ("etc/systemd/system/lab-configure.service", include_str!("../../guest/node/lab-configure.service")),
+    ("etc/systemd/system/kubelet.service", include_str!("../../guest/node/kubelet.service")),
+];
+const ENABLED: [&str; 2] = ["lab.service", "lab-configure.service"];
+const KUBELETS: [conda::Package; 2] = [conda::KUBELET_NEW, conda::KUBELET_OLD];
+
+pub fn build() -> Result<PathBuf> {
+    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS)), |dir| {
+        let system = base_system()?;
+        let work = tempfile::tempdir_in(dir)?;
+        let additions = work.path().join("additions.tar");
+        write_additions(&additions)?;
+        step("Making the node's disk");
+        let script = r#"mkdir "$1" && tar -xf "$2" -C "$1" && tar -xf "$3" -C "$1" && "$4" -q -t ext4 -d "$1" "$5" 3G"#;
+        program("fakeroot")
+            .args(["sh", "-c", script, "sh"])
+            .args([work.path().join("root"), system, additions])
+            .arg(find_program("mke2fs").unwrap_or_else(|| "mke2fs".into()))
+            .arg(dir.join("disk"))
+            .run()
+    })?;
+    Ok(dir.join("disk"))
+}
+
+fn base_system() -> Result<PathBuf> {
+    let dir = cached(&keyed("debian-13", PACKAGES), |dir| {
+        // This machine's own keyring may predate Debian 13. apt reads the copy as an unprivileged user.
+        let keyrings = debian::unpacked("debian-archive-keyring")?.join("usr/share/keyrings");
+        let keyring = tempfile::Builder::new().suffix(".gpg").tempfile()?;
+        fs::copy(keyrings.join("debian-archive-keyring.gpg"), keyring.path())?;
+        step(format!("Installing Debian 13 for the node guest, with mmdebstrap as root: {PACKAGES}"));
+        let source =
+            format!("deb [signed-by={}] http://{} trixie main", keyring.path().display(), debian::MIRROR);
+        as_root("mmdebstrap")
+            .args(["--variant=essential", "--format=tar", "--include", PACKAGES])
+            .args(["--dpkgopt=path-exclude=/usr/share/doc/*", "--dpkgopt=path-exclude=/usr/share/locale/*"])
+            .args(["trixie", "-", &source])
+            .stdout(File::create(dir.join("root.tar"))?)
+            .run()
+    })?;
+    Ok(dir.join("root.tar"))
+}
+
+fn write_additions(path: &Path) -> Result<()> {
+    let mut tar = Builder::new(File::create(path)?);
+    for (name, content) in FILES {
+        add_file(&mut tar, name, if content.starts_with("#!") { 0o755 } else { 0o644 }, content.as_bytes())?;
+    }
+    for unit in ENABLED {
+        add_link(
+            &mut tar,
+            &format!("etc/systemd/system/multi-user.target.wants/{unit}"),
+            &format!("../{unit}"),
+        )?;
+    }
+    for kubelet in &KUBELETS {
+        let binary = fs::read(kubelet.unpacked()?.join("bin/kubelet"))?;
+        add_file(&mut tar, &format!("opt/kubernetes-{}/kubelet", kubelet.version), 0o755, &binary)?;
+    }
+    add_file(&mut tar, "opt/busybox-image.tar", 0o644, &container_image()?)?;
+    Ok(tar.finish()?)
+}
+
+/// `lab.test/busybox:1` in the format of `docker save`. It serves as sandbox and as workload.
+fn container_image() -> Result<Vec<u8>> {
+    let busybox = busybox()?;
+    let mut layer = Builder::new(Vec::new());
+    add_file(&mut layer, "bin/busybox", 0o755, &fs::read(&busybox)?)?;
+    let applets = std::process::Command::new(&busybox).arg("--list").read_text()?;
+    for applet in applets.lines().filter(|applet| *applet != "busybox") {
+        add_link(&mut layer, &format!("bin/{applet}"), "busybox")?;
+    }
+    let layer = layer.into_inner()?;
+    let config = format!(
+        r#"{{"architecture":"amd64","os":"linux","config":{{"Env":["PATH=/bin"],"Cmd":["sleep","inf"]}},"rootfs":{{"type":"layers","diff_ids":["sha256:{}"]}}}}"#,
+        sha256(&layer)
+    );
+    let manifest = r#"[{"Config":"config.json","RepoTags":["lab.test/busybox:1"],"Layers":["layer.tar"]}]"#;
+    let mut image = Builder::new(Vec::new());
+    add_file(&mut image, "layer.tar", 0o644, &layer)?;
+    add_file(&mut image, "config.json", 0o644, config.as_bytes())?;
+    add_file(&mut image, "manifest.json", 0o644, manifest.as_bytes())?;
+    Ok(image.into_inner()?)
+}
+
+fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(1);
+    header
+}
+
+pub fn add_file(tar: &mut Builder<impl Write>, name: &str, mode: u32, content: &[u8]) -> Result<()> {
+    Ok(tar.append_data(&mut header(EntryType::Regular, mode, content.len()), name, content)?)
+}
+
+fn add_link(tar: &mut Builder<impl Write>, name: &str, target: &str) -> Result<()> {
+    Ok(tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), name, target)?)
+}

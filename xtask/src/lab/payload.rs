@@ -1,0 +1,59 @@
+//! The binaries under test. They reach a guest as a tar archive on a disk of their own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use tempfile::NamedTempFile;
+
+use super::node_disk::add_file;
+use crate::shell::{Run, cargo, step, target_dir};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+const BINARIES: [&str; 3] = ["allocguard", "scenarios", "device-plugin"];
+/// Fixed, because a saved guest remembers the size of its disks.
+const DISK_SIZE: u64 = 256 << 20;
+
+/// `cargo SUBCOMMAND` for static binaries. Unit tests use it too, so that dependencies are built once.
+pub fn guest_cargo(subcommand: &str) -> Command {
+    let mut cargo = cargo();
+    cargo
+        .args([subcommand, "--locked", "--profile=guest", "--target", TARGET])
+        .args([
+            "--workspace",
+            "--exclude=xtask",
+            "--exclude=allocguard-programs",
+            "--exclude=allocguard-ebpf-build",
+        ])
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
+    cargo
+}
+
+pub struct Payload {
+    disk: NamedTempFile,
+}
+
+impl Payload {
+    pub fn build() -> Result<Self> {
+        step("Building allocguard and the scenarios for the guests");
+        guest_cargo("build").run()?;
+        let disk = NamedTempFile::new_in(target_dir())?;
+        let mut tar = tar::Builder::new(disk.as_file());
+        for name in BINARIES {
+            add_file(&mut tar, name, 0o755, &fs::read(Self::binary(name))?)?;
+        }
+        let file = tar.into_inner()?;
+        ensure!(file.metadata()?.len() <= DISK_SIZE, "the binaries have outgrown the payload disk");
+        file.set_len(DISK_SIZE)?;
+        Ok(Self { disk })
+    }
+
+    pub fn binary(name: &str) -> PathBuf {
+        target_dir().join(TARGET).join("guest").join(name)
+    }
+
+    pub fn disk(&self) -> &Path {
+        self.disk.path()
+    }
+}

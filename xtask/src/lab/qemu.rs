@@ -1,0 +1,74 @@
+//! The QEMU command line, and whether KVM works here.
+
+use std::fs::File;
+use std::path::Path;
+use std::process::Command;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Guest, Machine, initramfs};
+use crate::shell::{Run, cached, keyed, program, step};
+
+const QEMU: &str = "qemu-system-x86_64";
+const TRIAL_BOOT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Accelerator {
+    Kvm,
+    Emulation,
+}
+
+pub fn version() -> Result<String> {
+    program(QEMU).arg("--version").read_text()
+}
+
+/// KVM, if a trial boot works: on some virtual machines `/dev/kvm` opens and guests then hang.
+pub fn accelerator(payload: &Path) -> Result<Accelerator> {
+    static CHOSEN: OnceLock<Accelerator> = OnceLock::new();
+    if let Some(chosen) = CHOSEN.get() {
+        return Ok(*chosen);
+    }
+    let works = File::options().read(true).write(true).open("/dev/kvm").is_ok() && kvm_boots(payload)?;
+    step(if works { "Guests run under KVM" } else { "KVM does not work here, so guests are emulated" });
+    Ok(*CHOSEN.get_or_init(|| if works { Accelerator::Kvm } else { Accelerator::Emulation }))
+}
+
+fn kvm_boots(payload: &Path) -> Result<bool> {
+    let host = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let verdict = cached(&keyed("kvm-trial", (version()?, host)), |dir| {
+        let qemu = command(&Machine::SMALL, Accelerator::Kvm, payload)?;
+        if Guest::launch(qemu)?.wait_until_ready(TRIAL_BOOT).is_ok() {
+            File::create(dir.join("works"))?;
+        }
+        Ok(())
+    })?;
+    Ok(verdict.join("works").exists())
+}
+
+pub fn command(machine: &Machine, accelerator: Accelerator, payload: &Path) -> Result<Command> {
+    let mut qemu = program(QEMU);
+    qemu.args(["-machine", "q35", "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
+        .args(match accelerator {
+            Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
+            Accelerator::Emulation => ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"],
+        })
+        .args(machine.hardware())
+        .arg("-kernel")
+        .arg(machine.kernel.files()?.join("vmlinuz"))
+        .arg("-initrd")
+        .arg(initramfs::build(machine.kernel)?)
+        .args(["-append", &machine.boot_arguments()]);
+    add_disk(&mut qemu, payload, "readonly=on");
+    Ok(qemu)
+}
+
+pub fn add_disk(qemu: &mut Command, file: &Path, options: &str) {
+    qemu.args(["-drive", &format!("file={},format=raw,if=virtio,{options}", option_value(file))]);
+}
+
+/// A path inside a comma-separated option.
+pub fn option_value(path: &Path) -> String {
+    path.display().to_string().replace(',', ",,")
+}

@@ -1,0 +1,42 @@
+//! `cargo xtask`: everything that a developer or CI does besides a plain build.
+
+mod build_ebpf;
+mod demo;
+mod lab;
+mod packages;
+mod setup;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what a build needs
+    Setup,
+    /// Build the kernel programs alone
+    BuildEbpf,
+    /// Boot a throwaway node and show faults being reported, then refused
+    Demo(demo::Options),
+    /// Check format and lints, then run the unit tests and the guest scenarios
+    Test(test::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Task::parse() {
+        Task::Setup => setup::run(),
+        Task::BuildEbpf => build_ebpf::run(),
+        Task::Demo(options) => demo::run(&options),
+        Task::Test(options) => test::run(&options),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! conda-forge packages, fixed by file name and digest. None needs its dependencies, so no solver is used.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::shell::{Run, cached, program, step};
+
+const CHANNEL: &str = "https://conda.anaconda.org/conda-forge";
+
+#[derive(Debug)]
+pub struct Package {
+    name: &'static str,
+    pub version: &'static str,
+    platform: &'static str,
+    /// The file name after the version: build string and format.
+    suffix: &'static str,
+    sha256: &'static str,
+}
+
+pub const RUST_SRC: Package = Package {
+    name: "rust-src",
+    version: "1.95.0",
+    platform: "noarch",
+    suffix: "unix_1.conda",
+    sha256: "a7b1e29ef7ed01394b4df8a74dc26a75b51107cad1a9a3140b784ae12e78c97e",
+};
+
+pub const KUBELET_NEW: Package = Package {
+    name: "kubernetes-node",
+    version: "1.34.3",
+    platform: "linux-64",
+    suffix: "h6950dcc_0.conda",
+    sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
+};
+
+pub const KUBELET_OLD: Package = Package {
+    name: "kubernetes-node",
+    version: "1.23.5",
+    platform: "linux-64",
+    suffix: "h77c71de_0.tar.bz2",
+    sha256: "d3547492c55f455bafb2af1458eb218bd78e74f5475b4667028760b4a983710d",
+};
+
+impl Package {
+    /// The folder with the package's files.
+    pub fn unpacked(&self) -> Result<PathBuf> {
+        let Self { name, version, platform, suffix, sha256 } = self;
+        cached(&format!("{name}-{version}"), |dir| {
+            step(format!("Downloading {name} {version} from conda-forge"));
+            let work = tempfile::tempdir_in(dir)?;
+            let mut archive = work.path().join(suffix);
+            super::download_checked(
+                &format!("{CHANNEL}/{platform}/{name}-{version}-{suffix}"),
+                sha256,
+                &archive,
+            )?;
+            if suffix.ends_with(".conda") {
+                let inner = work.path().join("files.tar.zst");
+                fs::write(&inner, program("unzip").arg("-p").arg(&archive).arg("pkg-*").read()?)?;
+                archive = inner;
+            }
+            program("tar").args(["--no-same-owner", "-xf"]).arg(archive).arg("-C").arg(dir).run()
+        })
+    }
+}

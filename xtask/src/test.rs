@@ -1,0 +1,150 @@
+//! `cargo xtask test`: format, lints, unit tests, then the scenarios in their guests.
+
+use std::env::consts::ARCH;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Payload, guest_cargo};
+use crate::packages::conda;
+use crate::setup;
+use crate::shell::{Run, cargo, step, target_dir};
+
+const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
+const SOAK_LIMIT: Duration = Duration::from_secs(60 * 60);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the guest scenarios whose names contain one of these, and nothing else
+    filters: Vec<String>,
+    /// Add the other kernels, cgroup versions, runtimes and kubelets, and the soaks
+    #[arg(long)]
+    full: bool,
+    /// Use only the guests whose descriptions contain this, such as "5.10" or "crun"
+    #[arg(long, value_name = "TEXT")]
+    guest: Option<String>,
+    /// Show each scenario's output as it runs
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    setup::run()?;
+    if options.filters.is_empty() && options.guest.is_none() {
+        lint()?;
+        step("Unit tests and the simulation");
+        let schedules = options.full.then_some(("SIMULATION_SCHEDULES", "1000000"));
+        guest_cargo("test").envs(schedules).run()?;
+    }
+    lab::prepare()?;
+    let payload = Payload::build()?;
+    let scenarios = list_scenarios(options)?;
+    let (mut passed, mut failed) = (0, Vec::new());
+    for machine in machines(options) {
+        let mut reusable = None;
+        for scenario in scenarios.iter().filter(|scenario| scenario.suits(&machine)) {
+            let mut guest = match reusable.take() {
+                Some(guest) => guest,
+                None => machine.start(&payload).with_context(|| format!("no guest for {machine}"))?,
+            };
+            let title = format!("{} [{machine}]", scenario.name);
+            if !scenario.run(&mut guest, &title, options.verbose) {
+                failed.push(title);
+                continue;
+            }
+            passed += 1;
+            // Small-guest scenarios tidy up after themselves. A node is restored instead.
+            reusable = machine.node.is_none().then_some(guest);
+        }
+    }
+    for title in &failed {
+        println!("failed: {title}");
+    }
+    println!("{passed} passed, {} failed", failed.len());
+    ensure!(failed.is_empty(), "some scenarios failed");
+    ensure!(passed > 0, "no scenario matches");
+    Ok(())
+}
+
+fn lint() -> Result<()> {
+    step("Format and lints");
+    cargo().args(["fmt", "--all", "--check"]).run()?;
+    cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
+    allocguard_ebpf_build::cargo("clippy", ARCH, &target_dir().join("programs"))?
+        .args(["--", "-Dwarnings"])
+        .run()
+}
+
+fn machines(options: &Options) -> Vec<Machine> {
+    let mut machines = vec![Machine::SMALL, Machine::NODE];
+    if options.full {
+        for kernel in [Kernel::V5_10, Kernel::V6_1, Kernel::V6_12, Kernel::NEWEST] {
+            let variants = [true, false].map(|bpf_lsm| Machine { kernel, bpf_lsm, ..Machine::SMALL });
+            machines.extend(variants.into_iter().filter(|machine| *machine != Machine::SMALL));
+        }
+        // Debian builds its later kernels without the v1 cpuset controller.
+        let v1 = |kernel| Machine { kernel, cgroups: Cgroups::V1, ..Machine::SMALL };
+        let old = Node { kubelet: conda::KUBELET_OLD.version, cgroup_driver: "cgroupfs", ..Node::USUAL };
+        let crun = Node { runtime: "crun", ..Node::USUAL };
+        machines.extend([
+            v1(Kernel::V5_10),
+            v1(Kernel::V6_1),
+            Machine { node: Some(old), ..v1(Kernel::V6_1) },
+            Machine { node: Some(crun), bpf_lsm: false, ..Machine::NODE },
+        ]);
+    }
+    machines.retain(|machine| options.guest.as_ref().is_none_or(|text| machine.to_string().contains(text)));
+    machines
+}
+
+/// One line of `scenarios list`: a name, and what it needs of its guest.
+struct Scenario {
+    name: String,
+    needs: Vec<String>,
+}
+
+fn list_scenarios(options: &Options) -> Result<Vec<Scenario>> {
+    let listing = Command::new(Payload::binary("scenarios")).arg("list").read_text()?;
+    let scenarios = listing.lines().filter_map(|line| {
+        let mut words = line.split(' ').map(str::to_owned);
+        Some(Scenario { name: words.next()?, needs: words.collect() })
+    });
+    let chosen =
+        |name: &str| options.filters.is_empty() || options.filters.iter().any(|text| name.contains(text));
+    Ok(scenarios
+        .filter(|scenario| chosen(&scenario.name) && (options.full || !scenario.needs("Soak")))
+        .collect())
+}
+
+impl Scenario {
+    fn needs(&self, need: &str) -> bool {
+        self.needs.iter().any(|own| own == need)
+    }
+
+    fn suits(&self, machine: &Machine) -> bool {
+        let usual_node_only = self.needs("UsualNode") || self.needs("Soak");
+        (self.needs("Node") || usual_node_only) == machine.node.is_some()
+            && (!usual_node_only || *machine == Machine::NODE)
+            && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)
+            && (!self.needs("NewKernel") || [Kernel::V6_12, Kernel::NEWEST].contains(&machine.kernel))
+    }
+
+    fn run(&self, guest: &mut Guest, title: &str, verbose: bool) -> bool {
+        let started = Instant::now();
+        let limit = if self.needs("Soak") { SOAK_LIMIT } else { SCENARIO_LIMIT };
+        let mut output = String::new();
+        let result = guest.run(&format!("scenarios run {}", self.name), limit, |line| match verbose {
+            true => println!("    {line}"),
+            false => output.extend(["    ", line, "\n"]),
+        });
+        let passed = matches!(result, Ok(true));
+        println!("{} {title} ({} s)", if passed { "ok    " } else { "FAILED" }, started.elapsed().as_secs());
+        match result {
+            Ok(true) => {}
+            Ok(false) => println!("{output}{}", guest.logs()),
+            Err(error) => println!("{output}{error:#}"),
+        }
+        passed
+    }
+}
