@@ -1,1 +1,19 @@
-fn main() {}
+//! allocguard: all the I/O around the engine in `allocguard-core`.
+
+#![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod audit;
+mod cli;
+mod clients;
+mod daemon;
+mod host;
+mod kernel;
+mod monitor;
+mod repair;
+mod settings;
+mod sources;
+mod text;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -11,7 +11,8 @@ pub mod kind {
     /// `cgroup`, named `text`, was made inside cgroup `detail`.
     pub const CGROUP_CREATED: u32 = 3;
     pub const CGROUP_REMOVED: u32 = 4;
-    /// Process `detail` was moved into `cgroup`.
+    /// Process `detail` was moved from `origin` into `cgroup`. `text` is a bitmap of the CPUs that it
+    /// had asked for, if the kernel keeps that.
     pub const TASK_MOVED: u32 = 5;
     /// A program other than a container runtime was executed in `cgroup`, for the first time.
     pub const CGROUP_STARTED: u32 = 6;
@@ -39,6 +40,7 @@ pub struct Event {
     pub time_ns: u64,
     pub cgroup: u64,
     pub detail: u64,
+    pub origin: u64,
     pub actor: Actor,
     /// Ends at the first zero byte.
     pub text: [u8; TEXT_LEN],
@@ -60,11 +62,16 @@ pub struct Actor {
     pub path: [u8; PATH_LEN + COMPONENT_LEN],
 }
 
-/// Indices of the `COUNTERS` map, which only the kernel writes.
+/// Indices of the `COUNTERS` map. They keep their meaning in every version.
 pub mod counter {
     /// Rises whenever a ledger file changes.
     pub const GENERATION: u32 = 0;
     /// Events that did not fit in the ring buffer.
     pub const LOST_EVENTS: u32 = 1;
-    pub const COUNT: u32 = 2;
+    /// Not zero while the operator has suspended refusals. Apart from the policy, so that an agent
+    /// that is arming cannot overwrite it.
+    pub const DISARMED: u32 = 2;
+    /// How many of the lost events an agent has reported. The next agent reports the rest.
+    pub const LOSSES_REPORTED: u32 = 3;
+    pub const COUNT: u32 = 4;
 }

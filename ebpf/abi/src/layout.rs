@@ -57,5 +57,7 @@ pub struct Layout {
     pub task_real_parent: u32,
     pub task_stack: u32,
     pub task_tgid: u32,
+    /// 0 on kernels that do not remember the affinity that a task asked for.
+    pub task_user_cpus: u32,
     pub vfsmount_root: u32,
 }

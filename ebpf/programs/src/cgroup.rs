@@ -2,9 +2,10 @@
 
 use allocguard_abi::event::kind;
 use allocguard_abi::policy::MAX_WORKLOADS;
-use aya_ebpf::macros::{btf_tracepoint, map};
+use aya_ebpf::helpers::bpf_probe_read_kernel_buf;
+use aya_ebpf::macros::{btf_tracepoint, fentry, map};
 use aya_ebpf::maps::LruHashMap;
-use aya_ebpf::programs::BtfTracePointContext;
+use aya_ebpf::programs::{BtfTracePointContext, FEntryContext};
 
 use crate::events;
 use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent};
@@ -12,6 +13,10 @@ use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_pa
 /// Cgroups in which a workload's own program has run. One that is evicted counts as not started.
 #[map]
 static STARTED: LruHashMap<u64, u32> = LruHashMap::with_max_entries(MAX_WORKLOADS, 0);
+
+/// By moving task: the cgroup that the task it moves is leaving.
+#[map]
+static ORIGINS: LruHashMap<u64, u64> = LruHashMap::with_max_entries(1024, 0);
 
 #[inline(always)]
 pub fn has_started(cgroup: u64) -> bool {
@@ -47,12 +52,27 @@ fn cgroup_removed(context: BtfTracePointContext) -> i32 {
     0
 }
 
+/// The tracepoint fires after the move, when the task's old cgroup is no longer known.
+#[fentry(function = "cgroup_attach_task")]
+fn task_moving(context: FEntryContext) -> i32 {
+    let _ = ORIGINS.insert(current_task().0, node_id(cgroup_node(Address(context.arg(1)))), 0);
+    0
+}
+
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn task_moved(context: BtfTracePointContext) -> i32 {
     if let Some(node) = subject(&context) {
-        let pid = Address(context.arg(2)).u32(layout!(task_tgid));
-        events::send(kind::TASK_MOVED, node_id(node), pid.into(), |_| {});
+        let task = Address(context.arg(2));
+        // SAFETY: the map is preallocated, and any bits are a valid integer.
+        let origin = unsafe { ORIGINS.get(current_task().0) }.copied().unwrap_or(0);
+        let affinity = if layout!(task_user_cpus) == 0 { 0 } else { task.u64(layout!(task_user_cpus)) };
+        events::send(kind::TASK_MOVED, node_id(node), task.u32(layout!(task_tgid)).into(), |event| {
+            event.origin = origin;
+            // SAFETY: the helper checks the address, and clears the buffer if it cannot read there.
+            let _ = unsafe { bpf_probe_read_kernel_buf(affinity as *const u8, &mut event.text) };
+        });
     }
+    let _ = ORIGINS.remove(current_task().0);
     0
 }
 

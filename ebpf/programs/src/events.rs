@@ -27,6 +27,7 @@ pub fn send(kind: u32, cgroup: u64, detail: u64, fill: impl FnOnce(&mut Event)) 
     event.time_ns = now_ns();
     event.cgroup = cgroup;
     event.detail = detail;
+    event.origin = 0;
     event.text[0] = 0;
     describe_current(&mut event.actor);
     fill(event);

@@ -19,8 +19,8 @@ static LEDGER_FILES: HashMap<LedgerFile, u32> = HashMap::with_max_entries(64, 0)
 /// Ask this before reading the policy. The agent arms last, so what is read afterwards is current.
 #[inline(always)]
 pub fn policy_is_current() -> bool {
-    match (CONTROL.get(0), COUNTERS.get(counter::GENERATION)) {
-        (Some(control), Some(generation)) => control.is_armed(*generation, now_ns()),
+    match (CONTROL.get(0), COUNTERS.get(counter::GENERATION), COUNTERS.get(counter::DISARMED)) {
+        (Some(control), Some(generation), Some(0)) => control.is_armed(*generation, now_ns()),
         _ => false,
     }
 }

@@ -1,1 +1,33 @@
-fn main() {}
+//! `scenarios list`, `scenarios run NAME` and `scenarios demo`.
+
+use std::process::ExitCode;
+
+use allocguard_tests::{demo, harness, scenarios};
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let job = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["list"] => {
+            for scenario in scenarios::all() {
+                let needs: String = scenario.needs.iter().map(|need| format!(" {need:?}")).collect();
+                println!("{}{needs}", scenario.name());
+            }
+            return ExitCode::SUCCESS;
+        }
+        ["run", name] => {
+            scenarios::all().into_iter().find(|scenario| scenario.name() == name).map(|scenario| scenario.run)
+        }
+        ["demo"] => Some(demo::run as fn()),
+        _ => None,
+    };
+    let job = job.expect("usage: scenarios list | run NAME | demo");
+    assert!(
+        harness::in_guest(),
+        "scenarios load eBPF programs and change cgroups, so they run only in a lab guest"
+    );
+    let passed = std::panic::catch_unwind(job).is_ok();
+    if !passed {
+        harness::print_logs();
+    }
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -105,7 +105,7 @@ impl Machine {
     pub(super) fn boot_arguments(&self) -> String {
         let mut args =
             "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests".to_owned();
-        args += " brd.rd_nr=2 lsm=lockdown,yama";
+        args += " lab.guest brd.rd_nr=2 lsm=lockdown,yama";
         if self.bpf_lsm {
             args += ",bpf";
         }

@@ -1,0 +1,130 @@
+//! `allocguard check`: the agent's own rounds, without hooks, until everything is decided.
+
+use std::time::Duration;
+
+use allocguard_core::engine;
+use allocguard_core::model::{Finding, Modes, Severity};
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{FAILED, FOUND, Output};
+use crate::audit::summary;
+use crate::host::cgroups::Hierarchy;
+use crate::host::clock;
+use crate::host::reach::{self, Intruder};
+use crate::monitor::Monitor;
+use crate::settings::Settings;
+use crate::text;
+
+const RECHECK: Duration = Duration::from_millis(500);
+/// A little over the usual grace of two reconcile periods.
+const LONGEST_WAIT: Duration = Duration::from_secs(25);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also list the host tasks and interrupts that can run on exclusive CPUs
+    #[arg(long, env = "ALLOCGUARD_ISOLATION")]
+    isolation: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Serialize)]
+struct Report {
+    node: String,
+    source: Option<String>,
+    workloads: usize,
+    findings: Vec<Finding>,
+    /// What could not be judged, and why.
+    unchecked: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    isolation: Option<Vec<Intruder>>,
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    let settings = super::prepare(options.settings, true)?;
+    let audit = engine::Settings { modes: Modes::default(), ..settings.engine() };
+    let mut monitor = Monitor::new(&settings, audit, Hierarchy::find()?, None)?;
+    let deadline = clock::now() + LONGEST_WAIT;
+    monitor.round().await?;
+    // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
+    while !monitor.engine.undecided().is_empty() && !monitor.engine.is_outage() && clock::now() < deadline {
+        tokio::time::sleep(RECHECK).await;
+        monitor.request_scan();
+        monitor.round().await?;
+    }
+
+    let mut unchecked = Vec::new();
+    let source = monitor.source.describe().inspect_err(|missing| unchecked.push(missing.to_string())).ok();
+    let why = if monitor.engine.is_outage() {
+        "the kubelet or the runtime is down"
+    } else {
+        "the ledger keeps changing"
+    };
+    unchecked.extend(
+        monitor.engine.undecided().iter().map(|what| format!("{what} is not as promised, but {why}")),
+    );
+    unchecked.extend(
+        monitor
+            .unnamed_containers()
+            .iter()
+            .map(|path| format!("no runtime could name the container in {path}")),
+    );
+    if monitor.engine.manages_devices() && !nix::unistd::geteuid().is_root() {
+        unchecked.push("only root can see which devices other users' processes hold".to_owned());
+    }
+    let report = Report {
+        node: settings.node_name(),
+        source,
+        workloads: monitor.workload_count(),
+        findings: monitor.engine.lasting_findings().cloned().collect(),
+        unchecked,
+        isolation: options
+            .isolation
+            .then(|| reach::intruders(monitor.engine.exclusive_cpus(), &monitor.workload_pids())),
+    };
+    options.output.print(&report, || report.text())?;
+    let has_findings = report.findings.iter().any(|finding| finding.fault.severity > Severity::Info);
+    Ok(match (has_findings, report.unchecked.is_empty()) {
+        _ if monitor.source.is_denied() => {
+            super::complain("the ledger cannot be read by this user; run the check as root");
+            FAILED
+        }
+        (true, _) => FOUND,
+        (false, true) => 0,
+        (false, false) => FAILED,
+    })
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let mut lines: Vec<String> = self.findings.iter().map(summary).collect();
+        lines.extend(self.unchecked.iter().map(|what| format!("not checked: {}", text::inert(what))));
+        match &self.isolation {
+            Some(intruders) => {
+                let row = |one: &Intruder| {
+                    vec![one.kind.to_owned(), one.id.to_string(), one.name.clone(), one.cpus.to_string()]
+                };
+                let heading = ["HOST", "ID", "NAME", "EXCLUSIVE CPUS"].map(str::to_owned).to_vec();
+                lines.push(text::table(
+                    &[heading].into_iter().chain(intruders.iter().map(row)).collect::<Vec<_>>(),
+                ));
+            }
+            None if self.source.is_some() => {
+                lines.push("Host tasks and interrupts are not checked; see --isolation.".to_owned())
+            }
+            None => {}
+        }
+        if let Some(source) = &self.source {
+            lines.push(format!(
+                "Findings: {}. Workloads: {}. Source: {}.",
+                self.findings.len(),
+                self.workloads,
+                text::inert(source)
+            ));
+        }
+        lines.join("\n") + "\n"
+    }
+}

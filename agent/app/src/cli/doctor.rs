@@ -1,0 +1,120 @@
+//! `allocguard doctor`: loads every program, tries it, and unloads it again.
+
+use allocguard_core::model::{Mode, Modes};
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{FOUND, Output};
+use crate::daemon::switch;
+use crate::host::cgroups::Hierarchy;
+use crate::kernel::{Kernel, Status, pins};
+use crate::settings::Settings;
+use crate::sources::{Source, Watch};
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Serialize)]
+struct Report {
+    kernel: String,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    #[serde(flatten)]
+    status: Status,
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    let settings = super::prepare(options.settings, true)?;
+    let mut checks = Vec::new();
+    let mut note = |name: &str, status| checks.push(Check { name: name.to_owned(), status });
+    match Hierarchy::find() {
+        Err(error) => note("cgroups", Status::Missing(format!("{error:#}"))),
+        Ok(hierarchy) => {
+            let version = if hierarchy.is_v1() { 1 } else { 2 };
+            note("cgroups", Status::Proven(format!("v{version} at {}", hierarchy.root.display())));
+            match Kernel::start(
+                &hierarchy,
+                &Modes { default: Mode::Enforce, overrides: Vec::new() },
+                settings.lease(),
+            ) {
+                Err(error) => note(
+                    "ebpf",
+                    Status::Missing(format!(
+                        "{error:#}. So faults are found by scans only, and nothing is refused"
+                    )),
+                ),
+                Ok(kernel) => kernel.coverage.into_iter().for_each(|(capability, status)| match status {
+                    Status::Missing(why) => note(
+                        &capability.to_string(),
+                        Status::Missing(format!("{why}. So {}", capability.consequence())),
+                    ),
+                    status => note(&capability.to_string(), status),
+                }),
+            }
+        }
+    }
+
+    let mut source = Source::new(&settings)?;
+    source.locate();
+    let reading = source.read(&mut Watch::new()?).await;
+    let ledger = reading.ledger;
+    match (source.describe(), ledger.cpus.doubt.or(ledger.mems.doubt).or(ledger.devices.doubt)) {
+        (Err(missing), _) => note("ledger", Status::Waiting(missing.to_string())),
+        (Ok(_), Some(doubt)) => {
+            note("ledger", Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause)))
+        }
+        (Ok(found), None) if !reading.vouched => {
+            note(
+                "ledger",
+                Status::Waiting(format!("{found}; nothing is refused until its PodResources API answers")),
+            );
+        }
+        (Ok(found), None) if ledger.cpus.value.is_none() => {
+            note(
+                "ledger",
+                Status::Proven(format!("{found}; its CPU policy is not static, so cpusets are not judged")),
+            );
+        }
+        (Ok(found), None) => note("ledger", Status::Proven(found)),
+    }
+    if let Some(reason) = switch::reason_disarmed() {
+        note("switch", Status::Waiting(format!("refusals and repairs are suspended by {reason}")));
+    }
+    if pins::all().is_ok_and(|pinned| !pinned.is_empty()) {
+        note(
+            "pins",
+            Status::Proven(
+                "an agent's programs are in the kernel; `allocguard unload` removes them".to_owned(),
+            ),
+        );
+    }
+
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned();
+    let report = Report { kernel, checks };
+    options.output.print(&report, || report.text())?;
+    Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
+}
+
+impl Report {
+    fn text(&self) -> String {
+        let row = |check: &Check| {
+            let (word, detail) = match &check.status {
+                Status::Proven(detail) => ("ok", detail),
+                Status::Waiting(detail) => ("waiting", detail),
+                Status::Missing(detail) => ("MISSING", detail),
+            };
+            vec![word.to_owned(), check.name.clone(), detail.clone()]
+        };
+        format!("Linux {}\n{}", self.kernel, text::table(&self.checks.iter().map(row).collect::<Vec<_>>()))
+    }
+}

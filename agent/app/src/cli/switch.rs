@@ -1,0 +1,74 @@
+//! `allocguard disarm`, `arm` and `unload`. None needs an agent, an API server or a valid configuration.
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+
+use super::Output;
+use crate::daemon::switch;
+use crate::kernel::pins::{self, Pinned};
+use crate::repair::narrowed;
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Report {
+    state: &'static str,
+    /// Sets of pinned programs that were affected.
+    programs: usize,
+    /// Cgroups that were given back the CPUs which their orchestrator last sent.
+    restored: usize,
+}
+
+fn pinned_programs() -> Result<Vec<Pinned>> {
+    ensure!(nix::unistd::geteuid().is_root(), "this command needs root");
+    pins::all()
+}
+
+async fn undo_narrowing() -> Result<usize> {
+    narrowed::undo(&Settings::default().load().unwrap_or_default()).await
+}
+
+pub async fn disarm(options: Options) -> Result<u8> {
+    let pinned = pinned_programs()?;
+    // Each step is taken even if the other fails.
+    let marked = switch::set_disarmed(true);
+    pinned.iter().map(|programs| programs.set_disarmed(true)).fold(marked, Result::and)?;
+    let report = Report { state: "disarmed", programs: pinned.len(), restored: undo_narrowing().await? };
+    options.output.print(&report, || {
+        "Refusals and repairs are suspended until `allocguard arm` or a reboot.\n".to_owned()
+    })?;
+    Ok(0)
+}
+
+pub fn arm(options: &Options) -> Result<u8> {
+    let pinned = pinned_programs()?;
+    switch::set_disarmed(false)?;
+    if let Some(reason) = switch::reason_disarmed() {
+        bail!("the node stays disarmed by {reason}");
+    }
+    pinned.iter().try_for_each(|programs| programs.set_disarmed(false))?;
+    let report = Report { state: "armed", programs: pinned.len(), restored: 0 };
+    options.output.print(&report, || {
+        "Refusals and repairs are resumed, as far as the agent's mode has them.\n".to_owned()
+    })?;
+    Ok(0)
+}
+
+pub async fn unload(options: Options) -> Result<u8> {
+    let pinned = pinned_programs()?;
+    pinned.iter().map(Pinned::remove).fold(Ok(()), Result::and)?;
+    // An agent that goes on running would still repair, and would narrow again.
+    let agent_runs = crate::daemon::lock::acquire().is_err();
+    if agent_runs {
+        switch::set_disarmed(true)?;
+    }
+    let report = Report { state: "unloaded", programs: pinned.len(), restored: undo_narrowing().await? };
+    let note = if agent_runs { " The running agent is disarmed until `allocguard arm`." } else { "" };
+    options.output.print(&report, || format!("Nothing of allocguard is left in the kernel.{note}\n"))?;
+    Ok(0)
+}

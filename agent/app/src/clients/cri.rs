@@ -1,0 +1,85 @@
+//! The container runtime's CRI, v1. Only calls that read are made.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use prost::Message;
+
+use super::grpc;
+
+#[derive(Message)]
+struct ById {
+    #[prost(string, tag = "1")]
+    id: String,
+}
+
+#[derive(Message)]
+struct ContainerReply {
+    #[prost(message, optional, tag = "1")]
+    status: Option<Container>,
+}
+
+#[derive(Message)]
+pub struct Container {
+    #[prost(btree_map = "string, string", tag = "12")]
+    pub labels: BTreeMap<String, String>,
+    #[prost(message, optional, tag = "16")]
+    resources: Option<Resources>,
+}
+
+#[derive(Message)]
+struct Resources {
+    #[prost(message, optional, tag = "1")]
+    linux: Option<LinuxResources>,
+}
+
+#[derive(Message)]
+struct LinuxResources {
+    #[prost(string, tag = "6")]
+    cpuset_cpus: String,
+}
+
+#[derive(Message)]
+struct SandboxReply {
+    #[prost(message, optional, tag = "1")]
+    status: Option<Sandbox>,
+}
+
+#[derive(Message)]
+pub struct Sandbox {
+    #[prost(btree_map = "string, string", tag = "7")]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Container {
+    /// What the kubelet last sent for it, where the runtime tells.
+    pub fn cpus(&self) -> Option<&str> {
+        Some(&self.resources.as_ref()?.linux.as_ref()?.cpuset_cpus)
+    }
+}
+
+pub async fn container(socket: &Path, id: &str) -> Result<Container> {
+    let reply: ContainerReply =
+        grpc::call(socket, "/runtime.v1.RuntimeService/ContainerStatus", ById { id: id.into() }).await?;
+    Ok(reply.status.unwrap_or_default())
+}
+
+pub async fn sandbox(socket: &Path, id: &str) -> Result<Sandbox> {
+    let reply: SandboxReply =
+        grpc::call(socket, "/runtime.v1.RuntimeService/PodSandboxStatus", ById { id: id.into() }).await?;
+    Ok(reply.status.unwrap_or_default())
+}
+
+/// Any gRPC answer will do, also that of a runtime too old for this version of the API.
+pub async fn is_up(socket: &Path) -> bool {
+    let reply = grpc::call::<_, ()>(socket, "/runtime.v1.RuntimeService/Version", ()).await;
+    reply.map_or_else(
+        |error| {
+            error
+                .downcast_ref::<tonic::Status>()
+                .is_some_and(|status| status.code() == tonic::Code::Unimplemented)
+        },
+        |()| true,
+    )
+}

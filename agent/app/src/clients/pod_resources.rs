@@ -1,0 +1,59 @@
+//! The kubelet's PodResources API, v1: its allocations as it has them in memory.
+
+use std::path::Path;
+
+use anyhow::Result;
+use prost::Message;
+
+use super::grpc;
+
+#[derive(Message)]
+struct ListReply {
+    #[prost(message, repeated, tag = "1")]
+    pods: Vec<Pod>,
+}
+
+#[derive(Clone, Message)]
+pub struct Pod {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub namespace: String,
+    #[prost(message, repeated, tag = "3")]
+    pub containers: Vec<Container>,
+}
+
+#[derive(Clone, Message)]
+pub struct Container {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, repeated, tag = "2")]
+    pub devices: Vec<Devices>,
+    #[prost(uint64, repeated, tag = "3")]
+    pub cpu_ids: Vec<u64>,
+}
+
+#[derive(Clone, Message)]
+pub struct Devices {
+    #[prost(string, tag = "1")]
+    pub resource: String,
+    #[prost(string, repeated, tag = "2")]
+    pub ids: Vec<String>,
+}
+
+#[derive(Message)]
+struct AllocatableReply {
+    #[prost(uint64, repeated, tag = "2")]
+    cpu_ids: Vec<u64>,
+}
+
+pub async fn list(socket: &Path) -> Result<Vec<Pod>> {
+    Ok(grpc::call::<_, ListReply>(socket, "/v1.PodResourcesLister/List", ()).await?.pods)
+}
+
+/// The CPUs that the kubelet may hand out, whether or not it has.
+pub async fn allocatable_cpus(socket: &Path) -> Result<Vec<u64>> {
+    Ok(grpc::call::<_, AllocatableReply>(socket, "/v1.PodResourcesLister/GetAllocatableResources", ())
+        .await?
+        .cpu_ids)
+}

@@ -1,0 +1,152 @@
+//! The cgroup hierarchy that has the cpuset controller, and the cgroups in it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::CgroupId;
+use anyhow::{Context, Result};
+use procfs::process::Process;
+
+/// Removed cgroups keep their names this long, for events that are still on their way.
+const REMEMBERED: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct Hierarchy {
+    pub root: PathBuf,
+    /// The kernel's number for it: 0 is cgroup v2.
+    pub id: u32,
+    /// `cpuset.`, unless cgroup v1 is mounted without it.
+    pub prefix: &'static str,
+    /// Where cgroup v2 is mounted, with or without controllers.
+    pub unified: Option<PathBuf>,
+}
+
+impl Hierarchy {
+    pub fn find() -> Result<Self> {
+        let myself = Process::myself().context("cannot read /proc/self")?;
+        let mut mounts = myself.mountinfo().context("cannot read the mount table")?.0;
+        mounts.sort_by_key(|mount| (mount.root.len(), !mount.mount_point.starts_with("/sys/fs/cgroup")));
+        let unified =
+            mounts.iter().find(|mount| mount.fs_type == "cgroup2").map(|mount| mount.mount_point.clone());
+        let v1 = mounts
+            .iter()
+            .find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key("cpuset"));
+        let Some(v1) = v1 else {
+            let root =
+                unified.clone().context("no cgroup file system is mounted; mount one on /sys/fs/cgroup")?;
+            return Ok(Self { root, id: 0, prefix: "cpuset.", unified });
+        };
+        let memberships = myself.cgroups().context("cannot read /proc/self/cgroup")?.0;
+        let own = memberships.iter().find(|entry| entry.controllers.iter().any(|name| name == "cpuset"));
+        let prefix = if v1.super_options.contains_key("noprefix") { "" } else { "cpuset." };
+        Ok(Self {
+            root: v1.mount_point.clone(),
+            id: own.context("no cpuset hierarchy")?.hierarchy,
+            prefix,
+            unified,
+        })
+    }
+
+    pub fn is_v1(&self) -> bool {
+        self.id != 0
+    }
+
+    /// The directory of a cgroup path such as `/system.slice`.
+    pub fn directory(&self, path: &str) -> PathBuf {
+        self.root.join(path.trim_start_matches('/'))
+    }
+
+    /// Whether cgroups directly below the root have cpuset files.
+    pub fn has_cpusets(&self) -> bool {
+        self.is_v1()
+            || fs::read_to_string(self.root.join("cgroup.subtree_control"))
+                .is_ok_and(|list| list.contains("cpuset"))
+    }
+}
+
+#[derive(Clone)]
+pub struct Cgroup {
+    pub path: String,
+    pub parent: Option<CgroupId>,
+    /// The workload that it is, or is nested in.
+    pub workload: Option<CgroupId>,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    /// A parent's id is lower than its children's, so iteration goes from the top down.
+    pub live: BTreeMap<CgroupId, Cgroup>,
+    removed: VecDeque<(CgroupId, Cgroup)>,
+}
+
+impl Tree {
+    pub fn get(&self, id: CgroupId) -> Option<&Cgroup> {
+        self.live
+            .get(&id)
+            .or_else(|| self.removed.iter().rfind(|(gone, _)| *gone == id).map(|(_, cgroup)| cgroup))
+    }
+
+    pub fn path(&self, id: CgroupId) -> String {
+        self.get(id).map(|cgroup| cgroup.path.clone()).unwrap_or_default()
+    }
+
+    pub fn workload(&self, id: CgroupId) -> Option<CgroupId> {
+        self.get(id)?.workload
+    }
+
+    /// Returns whether the cgroup is new.
+    pub fn add(&mut self, id: CgroupId, parent: CgroupId, name: &str) -> bool {
+        let Some(above) = self.get(parent).filter(|_| !self.live.contains_key(&id)) else { return false };
+        let path = format!("{}/{name}", above.path.trim_end_matches('/'));
+        self.live.insert(id, Cgroup { path, parent: Some(parent), workload: above.workload });
+        true
+    }
+
+    pub fn remove(&mut self, id: CgroupId) {
+        self.removed.extend(self.live.remove_entry(&id));
+        if self.removed.len() > REMEMBERED {
+            self.removed.pop_front();
+        }
+    }
+
+    /// Adds what is on disk, and returns the cgroups that are no longer there.
+    pub fn rescan(&mut self, root: &Path) -> Result<Vec<CgroupId>> {
+        let top =
+            CgroupId(fs::metadata(root).with_context(|| format!("cannot read {}", root.display()))?.ino());
+        self.live.entry(top).or_insert(Cgroup { path: "/".to_owned(), parent: None, workload: None });
+        let (mut pending, mut seen) = (vec![(top, root.to_owned())], Vec::new());
+        while let Some((id, directory)) = pending.pop() {
+            seen.push(id);
+            for (child, entry) in children(&directory) {
+                self.add(child, id, &entry.file_name().unwrap_or_default().to_string_lossy());
+                pending.push((child, entry));
+            }
+        }
+        seen.sort();
+        Ok(self.live.keys().copied().filter(|id| seen.binary_search(id).is_err()).collect())
+    }
+}
+
+/// A cgroup that vanishes meanwhile has none.
+pub fn children(directory: &Path) -> Vec<(CgroupId, PathBuf)> {
+    // Most cgroups are leaves, which their link count shows without listing some fifty files.
+    if fs::metadata(directory).is_ok_and(|metadata| metadata.nlink() == 2) {
+        return Vec::new();
+    }
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| (CgroupId(entry.ino()), entry.path())).collect()
+}
+
+/// The processes in a cgroup and below it.
+pub fn processes(directory: &Path) -> Vec<i32> {
+    let (mut pending, mut pids) = (vec![directory.to_owned()], Vec::new());
+    while let Some(directory) = pending.pop() {
+        let list = fs::read_to_string(directory.join("cgroup.procs")).unwrap_or_default();
+        pids.extend(list.lines().filter_map(|line| line.parse::<i32>().ok()));
+        pending.extend(children(&directory).into_iter().map(|(_, child)| child));
+    }
+    pids
+}

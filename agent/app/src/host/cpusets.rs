@@ -1,0 +1,62 @@
+//! The CPUs and memory nodes of the machine and of its cgroups.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::{CpuSet, CpusetFile, Resource};
+
+use super::cgroups::Hierarchy;
+
+pub fn read_list(path: impl AsRef<Path>) -> Option<CpuSet> {
+    fs::read_to_string(path).ok()?.parse().ok()
+}
+
+pub fn online_cpus() -> Option<CpuSet> {
+    read_list("/sys/devices/system/cpu/online")
+}
+
+/// One more than the highest CPU that can ever be online.
+pub fn cpu_count() -> u32 {
+    read_list("/sys/devices/system/cpu/possible")
+        .and_then(|cpus| cpus.iter().last())
+        .map_or(CpuSet::LIMIT, |last| last + 1)
+}
+
+fn stem(resource: Resource) -> &'static str {
+    if resource == Resource::Cpus { "cpus" } else { "mems" }
+}
+
+impl Hierarchy {
+    pub fn configured_file(&self, directory: &Path, resource: Resource) -> PathBuf {
+        directory.join(format!("{}{}", self.prefix, stem(resource)))
+    }
+
+    fn effective_file(&self, directory: &Path, resource: Resource) -> PathBuf {
+        let (prefix, stem) = (self.prefix, stem(resource));
+        directory.join(if self.is_v1() {
+            format!("{prefix}effective_{stem}")
+        } else {
+            format!("{prefix}{stem}.effective")
+        })
+    }
+
+    /// The directory whose file places a container. crun runs it in a child, and some versions set only that.
+    pub fn placing_directory(&self, directory: &Path, resource: Resource) -> PathBuf {
+        let is_set = |directory: &Path| {
+            read_list(self.configured_file(directory, resource)).is_some_and(|set| !set.is_empty())
+        };
+        let child = directory.join("container");
+        if child.exists() && !is_set(directory) && is_set(&child) { child } else { directory.to_owned() }
+    }
+
+    /// `None` if the cgroup has gone.
+    pub fn read_cpuset(&self, directory: &Path, resource: Resource) -> Option<CpusetFile> {
+        let directory = self.placing_directory(directory, resource);
+        // Without the controller a cgroup has no such files, and runs where its nearest ancestor with it does.
+        let configured = read_list(self.configured_file(&directory, resource)).unwrap_or_default();
+        let mut above = directory.ancestors().take_while(|ancestor| ancestor.starts_with(&self.root));
+        let effective =
+            above.find_map(|ancestor| read_list(self.effective_file(ancestor, resource))).unwrap_or_default();
+        directory.exists().then_some(CpusetFile { configured, effective })
+    }
+}

@@ -1,0 +1,8 @@
+//! Reading what is so on this machine.
+
+pub mod cgroups;
+pub mod clock;
+pub mod cpusets;
+pub mod devices;
+pub mod processes;
+pub mod reach;

@@ -1,0 +1,123 @@
+//! What processes are, hold and may run on. Any of them may exit in the middle of a look.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use allocguard_core::model::{Actor, CpuSet, DeviceNumber};
+use procfs::process::Process;
+
+use super::devices::number_of;
+
+/// Whether this is a container's own process, as opposed to the runtime that is still building it.
+pub fn is_workload(pid: i32) -> bool {
+    // A process outside this PID namespace is listed as 0.
+    if pid == 0 {
+        return true;
+    }
+    let arguments = Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default();
+    arguments.first().is_some_and(|program| {
+        let name = program.rsplit('/').next().unwrap_or(program);
+        let is_runc = (name.contains("runc") || program.starts_with("/proc/self/"))
+            && arguments.iter().any(|word| word == "init");
+        !is_runc && name != "crun"
+    })
+}
+
+pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
+    let process = Process::new(pid).ok()?;
+    let stat = process.stat().ok()?;
+    Some(Actor {
+        pid: pid.try_into().ok()?,
+        name: stat.comm,
+        executable: process.exe().unwrap_or_default().to_string_lossy().into_owned(),
+        parent: Process::new(stat.ppid)
+            .and_then(|parent| parent.stat())
+            .map(|stat| stat.comm)
+            .unwrap_or_default(),
+        parent_pid: stat.ppid.try_into().ok()?,
+        cgroup: cgroup.to_owned(),
+    })
+}
+
+/// The `wanted` devices that these processes have open, each with one of its holders.
+pub fn open_devices(pids: &[i32], wanted: impl Fn(DeviceNumber) -> bool) -> BTreeMap<DeviceNumber, i32> {
+    let mut found = BTreeMap::new();
+    for pid in pids {
+        for descriptor in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+            if let Some(number) = device_behind(&descriptor.path()).filter(|number| wanted(*number)) {
+                found.entry(number).or_insert(*pid);
+            }
+        }
+    }
+    found
+}
+
+/// Asks only for what is cached: a full `stat` would hang on a file of a dead network mount.
+fn device_behind(link: &std::path::Path) -> Option<DeviceNumber> {
+    use std::os::unix::ffi::OsStrExt;
+
+    use nix::libc;
+    let path = std::ffi::CString::new(link.as_os_str().as_bytes()).ok()?;
+    // SAFETY: `statx` is plain integers, the path is terminated, and the call writes only to `status`.
+    let (result, status) = unsafe {
+        let mut status: libc::statx = std::mem::zeroed();
+        (
+            libc::statx(
+                libc::AT_FDCWD,
+                path.as_ptr(),
+                libc::AT_STATX_DONT_SYNC,
+                libc::STATX_TYPE,
+                &mut status,
+            ),
+            status,
+        )
+    };
+    let is_device =
+        result == 0 && matches!(u32::from(status.stx_mode) & libc::S_IFMT, libc::S_IFCHR | libc::S_IFBLK);
+    is_device.then(|| number_of(&fs::metadata(link).ok()?))?
+}
+
+/// The CPUs that one thread may run on.
+pub fn affinity(thread: i32) -> Option<CpuSet> {
+    let status = fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
+}
+
+pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// What a whole workload runs on, if that is less than its `cpuset` because of a mask from outside:
+/// the one that it `arrived_with`, or its parent's. A workload that pins itself is left alone.
+pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&CpuSet>) -> Option<CpuSet> {
+    let from_parent = || {
+        affinity(
+            Process::new(*pids.iter().min()?)
+                .ok()?
+                .stat()
+                .ok()
+                .filter(|stat| !pids.contains(&stat.ppid))?
+                .ppid,
+        )
+    };
+    let inherited = &arrived_with.cloned().or_else(from_parent)? & cpuset;
+    if inherited.is_empty() || inherited == *cpuset {
+        return None;
+    }
+    let masks: Vec<CpuSet> = pids.iter().flat_map(|pid| threads(*pid)).filter_map(affinity).collect();
+    (CpuSet::union_of(&masks) == inherited).then_some(inherited)
+}
+
+/// Keeps this process's threads, and so its children, on `cpus`.
+pub fn confine_self(cpus: &CpuSet) -> nix::Result<()> {
+    for thread in threads(std::process::id().cast_signed()) {
+        // nix's own mask type ends at 1,024 CPUs.
+        // SAFETY: the pointer and the length describe one live slice, which the kernel only reads.
+        let result = unsafe {
+            nix::libc::sched_setaffinity(thread, size_of_val(cpus.words()), cpus.words().as_ptr().cast())
+        };
+        nix::errno::Errno::result(result)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! What the kernel side can do on this node.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Capability {
+    CgroupEvents,
+    TaskMoves,
+    CpusetWrites,
+    CharDeviceOpens,
+    BlockDeviceOpens,
+    /// The kernel notices by itself that a ledger file has changed.
+    LedgerSignal,
+    CpusetRefusal,
+    DeviceRefusal,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "status", content = "detail", rename_all = "kebab-case")]
+pub enum Status {
+    /// It was tried, and worked.
+    Proven(String),
+    /// Attached, but it could not be tried yet.
+    Waiting(String),
+    Missing(String),
+}
+
+pub type Coverage = BTreeMap<Capability, Status>;
+
+impl Capability {
+    /// What the node loses without it.
+    pub fn consequence(self) -> &'static str {
+        match self {
+            Self::CgroupEvents => "new workloads are found by the next scan, and short ones may be missed",
+            Self::TaskMoves => "tasks that are moved between workloads are not noticed",
+            Self::CpusetWrites => "wrong cpusets are found by the next scan, without their writer",
+            Self::CharDeviceOpens | Self::BlockDeviceOpens => {
+                "foreign opens are found only while the device stays open"
+            }
+            Self::LedgerSignal => "nothing is refused",
+            Self::CpusetRefusal => "bad writes are repaired, not refused",
+            Self::DeviceRefusal => "foreign opens are reported, not refused",
+        }
+    }
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,178 @@
+//! Reading the ring buffer.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use allocguard_abi::cpulist::{Masks, Parser};
+use allocguard_abi::event::{self, Event, TEXT_LEN, kind};
+use allocguard_abi::policy::split_device_key;
+use allocguard_core::model::{Actor, CgroupId, CpuSet, DeviceKind, DeviceNumber, Outcome, Resource, Time};
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{MapData, RingBuf};
+use bytemuck::Zeroable;
+
+/// So that a flood cannot keep the agent from its ledger and its timers. More than the ring holds.
+const MAX_BATCH: usize = 2048;
+
+pub struct KernelEvent {
+    pub at: Time,
+    pub cgroup: CgroupId,
+    pub what: Happening,
+    pub outcome: Outcome,
+    /// Its `cgroup` is left for the caller to fill in from `actor_cgroup`.
+    pub actor: Actor,
+    pub actor_cgroup: CgroupId,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Happening {
+    Write { resource: Resource, text: String, value: Option<CpuSet> },
+    Created { parent: CgroupId, name: String },
+    Removed,
+    Moved { pid: u32, origin: CgroupId, affinity: CpuSet },
+    Started,
+    Opened(DeviceNumber),
+    LedgerTouched,
+}
+
+pub struct Events {
+    ring: RingBuf<MapData>,
+    cpu_count: u32,
+    /// Read during a trial, and not yet handed over.
+    backlog: VecDeque<KernelEvent>,
+    /// As the kernel numbers this process, which a PID namespace hides.
+    pub(super) own_pid: u32,
+    pub(super) map: MapData,
+}
+
+impl Events {
+    pub(super) fn new(ebpf: &mut Ebpf, cpu_count: u32) -> Result<Self> {
+        let Some(aya::maps::Map::RingBuf(map)) = ebpf.take_map("EVENTS") else {
+            anyhow::bail!("no EVENTS map")
+        };
+        Self::from_map(map, cpu_count)
+    }
+
+    pub(super) fn from_map(map: MapData, cpu_count: u32) -> Result<Self> {
+        let copy = MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?;
+        let ring = RingBuf::try_from(aya::maps::Map::RingBuf(copy)).context("cannot map the ring buffer")?;
+        Ok(Self { ring, cpu_count, backlog: VecDeque::new(), own_pid: std::process::id(), map })
+    }
+
+    fn next(&mut self) -> Option<KernelEvent> {
+        loop {
+            let raw = bytemuck::try_pod_read_unaligned(&self.ring.next()?);
+            if let Some(event) = raw.ok().and_then(|raw| decode(&raw, self.cpu_count)) {
+                return Some(event);
+            }
+        }
+    }
+
+    /// What others have done. This process knows its own doings already.
+    pub fn drain(&mut self) -> Vec<KernelEvent> {
+        let mut events = Vec::from(std::mem::take(&mut self.backlog));
+        events.extend(std::iter::from_fn(|| self.next()).take(MAX_BATCH));
+        events.retain(|event| event.actor.pid != self.own_pid);
+        events
+    }
+
+    /// Takes out the events that are `wanted`, and keeps the others for [`Self::drain`].
+    pub(super) fn pick(&mut self, wanted: impl Fn(&KernelEvent) -> bool) -> Vec<KernelEvent> {
+        let (picked, others): (Vec<_>, Vec<_>) =
+            std::iter::from_fn(|| self.next()).take(MAX_BATCH).partition(wanted);
+        self.backlog.extend(others);
+        picked
+    }
+
+    /// Drops the opens so far, which can only be of the trial's devices.
+    pub(super) fn forget_opens(&mut self) {
+        self.pick(|_| false);
+        self.backlog.retain(|event| !matches!(event.what, Happening::Opened(_)));
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}
+
+fn until_zero(bytes: &[u8]) -> &[u8] {
+    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(until_zero(bytes)).into_owned()
+}
+
+fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
+    let write = |resource, bits| {
+        let bytes = until_zero(&raw.text);
+        let parsed = Parser::run(bytes, bits, &Masks::zeroed()).filter(|_| bytes.len() < TEXT_LEN - 1);
+        Happening::Write {
+            resource,
+            text: text(bytes).trim().to_owned(),
+            value: parsed.map(|parser| CpuSet::from_words(parser.words)),
+        }
+    };
+    let what = match raw.kind {
+        kind::CPUS_WRITE => write(Resource::Cpus, cpu_count),
+        kind::MEMS_WRITE => write(Resource::Mems, 1024),
+        kind::CGROUP_CREATED => Happening::Created { parent: CgroupId(raw.detail), name: text(&raw.text) },
+        kind::CGROUP_REMOVED => Happening::Removed,
+        kind::TASK_MOVED => {
+            let words = raw
+                .text
+                .as_chunks()
+                .0
+                .iter()
+                .take(cpu_count.div_ceil(64) as usize)
+                .copied()
+                .map(u64::from_ne_bytes);
+            Happening::Moved {
+                pid: raw.detail as u32,
+                origin: CgroupId(raw.origin),
+                affinity: CpuSet::from_words(words),
+            }
+        }
+        kind::CGROUP_STARTED => Happening::Started,
+        kind::DEVICE_OPEN => {
+            let (is_block, major, minor) = split_device_key(raw.detail);
+            Happening::Opened(DeviceNumber {
+                kind: if is_block { DeviceKind::Block } else { DeviceKind::Char },
+                major,
+                minor,
+            })
+        }
+        kind::LEDGER_TOUCHED => Happening::LedgerTouched,
+        _ => return None,
+    };
+    let outcome = match (raw.refused, raw.errno) {
+        (0, 0) => Outcome::Done,
+        (0, errno) => Outcome::Failed(errno.into()),
+        _ => Outcome::Refused,
+    };
+    let (at, cgroup, actor_cgroup) =
+        (Time::from_nanos(raw.time_ns), CgroupId(raw.cgroup), CgroupId(raw.actor.cgroup));
+    Some(KernelEvent { at, cgroup, what, outcome, actor: actor(&raw.actor), actor_cgroup })
+}
+
+fn actor(raw: &event::Actor) -> Actor {
+    let components = raw.path.get(..raw.path_len as usize).unwrap_or_default().split(|byte| *byte == 0);
+    // The root of a file system that is mounted nowhere is itself named "/".
+    let components = components.rev().filter(|name| !name.is_empty() && *name != b"/");
+    let path: String = components.map(|name| format!("/{}", text(name))).collect();
+    Actor {
+        pid: raw.pid,
+        name: text(&raw.name),
+        executable: if raw.path_complete == 1 || path.is_empty() { path } else { format!("...{path}") },
+        parent: text(&raw.parent_name),
+        parent_pid: raw.parent_pid,
+        cgroup: String::new(),
+    }
+}

@@ -1,0 +1,119 @@
+//! The agent's side of the kernel programs: loading and proving them, writing their policy, reading their events.
+
+mod capability;
+mod events;
+mod layout;
+mod modify_return;
+pub mod pins;
+mod policy;
+mod programs;
+mod sys;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use allocguard_core::model::{Modes, Time};
+use anyhow::{Context, Result, ensure};
+use aya::{Btf, EbpfLoader};
+use aya_log::EbpfLogger;
+
+pub use self::capability::{Capability, Coverage, Status};
+pub use self::events::{Events, Happening, KernelEvent};
+pub use self::policy::Policy;
+use self::programs::Loaded;
+pub use self::trial::open_trial_device;
+use crate::host::cgroups::Hierarchy;
+use crate::host::clock;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
+const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+
+pub struct Kernel {
+    pub events: Events,
+    pub policy: Policy,
+    pub coverage: Coverage,
+    /// Events before this were seen only by an earlier agent's programs.
+    pub attached_at: Time,
+    hierarchy: Hierarchy,
+    links: BTreeMap<&'static str, Link>,
+    log: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+/// What keeps a program attached.
+enum Link {
+    Held(std::os::fd::OwnedFd),
+    /// The pin alone, so that `unload` can detach the program whatever state this process is in.
+    Pinned(PathBuf),
+}
+
+impl Kernel {
+    /// Attaches what `modes` need, and tries each capability. Fails only if nothing at all can be loaded.
+    pub fn start(hierarchy: &Hierarchy, modes: &Modes, lease: Duration) -> Result<Self> {
+        ensure!(
+            nix::unistd::geteuid().is_root(),
+            "this process is not root; run it as root, or in a privileged container"
+        );
+        let btf = Btf::from_sys_fs().with_context(|| {
+            format!(
+                "cannot read {BTF_PATH}; use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted"
+            )
+        })?;
+        let layout = layout::read(BTF_PATH, hierarchy)
+            .context("this kernel is not supported; Linux 5.10 or later is needed")?;
+        // Before Linux 5.11, maps count as locked memory.
+        let _ =
+            nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
+        let mut ebpf = EbpfLoader::new()
+            .btf(Some(&btf))
+            .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
+            .load(OBJECT)
+            .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;
+        let Loaded { links, coverage } = programs::attach_all(&mut ebpf, &btf, hierarchy, modes);
+        let attached_at = clock::now();
+        let log = EbpfLogger::init(&mut ebpf).ok();
+        let mut kernel = Self {
+            events: Events::new(&mut ebpf, layout.cpu_count)?,
+            policy: Policy::new(&mut ebpf, lease)?,
+            links: links.into_iter().map(|(name, link)| (name, Link::Held(link))).collect(),
+            hierarchy: hierarchy.clone(),
+            coverage,
+            attached_at,
+            log,
+        };
+        kernel.prove();
+        Ok(kernel)
+    }
+
+    /// Passes the programs' own log lines on.
+    pub fn flush_log(&mut self) {
+        if let Some(log) = &mut self.log {
+            log.flush();
+        }
+    }
+
+    /// Records that a capability does not work, and detaches the programs that only it needs.
+    fn give_up(&mut self, capability: Capability, why: String) {
+        for name in programs::names_of(capability) {
+            if let Some(Link::Pinned(path)) = self.links.remove(name) {
+                let _ = std::fs::remove_file(path);
+            }
+        }
+        self.coverage.insert(capability, Status::Missing(why));
+        if capability == Capability::LedgerSignal {
+            for dependent in [Capability::CpusetRefusal, Capability::DeviceRefusal] {
+                if self.coverage.contains_key(&dependent) {
+                    self.give_up(dependent, format!("it is safe only with {capability}"));
+                }
+            }
+        }
+    }
+}
+
+impl AsFd for Kernel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}

@@ -1,0 +1,222 @@
+//! Writing the engine's policy into the kernel's maps.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use allocguard_abi::cpulist::{CPU_MASKS, Masks, fingerprint};
+use allocguard_abi::event::counter;
+use allocguard_abi::policy::{self, Control, Grant, LedgerFile, SetRule, Workload, devices};
+use allocguard_core::model::{
+    CgroupId, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard,
+};
+use anyhow::{Context, Result};
+use aya::Ebpf;
+use aya::maps::{Array, HashMap, Map, MapData, MapError};
+use bytemuck::Zeroable;
+
+use crate::host::clock;
+use crate::sources::WatchedFile;
+
+/// Lets aya copy a type that bytemuck has checked.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: bytemuck's `Pod` promises more than aya's asks: any bits are valid, and there is no padding.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
+
+pub struct Policy {
+    control: Array<MapData, Plain<Control>>,
+    pub(super) counters: Array<MapData, u64>,
+    masks: Array<MapData, Plain<Masks>>,
+    workloads: HashMap<MapData, u64, Plain<Workload>>,
+    devices: HashMap<MapData, u64, u32>,
+    grants: HashMap<MapData, Plain<Grant>, u32>,
+    ledger_files: HashMap<MapData, Plain<LedgerFile>, u32>,
+    lease: Duration,
+    losses_reported: u64,
+    /// Copies of what is in the maps, so that only differences are written.
+    installed_control: Control,
+    installed_devices: BTreeMap<DeviceNumber, bool>,
+    installed_grants: BTreeMap<CgroupId, BTreeSet<DeviceNumber>>,
+    installed_files: BTreeSet<LedgerFile>,
+    /// A write failed and could not be made harmless, so the maps are never armed again.
+    is_broken: bool,
+}
+
+fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
+    Ok(ebpf.take_map(name).with_context(|| format!("no {name} map"))?.try_into()?)
+}
+
+fn key(device: DeviceNumber) -> u64 {
+    policy::device_key(device.kind == DeviceKind::Block, policy::device_number(device.major, device.minor))
+}
+
+fn rule(guard: &SetGuard) -> SetRule {
+    SetRule::new(
+        &guard.permitted.iter().map(|set| fingerprint(set.words())).collect::<Vec<_>>(),
+        guard.only_protected,
+    )
+}
+
+impl Policy {
+    pub(super) fn new(ebpf: &mut Ebpf, lease: Duration) -> Result<Self> {
+        Ok(Self {
+            control: take(ebpf, "CONTROL")?,
+            counters: take(ebpf, "COUNTERS")?,
+            masks: take(ebpf, "MASKS")?,
+            workloads: take(ebpf, "WORKLOADS")?,
+            devices: take(ebpf, "DEVICES")?,
+            grants: take(ebpf, "GRANTS")?,
+            ledger_files: take(ebpf, "LEDGER_FILES")?,
+            lease,
+            losses_reported: 0,
+            installed_control: Control::zeroed(),
+            installed_devices: BTreeMap::new(),
+            installed_grants: BTreeMap::new(),
+            installed_files: BTreeSet::new(),
+            is_broken: false,
+        })
+    }
+
+    pub fn generation(&self) -> Option<u64> {
+        self.counters.get(&counter::GENERATION, 0).ok()
+    }
+
+    /// How many events were lost since the last call.
+    pub fn take_losses(&mut self) -> u64 {
+        let total = self.counters.get(&counter::LOST_EVENTS, 0).unwrap_or(0);
+        let new = total.saturating_sub(std::mem::replace(&mut self.losses_reported, total));
+        if new > 0 {
+            let _ = self.counters.set(counter::LOSSES_REPORTED, total, 0);
+        }
+        new
+    }
+
+    pub fn is_armed(&self) -> bool {
+        let now = clock::now().as_nanos() as u64;
+        self.generation().is_some_and(|generation| self.installed_control.is_armed(generation, now))
+            && self.counters.get(&counter::DISARMED, 0).is_ok_and(|flag| flag == 0)
+    }
+
+    pub fn set_disarmed(&mut self, disarmed: bool) {
+        let result = self.counters.set(counter::DISARMED, u64::from(disarmed), 0);
+        self.check(result);
+    }
+
+    pub fn apply(&mut self, change: PolicyChange) {
+        let result = match change {
+            PolicyChange::Disarm => self.set_control(|control| control.lease_end_ns = 0),
+            PolicyChange::Arm(_) if self.is_broken => Ok(()),
+            PolicyChange::Arm(generation) => {
+                let lease_end_ns = (clock::now() + self.lease).as_nanos() as u64;
+                self.set_control(|control| {
+                    (control.generation, control.lease_end_ns) = (generation, lease_end_ns)
+                })
+            }
+            PolicyChange::Masks { protected, ignored } => {
+                let mut masks = Masks::zeroed();
+                masks.protected.iter_mut().zip(protected.words()).for_each(|(slot, word)| *slot = *word);
+                masks.ignored.iter_mut().zip(ignored.words()).for_each(|(slot, word)| *slot = *word);
+                self.masks.set(CPU_MASKS, Plain(masks), 0)
+            }
+            PolicyChange::Workload(cgroup, guard) => self.set_workload(cgroup, guard),
+            PolicyChange::Devices(devices) => self.set_devices(devices),
+        };
+        self.check(result);
+    }
+
+    fn check(&mut self, result: Result<(), MapError>) {
+        if let Err(error) = result {
+            tracing::error!(
+                "cannot update the kernel's policy ({error}); nothing is refused until the agent restarts"
+            );
+            self.is_broken = true;
+            let _ = self.set_control(|control| control.lease_end_ns = 0);
+        }
+    }
+
+    fn set_control(&mut self, change: impl FnOnce(&mut Control)) -> Result<(), MapError> {
+        change(&mut self.installed_control);
+        self.control.set(0, Plain(self.installed_control), 0)
+    }
+
+    /// A workload that does not fit is left out, and so allowed everything.
+    fn set_workload(&mut self, cgroup: CgroupId, guard: Option<Guard>) -> Result<(), MapError> {
+        let grant = |device: &DeviceNumber| Plain(Grant { cgroup: cgroup.0, device: key(*device) });
+        let before = self.installed_grants.remove(&cgroup).unwrap_or_default();
+        let mut granted = guard.as_ref().map(|guard| guard.granted.clone()).unwrap_or_default();
+        let wanted = granted.len();
+        granted.retain(|device| before.contains(device) || self.grants.insert(grant(device), 0, 0).is_ok());
+        let entry = guard.as_ref().filter(|_| granted.len() == wanted).map(|guard| Workload {
+            cpus: rule(&guard.cpus),
+            mems: rule(&guard.mems),
+            devices: match guard.devices {
+                DeviceGuard::Off => devices::NEVER,
+                DeviceGuard::OnceStarted => devices::ONCE_STARTED,
+                DeviceGuard::On => devices::ALWAYS,
+            },
+        });
+        if entry.is_none_or(|entry| self.workloads.insert(cgroup.0, Plain(entry), 0).is_err()) {
+            if guard.is_some() {
+                tracing::warn!("the kernel's maps are full, so nothing is refused for cgroup {}", cgroup.0);
+            }
+            if self.workloads.get(&cgroup.0, 0).is_ok() {
+                self.workloads.remove(&cgroup.0)?;
+            }
+        }
+        before.difference(&granted).try_for_each(|device| self.grants.remove(&grant(device)))?;
+        if !granted.is_empty() {
+            self.installed_grants.insert(cgroup, granted);
+        }
+        Ok(())
+    }
+
+    fn set_devices(&mut self, mut devices: BTreeMap<DeviceNumber, bool>) -> Result<(), MapError> {
+        let before = std::mem::take(&mut self.installed_devices);
+        before
+            .keys()
+            .filter(|device| !devices.contains_key(device))
+            .try_for_each(|device| self.devices.remove(&key(*device)))?;
+        while devices.len() > policy::MAX_DEVICES as usize
+            && let Some(extra) = devices.keys().rfind(|device| !before.contains_key(device)).copied()
+        {
+            tracing::warn!("the kernel's map is full, so opens of {extra} are not watched");
+            devices.remove(&extra);
+        }
+        for (device, guarded) in
+            devices.iter().filter(|(device, guarded)| before.get(device) != Some(guarded))
+        {
+            self.devices.insert(
+                key(*device),
+                if *guarded { policy::DEVICE_GUARDED } else { policy::DEVICE_WATCHED },
+                0,
+            )?;
+        }
+        self.installed_devices = devices;
+        Ok(())
+    }
+
+    /// Changes to these files make the policy stale. The name `.*` stands for all that start with a dot.
+    pub fn watch_files(&mut self, files: &[WatchedFile]) {
+        let entry = |file: &WatchedFile| {
+            LedgerFile::new(
+                file.directory_inode,
+                if file.name == ".*" { LedgerFile::TEMPORARY } else { file.name.as_bytes() },
+            )
+        };
+        let wanted: BTreeSet<_> = files.iter().map(entry).collect();
+        let before = std::mem::replace(&mut self.installed_files, wanted.clone());
+        let result = (wanted
+            .difference(&before)
+            .try_for_each(|file| self.ledger_files.insert(Plain(*file), 0, 0)))
+        .and_then(|()| {
+            before.difference(&wanted).try_for_each(|file| self.ledger_files.remove(&Plain(*file)))
+        })
+        .and_then(|()| {
+            self.set_control(|control| control.set_ledger_inodes(files.iter().filter_map(|file| file.inode)))
+        });
+        self.check(result);
+    }
+}

@@ -1,0 +1,110 @@
+//! Which program hooks what, and attaching each on its own.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+
+use allocguard_core::model::Modes;
+use anyhow::{Context, Result, anyhow, bail};
+use aya::programs::{Program, ProgramError};
+use aya::{Btf, Ebpf};
+
+use super::Capability::{self, *};
+use super::{Coverage, Status, modify_return, sys};
+use crate::host::cgroups::Hierarchy;
+
+/// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
+const PROGRAMS: [(&str, &str, Capability); 14] = [
+    ("cgroup_created", "cgroup_mkdir", CgroupEvents),
+    ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
+    ("cgroup_started", "sched_process_exec", CgroupEvents),
+    ("task_moving", "cgroup_attach_task", TaskMoves),
+    ("task_moved", "cgroup_attach_task", TaskMoves),
+    ("cpuset_written", "cpuset_write_resmask", CpusetWrites),
+    ("char_opened", "chrdev_open", CharDeviceOpens),
+    ("block_opened", "blkdev_open", BlockDeviceOpens),
+    ("ledger_replaced", "d_move", LedgerSignal),
+    ("ledger_renamed", "security_inode_rename", LedgerSignal),
+    ("ledger_deleted", "security_inode_unlink", LedgerSignal),
+    ("ledger_saving", "security_inode_create", LedgerSignal),
+    ("cpuset_guard", "file_permission", CpusetRefusal),
+    ("device_guard", "the root cgroup", DeviceRefusal),
+];
+
+pub struct Loaded {
+    pub links: Vec<(&'static str, OwnedFd)>,
+    pub coverage: Coverage,
+}
+
+pub fn names_of(capability: Capability) -> impl Iterator<Item = &'static str> {
+    PROGRAMS.iter().filter(move |(_, _, own)| *own == capability).map(|(name, ..)| *name)
+}
+
+pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, modes: &Modes) -> Loaded {
+    let is_wanted = |capability| match capability {
+        CpusetRefusal => modes.enforces_cpusets(),
+        DeviceRefusal => modes.enforces_devices(),
+        LedgerSignal => modes.enforces_cpusets() || modes.enforces_devices(),
+        _ => true,
+    };
+    let mut loaded = Loaded { links: Vec::new(), coverage: Coverage::new() };
+    for (name, hook, capability) in PROGRAMS.into_iter().filter(|(_, _, capability)| is_wanted(*capability)) {
+        match attach(ebpf, btf, hierarchy, name, hook) {
+            Ok(link) => {
+                loaded.links.push((name, link));
+                loaded.coverage.entry(capability).or_insert(Status::Waiting("not tried yet".to_owned()));
+            }
+            Err(error) => {
+                loaded.coverage.insert(capability, Status::Missing(format!("cannot hook {hook}: {error:#}")));
+            }
+        }
+    }
+    loaded
+}
+
+/// Without `bpf` in this list, an LSM program attaches and never runs.
+pub fn has_bpf_lsm() -> bool {
+    fs::read_to_string("/sys/kernel/security/lsm")
+        .is_ok_and(|list| list.trim().split(',').any(|name| name == "bpf"))
+}
+
+fn attach(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, name: &str, hook: &str) -> Result<OwnedFd> {
+    if matches!(ebpf.program(name), Some(Program::Lsm(_))) && !has_bpf_lsm() {
+        return Ok(sys::attach_tracing(modify_return::load(ebpf, btf, name, hook)?.as_fd())?);
+    }
+    let program = ebpf.program_mut(name).context("no such program")?;
+    let loading = match program {
+        Program::BtfTracePoint(program) => program.load(hook, btf),
+        Program::FEntry(program) => program.load(hook, btf),
+        Program::FExit(program) => program.load(hook, btf),
+        Program::Lsm(program) => program.load(hook, btf),
+        Program::CgroupDevice(program) => program.load(),
+        _ => bail!("unexpected kind of program"),
+    };
+    loading.map_err(summarise)?;
+    tracing::debug!(
+        "{name}: {:?} instructions verified",
+        program.info().ok().and_then(|info| info.verified_instruction_count())
+    );
+    if !matches!(program, Program::CgroupDevice(_)) {
+        return Ok(sys::attach_tracing(program.fd()?.as_fd())?);
+    }
+    let root = hierarchy
+        .unified
+        .as_ref()
+        .context("cgroup v2 is not mounted; mount it anywhere, with no controllers")?;
+    Ok(sys::attach_device(program.fd()?.as_fd(), File::open(root)?.as_fd())?)
+}
+
+/// A verifier's log runs to megabytes, and gives the reason at its end.
+fn summarise(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = &error else { return error.into() };
+    let log = verifier_log.to_string();
+    let mut ending: Vec<&str> = log.lines().rev().take(40).collect();
+    let reason = ending.iter().find(|line| {
+        !["processed ", "stack depth", "verification time"].iter().any(|start| line.starts_with(start))
+    });
+    let summary = anyhow!("{io_error}: {}", reason.unwrap_or(&"the kernel gave no reason"));
+    ending.reverse();
+    tracing::debug!("the verifier's last words:\n{}", ending.join("\n"));
+    summary
+}

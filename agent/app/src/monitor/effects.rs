@@ -1,0 +1,113 @@
+//! Carrying out what the engine asks for.
+
+use std::collections::VecDeque;
+
+use allocguard_core::engine::{Effect, Input, Purpose};
+use allocguard_core::model::{CgroupId, CpuSet, Resource};
+
+use super::Monitor;
+use crate::audit::{Body, Status};
+use crate::daemon::switch;
+use crate::host::clock;
+use crate::repair::{self, narrowed};
+
+/// Each repair is judged once more. A writer that keeps interfering waits for the next round.
+const MAX_TICKS: usize = 3;
+
+impl Monitor {
+    pub fn feed_all(&mut self, inputs: impl IntoIterator<Item = Input>) {
+        let mut inputs = VecDeque::from_iter(inputs);
+        while let Some(input) = inputs.pop_front() {
+            let effects = self.engine.step(input, clock::now());
+            if effects
+                .iter()
+                .any(|effect| matches!(effect, Effect::Write { purpose: Purpose::FollowPool, .. }))
+            {
+                self.save_narrowed(&effects);
+            }
+            // The policy goes first, so that the kernel does not refuse the agent's own writes.
+            let (policy, others): (Vec<_>, Vec<_>) =
+                effects.into_iter().partition(|effect| matches!(effect, Effect::Policy(_)));
+            for effect in policy.into_iter().chain(others) {
+                inputs.extend(self.carry_out(effect));
+            }
+        }
+    }
+
+    pub(super) fn settle(&mut self) {
+        for _ in 0..MAX_TICKS {
+            self.feed_all([Input::Tick]);
+            if self.engine.next_tick().is_none_or(|due| due > clock::now()) || self.watch.has_changed() {
+                break;
+            }
+        }
+    }
+
+    fn carry_out(&mut self, effect: Effect) -> Option<Input> {
+        match effect {
+            Effect::Finding(finding) => self.records.push(Body::Finding(finding.into())),
+            Effect::Event(event) => self.records.push(Body::Event(event.into())),
+            Effect::Policy(change) => self.kernel.as_mut()?.policy.apply(change),
+            Effect::Write { cgroup, resource, value, purpose } => {
+                return Some(self.write(cgroup, resource, &value, purpose));
+            }
+            Effect::CheckUnit(cgroup, resource) => {
+                self.units.check((cgroup, resource), &self.tree.path(cgroup))
+            }
+            Effect::MoveBack { pid, from, to } => {
+                let [from, to] = [from, to]
+                    .map(|id| self.tree.live.get(&id).map(|cgroup| self.hierarchy.directory(&cgroup.path)));
+                let done = from.zip(to).is_some_and(|(from, to)| repair::move_back(pid, &from, &to));
+                return Some(Input::MovedBack { pid, done });
+            }
+            Effect::Observe(cgroup, at) => {
+                self.observations_due.entry(cgroup).and_modify(|due| *due = at.min(*due)).or_insert(at);
+            }
+            Effect::ConfirmLedger => self.request_ledger(),
+            Effect::ActionLimitReached => {
+                let message = "So many workloads were refused or repaired at once that the ledger is the likelier \
+                               fault. The agent has dropped to audit; `allocguard arm` resumes.";
+                self.records.push(Body::agent(Status::ActionLimitReached, self.engine.mode(), message));
+            }
+        }
+        None
+    }
+
+    fn write(&mut self, cgroup: CgroupId, resource: Resource, value: &CpuSet, purpose: Purpose) -> Input {
+        // A change that comes during the write starts the next round, which corrects it.
+        if self.watch.has_changed() {
+            return Input::NotWritten(cgroup, resource);
+        }
+        if purpose == Purpose::Repair && switch::reason_disarmed().is_some() {
+            self.feed_all([Input::Disarmed(true)]);
+            return Input::NotWritten(cgroup, resource);
+        }
+        let Some(path) = self.tree.live.get(&cgroup).map(|cgroup| cgroup.path.clone()) else {
+            return Input::Wrote { cgroup, resource, state: None };
+        };
+        let write = if purpose == Purpose::Repair { repair::restore_cpuset } else { repair::set_cpuset };
+        let written = write(&self.hierarchy, &self.hierarchy.directory(&path), resource, value);
+        if let Err(error) = &written {
+            tracing::warn!("cannot write {value} to {} of {path:?}: {error}", resource.file_name());
+        }
+        Input::Wrote { cgroup, resource, state: written.ok().and_then(|()| self.observe(cgroup, false)) }
+    }
+
+    /// Saves the list before the `coming` writes are made, so that a crash between the two loses nothing.
+    pub(super) fn save_narrowed(&mut self, coming: &[Effect]) {
+        let writes = coming.iter().filter_map(|effect| match effect {
+            Effect::Write { cgroup, value, purpose: Purpose::FollowPool, .. } => Some((*cgroup, value)),
+            _ => None,
+        });
+        let entry = |(id, cpus): (CgroupId, &CpuSet)| {
+            (id, narrowed::Entry { path: self.tree.path(id), cpus: cpus.clone() })
+        };
+        let now: narrowed::Narrowed = self.engine.narrowed().chain(writes).map(entry).collect();
+        if now != self.narrowed {
+            if let Err(error) = narrowed::save(&now) {
+                tracing::warn!("{error:#}");
+            }
+            self.narrowed = now;
+        }
+    }
+}

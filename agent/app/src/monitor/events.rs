@@ -1,0 +1,100 @@
+//! Turning the kernel's events, which speak of cgroup ids, into the engine's inputs.
+
+use std::time::Duration;
+
+use allocguard_core::engine::Input;
+use allocguard_core::model::{Actor, CpusetWrite, DeviceOpen, Outcome, TaskMove, Time};
+
+use super::{Gathered, Monitor};
+use crate::kernel::{Happening, KernelEvent};
+
+/// After an open, when to look whether the descriptor was kept.
+const DESCRIPTOR_DELAY: Duration = Duration::from_secs(1);
+
+impl Monitor {
+    pub(super) async fn take_in(&mut self, event: KernelEvent, gathered: &mut Gathered) {
+        let cgroup = event.cgroup;
+        let workload = self.tree.workload(cgroup);
+        match &event.what {
+            Happening::LedgerTouched => gathered.ledger_touched = true,
+            Happening::Created { parent, name } => {
+                if self.tree.add(cgroup, *parent, name) {
+                    self.classify(cgroup, Some(event.at), gathered).await;
+                }
+            }
+            Happening::Removed => {
+                self.remove_cgroup(cgroup, gathered);
+                gathered.touched.extend(workload);
+            }
+            Happening::Started if self.unnamed.contains(&cgroup) => {
+                self.classify(cgroup, None, gathered).await
+            }
+            Happening::Started => gathered.touched.extend(workload),
+            Happening::Opened(_) => {
+                if let Some(workload) = workload {
+                    self.observations_due.entry(workload).or_insert(event.at + DESCRIPTOR_DELAY);
+                }
+            }
+            Happening::Moved { affinity, origin, .. } => {
+                if let Some(known) = workload.and_then(|workload| self.workloads.get_mut(&workload)) {
+                    let is_from_outside = self.tree.workload(*origin).is_none();
+                    if is_from_outside && !affinity.is_empty() {
+                        known.arrived_with.get_or_insert_with(|| affinity.clone());
+                    }
+                }
+                gathered.touched.extend(workload.into_iter().chain(self.tree.workload(*origin)));
+            }
+            Happening::Write { resource, value, .. } if event.outcome == Outcome::Done => {
+                gathered.touched.extend(workload);
+                // An empty value takes nothing away, and systemd writes many of those.
+                let may_restrict = workload.is_none() || self.source.names_by_ledger();
+                if may_restrict && value.as_ref().is_none_or(|value| !value.is_empty()) {
+                    for below in self.workloads_below(cgroup) {
+                        gathered.inputs.push(Input::AncestorWritten(below, *resource, self.actor_of(&event)));
+                        gathered.touched.insert(below);
+                    }
+                }
+            }
+            Happening::Write { .. } => {}
+        }
+        gathered.inputs.extend(self.input_for(event, true));
+    }
+
+    fn actor_of(&self, event: &KernelEvent) -> Actor {
+        Actor { cgroup: self.tree.path(event.actor_cgroup), ..event.actor.clone() }
+    }
+
+    /// Unless it is to be `judged`, the event is passed on as if no workload were involved.
+    fn input_for(&self, event: KernelEvent, judged: bool) -> Option<Input> {
+        let (actor, workload) = (self.actor_of(&event), self.tree.workload(event.cgroup).filter(|_| judged));
+        let KernelEvent { at, cgroup, outcome, .. } = event;
+        match event.what {
+            Happening::Write { resource, text, value } => {
+                let cgroup_path = self
+                    .tree
+                    .get(cgroup)
+                    .map_or_else(|| format!("cgroup {}", cgroup.0), |cgroup| cgroup.path.clone());
+                Some(Input::Write(
+                    CpusetWrite { at, cgroup, cgroup_path, workload, resource, text, value, outcome, actor }
+                        .into(),
+                ))
+            }
+            Happening::Opened(device) => Some(Input::Open(DeviceOpen { workload, device, outcome, actor })),
+            Happening::Moved { pid, origin, .. } => {
+                let from = self.tree.workload(origin).map(|left| (left, origin));
+                Some(Input::Moved(TaskMove { pid, workload: workload?, from, actor }))
+            }
+            _ => None,
+        }
+    }
+
+    /// What happened while no agent ran. The ledger before its last change is unknown, so of what is older
+    /// than that only the refusals are findings: the kernel judged those by the ledger of their time.
+    pub(super) fn replay_inherited(&mut self, ledger_changed_at: Time) {
+        for event in std::mem::take(&mut self.inherited) {
+            let judged = event.outcome == Outcome::Refused || event.at > ledger_changed_at;
+            let input = self.input_for(event, judged);
+            self.feed_all(input);
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! One round of looking at the node and feeding the engine, in the order that the engine requires.
+//! `run` makes a round whenever something happens; `check` makes them without a kernel side.
+
+mod effects;
+mod events;
+mod workloads;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use allocguard_core::engine::{self, Engine, Input};
+use allocguard_core::model::{CgroupId, CpuSet, Time};
+use anyhow::Result;
+
+use crate::audit::Body;
+use crate::host::cgroups::{Hierarchy, Tree};
+use crate::host::{clock, cpusets};
+use crate::kernel::{Kernel, KernelEvent};
+use crate::repair::narrowed::Narrowed;
+use crate::repair::units::Units;
+use crate::settings::Settings;
+use crate::sources::{Reading, Source, Watch};
+
+const SCAN_INTERVAL: Duration = Duration::from_secs(5);
+/// Looking at every descriptor of every workload is the costliest scan, and opens are seen as events.
+const DESCRIPTOR_INTERVAL: Duration = Duration::from_secs(60);
+/// The kubelet's rate limit is shared with every other client of PodResources.
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_UNVOUCHED: Duration = Duration::from_secs(1);
+
+pub struct Monitor {
+    pub engine: Engine,
+    pub source: Source,
+    pub watch: Watch,
+    pub kernel: Option<Kernel>,
+    pub hierarchy: Hierarchy,
+    pub units: Units,
+    settings: Settings,
+    tree: Tree,
+    /// The workloads' cgroups, and what is kept about each between readings.
+    workloads: BTreeMap<CgroupId, workloads::Known>,
+    /// Containers that could not be named, and so are not judged.
+    unnamed: BTreeSet<CgroupId>,
+    /// As last saved.
+    narrowed: Narrowed,
+    /// Events from an earlier agent's programs, to be fed once the first scan is in.
+    inherited: Vec<KernelEvent>,
+    next_scan: Time,
+    next_descriptor_scan: Time,
+    ledger_due: Option<Time>,
+    ledger_read_at: Time,
+    observations_due: BTreeMap<CgroupId, Time>,
+    records: Vec<Body>,
+}
+
+/// What one round has gathered, to be fed after the ledger.
+#[derive(Default)]
+struct Gathered {
+    inputs: Vec<Input>,
+    touched: BTreeSet<CgroupId>,
+    ledger_touched: bool,
+}
+
+impl Monitor {
+    pub fn new(
+        settings: &Settings,
+        engine: engine::Settings,
+        hierarchy: Hierarchy,
+        kernel: Option<Kernel>,
+    ) -> Result<Self> {
+        Ok(Self {
+            engine: Engine::new(engine),
+            source: Source::new(settings)?,
+            watch: Watch::new()?,
+            kernel,
+            hierarchy,
+            units: Units::default(),
+            settings: settings.clone(),
+            tree: Tree::default(),
+            workloads: BTreeMap::new(),
+            unnamed: BTreeSet::new(),
+            narrowed: Narrowed::new(),
+            inherited: Vec::new(),
+            next_scan: Time::ZERO,
+            next_descriptor_scan: Time::ZERO,
+            ledger_due: None,
+            ledger_read_at: Time::ZERO,
+            observations_due: BTreeMap::new(),
+            records: Vec::new(),
+        })
+    }
+
+    /// Takes over from an earlier agent. Call this before the first round.
+    pub fn inherit(&mut self, events: Vec<KernelEvent>, narrowed: Narrowed) {
+        (self.inherited, self.narrowed) = (events, narrowed);
+    }
+
+    pub fn is_scan_due(&self) -> bool {
+        self.next_scan <= clock::now()
+    }
+
+    pub fn request_scan(&mut self) {
+        self.next_scan = Time::ZERO;
+    }
+
+    /// When the next round is due, unless an event or a changed file comes first.
+    pub fn next_round(&mut self) -> Time {
+        if self.watch.has_changed() || self.kernel.as_ref().is_some_and(|kernel| kernel.events.has_backlog())
+        {
+            return Time::ZERO;
+        }
+        let observation = self.observations_due.values().min().copied();
+        [self.engine.next_tick(), self.ledger_due, observation]
+            .into_iter()
+            .flatten()
+            .fold(self.next_scan, Time::min)
+    }
+
+    /// Returns the records that the round has produced.
+    pub async fn round(&mut self) -> Result<Vec<Body>> {
+        let is_first = self.tree.live.is_empty();
+        let started = clock::now();
+        let lost = self.kernel.as_mut().map_or(0, |kernel| kernel.policy.take_losses());
+        if lost > 0 {
+            self.records.push(Body::gap("kernel", lost));
+        }
+        let renamed = self.source.names_by_ledger() && self.watch.has_changed();
+        let scans = self.next_scan <= started || lost > 0 || renamed;
+        if renamed || lost > 0 {
+            self.next_descriptor_scan = Time::ZERO;
+        }
+        if is_first || (scans && self.source.names_by_ledger()) {
+            self.read_ledger().await;
+        }
+
+        let mut gathered = Gathered::default();
+        if is_first {
+            self.scan_tree(&mut gathered).await?;
+        }
+        for event in self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default() {
+            self.take_in(event, &mut gathered).await;
+        }
+        if scans && !is_first {
+            self.scan_tree(&mut gathered).await?;
+        }
+        let due: Vec<_> =
+            self.observations_due.extract_if(.., |_, at| *at <= started).map(|(cgroup, _)| cgroup).collect();
+        gathered.touched.extend(&due);
+        let states = self.observe_all(&gathered.touched, scans);
+        if !states.is_empty() || scans {
+            self.feed_all(cpusets::online_cpus().map(Input::Online));
+        }
+
+        if gathered.ledger_touched {
+            self.request_ledger();
+        }
+        let reading =
+            if scans || self.watch.has_changed() || self.ledger_due.is_some_and(|due| due <= started) {
+                Some(self.read_ledger().await)
+            } else {
+                None
+            };
+        let changed_at = reading.map(|(reading, confirmed)| {
+            self.feed_all([Input::Ledger(reading.ledger.into()), confirmed]);
+            reading.changed_at
+        });
+        self.feed_all(gathered.inputs);
+        if is_first {
+            self.feed_all(
+                self.narrowed.clone().into_iter().map(|(cgroup, entry)| Input::Narrowed(cgroup, entry.cpus)),
+            );
+        }
+        self.feed_all(states);
+        self.replay_inherited(changed_at.unwrap_or_default());
+        self.settle();
+
+        self.scan_descriptors(scans, &due);
+        if scans || !self.narrowed.is_empty() {
+            self.save_narrowed(&[]);
+        }
+        if scans {
+            self.next_scan = clock::now() + SCAN_INTERVAL;
+        }
+        Ok(std::mem::take(&mut self.records))
+    }
+
+    fn request_ledger(&mut self) {
+        let at = self.ledger_read_at + CONFIRM_INTERVAL;
+        self.ledger_due = Some(self.ledger_due.map_or(at, |due| due.min(at)));
+    }
+
+    /// The kernel learns which files to watch, and its generation is noted, before they are read. A change
+    /// at any later moment then leaves the policy stale.
+    async fn read_ledger(&mut self) -> (Reading, Input) {
+        let files = self.watch.follow(&self.source.locate());
+        let generation = self.kernel.as_mut().and_then(|kernel| {
+            kernel.policy.watch_files(&files);
+            kernel.policy.generation()
+        });
+        let at = clock::now();
+        let reading = self.source.read(&mut self.watch).await;
+        self.ledger_read_at = clock::now();
+        self.ledger_due = (!reading.vouched).then_some(self.ledger_read_at + RETRY_UNVOUCHED);
+        let confirmed = Input::Confirmed { at, generation: generation.filter(|_| reading.vouched) };
+        (reading, confirmed)
+    }
+
+    /// Online CPUs that belong to no one alone.
+    pub fn free_cpus(&self) -> CpuSet {
+        self.engine.online_cpus() - self.engine.exclusive_cpus()
+    }
+}

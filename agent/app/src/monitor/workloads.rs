@@ -1,0 +1,166 @@
+//! Finding the workloads among the cgroups, and reading their state.
+
+use std::collections::BTreeSet;
+
+use allocguard_core::engine::Input;
+use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Time};
+use anyhow::Result;
+
+use super::{DESCRIPTOR_INTERVAL, Gathered, Monitor};
+use crate::host::{cgroups, clock, processes};
+use crate::sources::Recognition;
+
+#[derive(Default)]
+pub struct Known {
+    running: bool,
+    created_at: Time,
+    /// The affinity that its first process had asked for before it came.
+    pub arrived_with: Option<CpuSet>,
+    inherited_affinity: Option<CpuSet>,
+}
+
+impl Monitor {
+    pub(super) async fn scan_tree(&mut self, gathered: &mut Gathered) -> Result<()> {
+        for gone in self.tree.rescan(&self.hierarchy.root)? {
+            self.remove_cgroup(gone, gathered);
+        }
+        for cgroup in self.tree.live.keys().copied().collect::<Vec<_>>() {
+            self.classify(cgroup, None, gathered).await;
+        }
+        gathered.touched.extend(self.workloads.keys());
+        Ok(())
+    }
+
+    /// Works out which workload a cgroup is or belongs to. `created_at` is given for one that was just made.
+    pub(super) async fn classify(&mut self, id: CgroupId, created_at: Option<Time>, gathered: &mut Gathered) {
+        let renames = self.source.names_by_ledger();
+        let Some(cgroup) =
+            self.tree.live.get(&id).filter(|_| renames || !self.workloads.contains_key(&id)).cloned()
+        else {
+            return;
+        };
+        let enclosing = cgroup.parent.and_then(|parent| self.tree.workload(parent));
+        // A cluster that runs inside a pod is that pod's own business.
+        let recognition = match enclosing {
+            Some(_) if !renames => Recognition::NotAWorkload,
+            _ => self.source.recognise(&cgroup.path, created_at.is_none()).await,
+        };
+        self.unnamed.remove(&id);
+        let workload = match recognition {
+            Recognition::Workload(mut workload) => {
+                let known = self.workloads.entry(id).or_default();
+                known.created_at = known.created_at.max(created_at.unwrap_or(workload.created_at));
+                workload.created_at = known.created_at;
+                workload.manages_devices |= self.settings.is_infrastructure(&workload.name);
+                gathered.inputs.push(Input::Workload(id, workload));
+                gathered.touched.insert(id);
+                Some(id)
+            }
+            Recognition::Unnamed => {
+                self.unnamed.insert(id);
+                None
+            }
+            Recognition::NotAWorkload => {
+                gathered.inputs.extend(self.workloads.remove(&id).map(|_| Input::Gone(id)));
+                enclosing
+            }
+        };
+        if let Some(cgroup) = self.tree.live.get_mut(&id) {
+            cgroup.workload = workload;
+        }
+    }
+
+    pub(super) fn remove_cgroup(&mut self, id: CgroupId, gathered: &mut Gathered) {
+        if self.workloads.remove(&id).is_some() {
+            self.source.forget(&self.tree.path(id));
+            gathered.inputs.push(Input::Gone(id));
+        }
+        self.unnamed.remove(&id);
+        self.tree.remove(id);
+    }
+
+    pub(super) fn observe_all(&mut self, cgroups: &BTreeSet<CgroupId>, thorough: bool) -> Vec<Input> {
+        cgroups.iter().filter_map(|id| Some(Input::Observed(*id, self.observe(*id, thorough)?))).collect()
+    }
+
+    /// Only a `thorough` look, as in a scan, goes through the workload's threads.
+    pub(super) fn observe(&mut self, id: CgroupId, thorough: bool) -> Option<CgroupState> {
+        let at = clock::now();
+        let (known, directory) =
+            (self.workloads.get_mut(&id)?, self.hierarchy.directory(&self.tree.path(id)));
+        // Processes first: once one of them runs, the values read afterwards are the runtime's final ones.
+        let pids = cgroups::processes(&directory);
+        known.running =
+            !pids.is_empty() && (known.running || pids.iter().any(|pid| processes::is_workload(*pid)));
+        let cpus = self.hierarchy.read_cpuset(&directory, Resource::Cpus)?;
+        let mems = self.hierarchy.read_cpuset(&directory, Resource::Mems)?;
+        if thorough {
+            known.inherited_affinity =
+                processes::inherited_affinity(&pids, &cpus.effective, known.arrived_with.as_ref());
+        }
+        Some(CgroupState {
+            at,
+            running: known.running,
+            cpus,
+            mems,
+            inherited_affinity: known.inherited_affinity.clone(),
+        })
+    }
+
+    pub(super) fn scan_descriptors(&mut self, scans: bool, due: &[CgroupId]) {
+        let all = scans && self.engine.manages_devices() && self.next_descriptor_scan <= clock::now();
+        if all {
+            self.next_descriptor_scan = clock::now() + DESCRIPTOR_INTERVAL;
+        }
+        let candidates = if scans { self.workloads.keys().copied().collect() } else { due.to_vec() };
+        let chosen: Vec<_> =
+            candidates.into_iter().filter(|id| all || self.engine.watches_descriptors(*id)).collect();
+        for id in &chosen {
+            let path = self.tree.path(*id);
+            let held =
+                processes::open_devices(&self.own_processes(*id), |device| self.engine.is_managed(device));
+            let held =
+                held.into_iter().filter_map(|(device, pid)| Some((device, processes::describe(pid, &path)?)));
+            self.feed_all([Input::Descriptors(*id, held.collect())]);
+        }
+        if !chosen.is_empty() {
+            self.settle();
+        }
+    }
+
+    /// A ledger file can list one workload inside another, whose processes are then not the outer one's.
+    fn own_processes(&self, id: CgroupId) -> Vec<i32> {
+        let in_cgroup = |id| cgroups::processes(&self.hierarchy.directory(&self.tree.path(id)));
+        let mut pids = in_cgroup(id);
+        if self.source.names_by_ledger() {
+            let inner: BTreeSet<_> = self.workloads_below(id).into_iter().flat_map(in_cgroup).collect();
+            pids.retain(|pid| !inner.contains(pid));
+        }
+        pids
+    }
+
+    pub(super) fn workloads_below(&self, id: CgroupId) -> Vec<CgroupId> {
+        let parent = |id: &CgroupId| self.tree.get(*id)?.parent;
+        let is_below =
+            |workload: &CgroupId| std::iter::successors(parent(workload), parent).any(|above| above == id);
+        self.workloads.range(id..).map(|(workload, _)| *workload).filter(is_below).collect()
+    }
+
+    pub fn workload_count(&self) -> usize {
+        self.workloads.len()
+    }
+
+    pub fn workload_pids(&self) -> BTreeSet<i32> {
+        self.workloads.keys().flat_map(|id| self.own_processes(*id)).collect()
+    }
+
+    /// Running containers that could not be named, by cgroup path.
+    pub fn unnamed_containers(&self) -> Vec<String> {
+        let paths = self.unnamed.iter().map(|id| self.tree.path(*id));
+        paths
+            .filter(|path| {
+                cgroups::processes(&self.hierarchy.directory(path)).into_iter().any(processes::is_workload)
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,251 @@
+//! Settings. A flag wins over its `ALLOCGUARD_*` variable, and that over the configuration file.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use allocguard_core::engine;
+use allocguard_core::model::{CpuSet, Mode, Modes, Override, WorkloadName};
+use anyhow::{Context, Result, ensure};
+use clap::builder::BoolishValueParser;
+use serde::de::{IntoDeserializer, value};
+use serde::{Deserialize, Deserializer};
+
+use crate::text;
+
+const DEFAULT_FILES: [&str; 2] = ["/etc/allocguard/config.toml", "/etc/allocguard/config.yaml"];
+const DEFAULT_LISTEN: ([u8; 4], u16) = ([127, 0, 0, 1], 9478);
+
+/// Each of these is a flag, a variable and a key of the configuration file.
+#[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Configuration file, TOML or YAML [default: /etc/allocguard/config.toml, if it exists]
+    #[arg(long, env = "ALLOCGUARD_CONFIG", value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+
+    /// audit, repair or enforce [default: audit]
+    #[arg(long, env = "ALLOCGUARD_MODE", value_parser = parse_mode)]
+    mode: Option<Mode>,
+
+    /// Address for /readyz, /healthz and /metrics [default: 127.0.0.1:9478]
+    #[arg(long, env = "ALLOCGUARD_LISTEN", value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+
+    /// Take allocations from this TOML or YAML file, and not from a kubelet
+    #[arg(long, env = "ALLOCGUARD_LEDGER", value_name = "FILE")]
+    pub ledger: Option<PathBuf>,
+
+    /// The kubelet's root directory [default: found from the running kubelet]
+    #[arg(long, env = "ALLOCGUARD_KUBELET_ROOT", value_name = "DIR")]
+    #[serde(alias = "kubelet-root")]
+    pub kubelet_root: Option<PathBuf>,
+
+    /// Where the device checkpoint is [default: /var/lib/kubelet/device-plugins]
+    #[arg(long, env = "ALLOCGUARD_DEVICE_PLUGIN_DIR", value_name = "DIR")]
+    #[serde(alias = "device-plugin-dir")]
+    pub device_plugin_dir: Option<PathBuf>,
+
+    /// The node's name in records [default: the host name]
+    #[arg(long, env = "ALLOCGUARD_NODE_NAME", value_name = "NAME")]
+    #[serde(alias = "node-name")]
+    node_name: Option<String>,
+
+    /// How long refusals go on without word from the agent [default: 1h]
+    #[arg(long, env = "ALLOCGUARD_LEASE", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(deserialize_with = "duration")]
+    lease: Option<Duration>,
+
+    /// In repair and enforce, move shared workloads off new exclusive CPUs at once [default: true]
+    #[arg(long, env = "ALLOCGUARD_NARROW_EARLY", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "narrow-early")]
+    narrow_early: Option<bool>,
+
+    /// CPUs that are shared on purpose, and never part of a finding
+    #[arg(long, env = "ALLOCGUARD_SHARED_CPUS", value_name = "CPUS")]
+    #[serde(alias = "shared-cpus")]
+    shared_cpus: Option<CpuSet>,
+
+    /// Drop to audit after acting on more workloads than this within ten seconds [default: 8]
+    #[arg(long, env = "ALLOCGUARD_ACTION_LIMIT", value_name = "COUNT")]
+    #[serde(alias = "action-limit")]
+    action_limit: Option<usize>,
+
+    /// Pods that may open any device, as NAMESPACE/POD; a final * matches any ending
+    #[arg(long, env = "ALLOCGUARD_INFRASTRUCTURE", value_name = "PATTERN", value_delimiter = ',')]
+    infrastructure: Vec<String>,
+
+    /// error, warn, info or debug [default: info]
+    #[arg(long, env = "ALLOCGUARD_LOG_LEVEL", value_name = "LEVEL")]
+    #[serde(alias = "log-level")]
+    log_level: Option<String>,
+
+    #[arg(skip)]
+    #[serde(rename = "override", alias = "overrides")]
+    overrides: Vec<Override>,
+}
+
+fn parse_mode(text: &str) -> Result<Mode, value::Error> {
+    Mode::deserialize(text.into_deserializer())
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let invalid =
+        |error| serde::de::Error::custom(format!("{text:?} is not a duration such as \"30s\" ({error})"));
+    humantime::parse_duration(&text).map(Some).map_err(invalid)
+}
+
+impl Settings {
+    /// Fills what the command line left open from the configuration file.
+    pub fn load(self) -> Result<Self> {
+        let default = || DEFAULT_FILES.iter().map(PathBuf::from).find(|path| path.exists());
+        let settings = match self.config.clone().or_else(default) {
+            Some(path) => {
+                self.over(Self::read(&path).with_context(|| format!("cannot use {}", path.display()))?)
+            }
+            None => self,
+        };
+        let lease = settings.lease();
+        ensure!(
+            lease >= Duration::from_secs(10) && lease.as_secs() <= 366 * 86_400,
+            "lease must be from 10s to a year"
+        );
+        for pattern in &settings.infrastructure {
+            ensure!(
+                pattern.contains('/'),
+                "infrastructure pattern {pattern:?} is not of the form NAMESPACE/POD"
+            );
+        }
+        settings.log_level()?;
+        Ok(settings)
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let mut file: Self = text::parse_document(path, &text::read(path)?.0)?;
+        file.ledger = file.ledger.map(|ledger| path.with_file_name("").join(ledger));
+        Ok(file)
+    }
+
+    fn over(self, file: Self) -> Self {
+        Self {
+            config: self.config,
+            mode: self.mode.or(file.mode),
+            listen: self.listen.or(file.listen),
+            ledger: self.ledger.or(file.ledger),
+            kubelet_root: self.kubelet_root.or(file.kubelet_root),
+            device_plugin_dir: self.device_plugin_dir.or(file.device_plugin_dir),
+            node_name: self.node_name.or(file.node_name),
+            lease: self.lease.or(file.lease),
+            narrow_early: self.narrow_early.or(file.narrow_early),
+            shared_cpus: self.shared_cpus.or(file.shared_cpus),
+            action_limit: self.action_limit.or(file.action_limit),
+            infrastructure: if self.infrastructure.is_empty() {
+                file.infrastructure
+            } else {
+                self.infrastructure
+            },
+            log_level: self.log_level.or(file.log_level),
+            overrides: file.overrides,
+        }
+    }
+
+    pub fn modes(&self) -> Modes {
+        Modes { default: self.mode.unwrap_or_default(), overrides: self.overrides.clone() }
+    }
+
+    pub fn engine(&self) -> engine::Settings {
+        let default = engine::Settings::default();
+        let started = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        engine::Settings {
+            modes: self.modes(),
+            narrow_early: self.narrow_early.unwrap_or(default.narrow_early),
+            shared_cpus: self.shared_cpus.clone().unwrap_or_default(),
+            action_limit: self.action_limit.unwrap_or(default.action_limit),
+            id_prefix: format!("{:x}", started.as_millis()),
+        }
+    }
+
+    pub fn listen(&self) -> SocketAddr {
+        self.listen.unwrap_or(DEFAULT_LISTEN.into())
+    }
+
+    pub fn lease(&self) -> Duration {
+        self.lease.unwrap_or(Duration::from_secs(3600))
+    }
+
+    pub fn log_level(&self) -> Result<tracing::Level> {
+        let level = self.log_level.as_deref().unwrap_or("info");
+        level
+            .parse()
+            .ok()
+            .with_context(|| format!("log level {level:?} is not one of error, warn, info and debug"))
+    }
+
+    pub fn node_name(&self) -> String {
+        let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        self.node_name.clone().unwrap_or_else(host)
+    }
+
+    pub fn is_infrastructure(&self, name: &WorkloadName) -> bool {
+        let (Some(namespace), Some(pod)) = (&name.namespace, &name.pod) else { return false };
+        let full = format!("{namespace}/{pod}");
+        self.infrastructure.iter().any(|pattern| {
+            pattern.strip_suffix('*').map_or(*pattern == full, |start| full.starts_with(start))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allocguard_core::model::Rule;
+
+    use super::*;
+
+    fn load(name: &str, content: &str, flags: Settings) -> Result<Settings> {
+        let dir = tempfile::tempdir()?;
+        std::fs::write(dir.path().join(name), content)?;
+        Settings { config: Some(dir.path().join(name)), ..flags }.load()
+    }
+
+    #[test]
+    fn flags_win_over_the_file() {
+        let flags = Settings { mode: Some(Mode::Repair), ..Settings::default() };
+        let settings = load("a.toml", "mode = \"enforce\"\r\nlease = \"5m\"\r\n", flags).unwrap();
+        assert_eq!((settings.modes().default, settings.lease().as_secs()), (Mode::Repair, 300));
+    }
+
+    #[test]
+    fn overrides_only_make_milder() {
+        let yaml =
+            "mode: repair\noverride:\n- {namespace: test, mode: audit}\n- {subject: device, mode: enforce}\n";
+        let modes = load("config", yaml, Settings::default()).unwrap().modes();
+        assert_eq!(modes.of(Rule::CpuDrift, Some("test")), Mode::Audit);
+        assert_eq!(modes.of(Rule::DeviceForeign, Some("prod")), Mode::Repair);
+    }
+
+    #[test]
+    fn a_mistake_names_the_file_the_key_and_the_line() {
+        let error = format!(
+            "{:#}",
+            load("a.toml", "mode = \"audit\"\nlisten_on = 1\n", Settings::default()).unwrap_err()
+        );
+        assert!(
+            error.contains("a.toml") && error.contains("listen_on") && error.contains("line 2"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn infrastructure_is_matched_by_namespace_and_pod() {
+        let settings = Settings { infrastructure: vec!["gpu/dcgm-*".into()], ..Settings::default() };
+        let name = |namespace: &str| WorkloadName {
+            namespace: Some(namespace.into()),
+            pod: Some("dcgm-x7".into()),
+            ..Default::default()
+        };
+        assert!(settings.is_infrastructure(&name("gpu")));
+        assert!(!settings.is_infrastructure(&name("default")));
+    }
+}

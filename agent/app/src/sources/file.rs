@@ -1,0 +1,245 @@
+//! A ledger that the operator writes, for nodes without an orchestrator. `docs/ledger-file.md` has the format.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use allocguard_core::model::{
+    CpuLedger, CpuSet, DeviceAllocation, Doubt, Holder, Ledger, Part, Workload, WorkloadName,
+};
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Reading, Recognition, Watch};
+use crate::host::{clock, cpusets, devices};
+use crate::{settings, text};
+
+const VERSION: u32 = 1;
+const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct LedgerFile {
+    version: Option<u32>,
+    #[serde(alias = "shared-cpus")]
+    pub shared_cpus: Option<CpuSet>,
+    #[serde(default, deserialize_with = "settings::duration", skip_serializing)]
+    grace: Option<Duration>,
+    /// Required, so that a file cut off at its start does not read as "nothing is allocated".
+    #[serde(alias = "workload")]
+    pub workloads: Vec<Entry>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    name: Option<String>,
+    pub cgroup: Option<String>,
+    pub unit: Option<String>,
+    pub cpus: Option<CpuSet>,
+    pub mems: Option<CpuSet>,
+    #[serde(default)]
+    pub devices: Vec<String>,
+    #[serde(default)]
+    infrastructure: bool,
+}
+
+impl Entry {
+    pub fn name(&self) -> &str {
+        self.name.as_deref().or(self.unit.as_deref()).or(self.cgroup.as_deref()).unwrap_or("(unnamed)")
+    }
+
+    fn holder(&self) -> Holder {
+        Holder::new(self.name(), "")
+    }
+
+    fn matches(&self, cgroup_path: &str) -> bool {
+        // A unit of the same name inside a container or a user's session is another unit.
+        let is_system_unit = |unit: &str| {
+            let mut components = cgroup_path.trim_start_matches('/').rsplit('/');
+            components.next() == Some(unit) && components.all(|name| name.ends_with(".slice"))
+        };
+        self.cgroup.as_deref() == Some(cgroup_path) || self.unit.as_deref().is_some_and(is_system_unit)
+    }
+
+    fn normalise(&mut self) -> Result<()> {
+        let name = self.name().to_owned();
+        match (&mut self.cgroup, &mut self.unit) {
+            (Some(path), None) => {
+                let below = ["/sys/fs/cgroup/cpuset/", "/sys/fs/cgroup/"]
+                    .iter()
+                    .find_map(|mount| path.strip_prefix(mount));
+                *path = format!("/{}", below.unwrap_or(path).trim_matches('/'));
+                ensure!(path != "/", "workload {name:?} is the root cgroup, which holds the whole machine");
+            }
+            (None, Some(unit))
+                if [".service", ".scope", ".slice"].iter().any(|kind| unit.ends_with(kind)) => {}
+            (None, Some(unit)) => *unit += ".service",
+            _ => bail!("workload {name:?} needs exactly one of `cgroup` and `unit`"),
+        }
+        for (key, set) in [("cpus", &self.cpus), ("mems", &self.mems)] {
+            ensure!(
+                !set.as_ref().is_some_and(CpuSet::is_empty),
+                "`{key}` of workload {name:?} is empty; leave it out"
+            );
+        }
+        match self.devices.iter().find(|path| !path.starts_with('/')) {
+            Some(path) => bail!("device {path:?} of workload {name:?} is not an absolute path"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl LedgerFile {
+    pub fn parse(path: &Path, content: &str) -> Result<Self> {
+        ensure!(text::content_lines(content).next().is_some(), "the file is empty");
+        let mut file: Self = text::parse_document(path, content)?;
+        let version = file.version.unwrap_or(VERSION);
+        ensure!(version == VERSION, "it has format version {version}, and this allocguard reads {VERSION}");
+        ensure!(file.grace.is_none_or(|grace| grace.as_secs() <= 86_400), "`grace` is longer than a day");
+        file.workloads.iter_mut().try_for_each(Entry::normalise)?;
+        let (mut names, mut places) = (BTreeSet::new(), BTreeSet::new());
+        for entry in &file.workloads {
+            ensure!(
+                names.insert(entry.name()) && places.insert((&entry.cgroup, &entry.unit)),
+                "workload {:?} is listed twice",
+                entry.name()
+            );
+        }
+        Ok(file)
+    }
+
+    fn ledger(&self, online: &CpuSet, nodes: &mut devices::Nodes) -> Ledger {
+        let sets = |pick: fn(&Entry) -> &Option<CpuSet>| {
+            self.workloads.iter().filter_map(move |entry| Some((entry.holder(), pick(entry).clone()?)))
+        };
+        let mut cpus = CpuLedger {
+            exclusive: sets(|entry| &entry.cpus).collect(),
+            pool_is_a_limit: true,
+            ..CpuLedger::default()
+        };
+        cpus.pool =
+            self.shared_cpus.clone().unwrap_or_else(|| online - &CpuSet::union_of(cpus.exclusive.values()));
+        nodes.begin_pass();
+        let allocation = |entry: &Entry| DeviceAllocation {
+            holder: entry.holder(),
+            resource: "ledger file".to_owned(),
+            nodes: entry.devices.iter().map(|path| nodes.look_up(path)).collect(),
+            standing: true,
+        };
+        Ledger {
+            cpus: Part::trusted(cpus),
+            mems: Part::trusted(sets(|entry| &entry.mems).collect()),
+            devices: Part::trusted(
+                self.workloads.iter().filter(|entry| !entry.devices.is_empty()).map(allocation).collect(),
+            ),
+            grace: self.grace.unwrap_or(DEFAULT_GRACE),
+            ..Ledger::default()
+        }
+    }
+}
+
+pub struct FileSource {
+    path: PathBuf,
+    /// The last version that could be read. It goes on naming cgroups while the file is broken.
+    file: Option<LedgerFile>,
+    /// Every CPU seen online, so that hotplug does not look like a change of the pool.
+    cpus: CpuSet,
+    nodes: devices::Nodes,
+}
+
+impl FileSource {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, file: None, cpus: CpuSet::default(), nodes: Default::default() }
+    }
+
+    /// The file, its target if it is a link, and the link that a ConfigMap volume swaps.
+    pub fn locate(&self) -> Vec<PathBuf> {
+        let target = self.path.canonicalize().ok().filter(|target| *target != self.path);
+        [self.path.clone(), self.path.with_file_name("..data")].into_iter().chain(target).collect()
+    }
+
+    pub fn read(&mut self, watch: &mut Watch) -> Reading {
+        watch.settle();
+        self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
+        let read = text::read(&self.path).map_err(anyhow::Error::from);
+        match read.and_then(|(content, metadata)| Ok((LedgerFile::parse(&self.path, &content)?, metadata))) {
+            Ok((file, metadata)) => {
+                let ledger = self.file.insert(file).ledger(&self.cpus, &mut self.nodes);
+                Reading { ledger, vouched: true, changed_at: clock::modified(&metadata) }
+            }
+            Err(error) => {
+                let doubt = Doubt::new(self.path.display(), format!("{error:#}"));
+                let (cpus, mems, devices) = (
+                    Part::unreadable(doubt.clone()),
+                    Part::unreadable(doubt.clone()),
+                    Part::unreadable(doubt),
+                );
+                let ledger = Ledger { cpus, mems, devices, grace: DEFAULT_GRACE, ..Ledger::default() };
+                Reading { ledger, vouched: false, changed_at: clock::now() }
+            }
+        }
+    }
+
+    pub fn recognise(&self, cgroup_path: &str) -> Recognition {
+        let Some(entry) =
+            self.file.iter().flat_map(|file| &file.workloads).find(|entry| entry.matches(cgroup_path))
+        else {
+            return Recognition::NotAWorkload;
+        };
+        let name = WorkloadName {
+            name: entry.name().to_owned(),
+            cgroup: Some(cgroup_path.to_owned()),
+            ..WorkloadName::default()
+        };
+        Recognition::Workload(
+            Workload { manages_devices: entry.infrastructure, ..Workload::new(entry.holder(), name) }.into(),
+        )
+    }
+
+    pub fn describe(&self) -> String {
+        format!("ledger file {}", self.path.display())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(content: &str) -> Result<LedgerFile> {
+        LedgerFile::parse(Path::new("ledger"), content)
+    }
+
+    #[test]
+    fn toml_and_yaml_give_the_same_ledger() {
+        let toml = "[[workload]]\nunit = \"dpdk\"\ncpus = \"2,3\"\nmems = 0\n[[workload]]\ncgroup = \"/sys/fs/cgroup/web/\"\n";
+        let yaml = "workloads:\n- unit: dpdk.service\n  cpus: 2-3\n  mems: [0]\n- cgroup: web\n";
+        let [toml, yaml] = [toml, yaml]
+            .map(|text| parse(text).unwrap().ledger(&"0-3".parse().unwrap(), &mut Default::default()));
+        assert_eq!(toml, yaml);
+        assert_eq!(toml.cpus.value.unwrap().pool.to_string(), "0-1");
+    }
+
+    #[test]
+    fn a_unit_is_matched_only_under_the_system_manager() {
+        let file = parse("[[workload]]\nunit = \"db.service\"").unwrap();
+        assert!(file.workloads[0].matches("/system.slice/db.service"));
+        assert!(!file.workloads[0].matches("/user.slice/user@1000.service/app.slice/db.service"));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (content, cause) in [
+            ("# nothing yet\n", "empty"),
+            ("version = 1\n", "workloads"),
+            ("version = 2\nworkloads = []", "version 2"),
+            ("[[workload]]\nname = \"a\"", "exactly one of"),
+            ("[[workload]]\nunit = \"a\"\ncpu = \"1\"", "line 3"),
+            ("[[workload]]\nunit = \"a\"\ncpus = \"3-1\"", "backwards"),
+            ("[[workload]]\nunit = \"a\"\n[[workload]]\nunit = \"a.service\"", "twice"),
+        ] {
+            let error = format!("{:#}", parse(content).unwrap_err());
+            assert!(error.contains(cause), "{content:?} gave {error}");
+        }
+    }
+}

@@ -1,0 +1,357 @@
+//! The kubelet as the authority: its state files, checked against its PodResources API.
+
+mod agreement;
+pub mod checkpoint;
+mod discovery;
+mod naming;
+mod state_file;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use allocguard_core::model::{
+    CpuLedger, CpuSet, DeviceAllocation, Doubt, Holder, Ledger, Part, Reconciler, Roster, WorkloadName,
+};
+use anyhow::{Result, ensure};
+
+use self::checkpoint::{Checkpoint, CpuState, DeviceState, MemoryState};
+use self::discovery::{Config, DEFAULT_ROOT, KubeletProcess};
+use self::naming::ContainerCgroup;
+use self::state_file::StateFile;
+use super::{Reading, Recognition, Watch};
+use crate::clients::cri;
+use crate::clients::pod_resources::{self, Pod};
+use crate::host::{clock, devices};
+use crate::settings::Settings;
+
+/// How often a read starts again because a file changed in the middle of it.
+const READ_ATTEMPTS: u32 = 4;
+
+pub struct Kubelet {
+    fixed_root: Option<PathBuf>,
+    root: PathBuf,
+    /// It does not follow the root directory.
+    plugin_dir: PathBuf,
+    process: Option<KubeletProcess>,
+    /// Of the last kubelet seen.
+    config: Config,
+    cpu_file: StateFile,
+    memory_file: StateFile,
+    device_file: StateFile,
+    last_cpus: Option<CpuLedger>,
+    /// Saves of the CPU file since `last_cpus`, or `None` if they could not be counted.
+    cpu_saves: Option<u64>,
+    /// The CPU file was changed by something other than a save, and the kubelet has not agreed since.
+    tampered: bool,
+    allocatable: Option<CpuSet>,
+    roster: Option<Roster>,
+    reconciler: Option<Reconciler>,
+    /// By container id.
+    names: BTreeMap<String, Arc<WorkloadName>>,
+    nodes: devices::Nodes,
+}
+
+struct Files {
+    cpus: Part<CpuState>,
+    mems: Part<MemoryState>,
+    devices: Part<DeviceState>,
+}
+
+impl Kubelet {
+    pub fn new(settings: &Settings) -> Self {
+        let root = settings.kubelet_root.clone();
+        let beside_root = root.as_ref().map(|root| root.join("device-plugins")).filter(|dir| dir.exists());
+        Self {
+            plugin_dir: settings
+                .device_plugin_dir
+                .clone()
+                .or(beside_root)
+                .unwrap_or_else(|| Path::new(DEFAULT_ROOT).join("device-plugins")),
+            root: root.clone().unwrap_or_else(discovery::likely_root),
+            fixed_root: root,
+            process: None,
+            config: Config::default(),
+            cpu_file: StateFile::default(),
+            memory_file: StateFile::default(),
+            device_file: StateFile::default(),
+            last_cpus: None,
+            cpu_saves: None,
+            tampered: false,
+            allocatable: None,
+            roster: None,
+            reconciler: None,
+            names: BTreeMap::new(),
+            nodes: Default::default(),
+        }
+    }
+
+    fn cpu_path(&self) -> PathBuf {
+        self.root.join("cpu_manager_state")
+    }
+
+    fn memory_path(&self) -> PathBuf {
+        self.root.join("memory_manager_state")
+    }
+
+    fn device_path(&self) -> PathBuf {
+        self.plugin_dir.join("kubelet_internal_checkpoint")
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.root.join("pod-resources/kubelet.sock")
+    }
+
+    pub fn runtime_socket(&self) -> Option<PathBuf> {
+        self.config.runtime_socket()
+    }
+
+    pub fn locate(&mut self) -> Vec<PathBuf> {
+        if !self.process.as_ref().is_some_and(KubeletProcess::is_alive) {
+            let restarted = self.process.is_some();
+            self.process = KubeletProcess::find();
+            if let Some(process) = &mut self.process {
+                self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
+                self.config = std::mem::take(&mut process.config);
+                self.cpu_file.expected = self.config.static_cpu_policy;
+                self.allocatable = None;
+                tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
+            }
+            if restarted {
+                self.reconciler = Some(Reconciler::Down);
+            }
+        }
+        // A starting kubelet makes its socket anew. A save begins with a temporary file, named with a dot.
+        let temporaries = [&self.root, &self.plugin_dir].map(|dir| dir.join(".*"));
+        [self.cpu_path(), self.memory_path(), self.device_path(), self.socket()]
+            .into_iter()
+            .chain(temporaries)
+            .collect()
+    }
+
+    pub fn describe(&self) -> Result<String> {
+        let root = self.root.display();
+        match &self.process {
+            Some(process) => Ok(format!("kubelet, pid {}, in {root}", process.pid)),
+            None => {
+                let found = self.cpu_file.exists || self.memory_file.exists || self.device_file.exists;
+                ensure!(found, "no kubelet runs and {root} holds no state; give --kubelet-root or --ledger");
+                Ok(format!("state files in {root}, with no kubelet running"))
+            }
+        }
+    }
+
+    pub async fn recognise(&mut self, cgroup_path: &str, ask_runtime: bool) -> Recognition {
+        let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else { return Recognition::NotAWorkload };
+        let socket = self.runtime_socket();
+        let plugin_dirs = [
+            self.plugin_dir.clone(),
+            self.root.join("plugins_registry"),
+            self.root.clone(),
+            DEFAULT_ROOT.into(),
+        ];
+        let workload = match (cgroup.read_bundle(socket.as_deref(), &plugin_dirs), socket) {
+            (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
+                cgroup.ask_runtime(&socket).await
+            }
+            (workload, _) => workload,
+        };
+        let Some(workload) = workload else { return Recognition::Unnamed };
+        self.names.insert(cgroup.id.to_owned(), workload.name.clone());
+        Recognition::Workload(workload.into())
+    }
+
+    pub fn forget(&mut self, cgroup_path: &str) {
+        if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
+            self.names.remove(cgroup.id);
+        }
+    }
+
+    /// The CPUs that the kubelet last sent for this cgroup, by the runtime's account.
+    pub async fn last_sent(&self, cgroup_path: &str) -> Option<CpuSet> {
+        let container =
+            cri::container(&self.runtime_socket()?, ContainerCgroup::parse(cgroup_path)?.id).await.ok()?;
+        container.cpus()?.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty())
+    }
+
+    /// Asks the kubelet first: its answer waits for a save that is under way. If no file changes between
+    /// that question and the end of the reading, both describe the same moment.
+    pub async fn read(&mut self, watch: &mut Watch) -> Reading {
+        let mut attempts = 1;
+        let (answer, files, is_steady) = loop {
+            watch.settle();
+            let answer = self.ask().await;
+            let files = self.read_files();
+            let is_steady = !watch.has_changed();
+            if is_steady || attempts == READ_ATTEMPTS {
+                break (answer, files, is_steady);
+            }
+            attempts += 1;
+        };
+        let changes = watch.take_changes(&self.cpu_path());
+        self.cpu_saves =
+            self.cpu_saves.filter(|_| is_steady && !changes.unseen).map(|saves| saves + changes.saves);
+        self.tampered |= changes.tampered && self.process.is_some();
+        self.note_reconciler(answer.is_some()).await;
+        let pods = answer.filter(|_| is_steady);
+        if let Some(pods) = &pods {
+            self.roster = Some(agreement::roster(pods));
+        }
+        let ledger = Ledger {
+            cpus: self.cpu_part(files.cpus, pods.as_deref()),
+            mems: self.memory_part(files.mems),
+            devices: self.device_part(files.devices, pods.as_deref()),
+            roster: self.roster.clone(),
+            reconciler: self.reconciler.unwrap_or_default(),
+            grace: 2 * self.config.reconcile_period(),
+        };
+        let changed_at = self.cpu_file.modified.max(self.device_file.modified);
+        Reading { ledger, vouched: is_steady && (pods.is_some() || self.process.is_none()), changed_at }
+    }
+
+    async fn ask(&mut self) -> Option<Vec<Pod>> {
+        let socket = Some(self.socket()).filter(|socket| socket.exists())?;
+        let pods =
+            pod_resources::list(&socket).await.inspect_err(|error| tracing::debug!("{error:#}")).ok()?;
+        if self.allocatable.is_none() {
+            self.allocatable = pod_resources::allocatable_cpus(&socket)
+                .await
+                .ok()
+                .and_then(|cpus| CpuSet::from_members(cpus).ok());
+        }
+        Some(pods)
+    }
+
+    fn read_files(&mut self) -> Files {
+        let (cpus, mems, devices) = (self.cpu_path(), self.memory_path(), self.device_path());
+        Files {
+            cpus: self
+                .cpu_file
+                .read(&cpus, |file| if let Checkpoint::Cpu(state) = file { Some(state) } else { None }),
+            mems: self
+                .memory_file
+                .read(&mems, |file| if let Checkpoint::Memory(state) = file { Some(state) } else { None }),
+            devices: self
+                .device_file
+                .read(&devices, |file| if let Checkpoint::Device(state) = file { Some(state) } else { None }),
+        }
+    }
+
+    async fn note_reconciler(&mut self, answered: bool) {
+        // With no trace of a kubelet there is no outage either: the files are all there is.
+        let socket = std::fs::metadata(self.socket()).ok();
+        let is_down = match self.runtime_socket() {
+            _ if !answered => socket.is_some() || self.roster.is_some(),
+            Some(runtime) => !cri::is_up(&runtime).await,
+            None => false,
+        };
+        self.reconciler = Some(match self.reconciler {
+            _ if is_down => Reconciler::Down,
+            Some(Reconciler::Down) => Reconciler::UpSince(clock::now()),
+            Some(up) => up,
+            None => Reconciler::UpSince(socket.as_ref().map(clock::modified).unwrap_or_default()),
+        });
+    }
+
+    fn uids(&self) -> agreement::Uids<'_> {
+        let mut uids = agreement::Uids::new();
+        for name in self.names.values() {
+            if let (Some(namespace), Some(pod), Some(uid)) = (&name.namespace, &name.pod, &name.pod_uid) {
+                uids.entry((namespace, pod)).or_default().insert(uid);
+            }
+        }
+        uids
+    }
+
+    fn disagreement(&self, path: &Path, cause: String) -> Doubt {
+        Doubt { patience: self.config.reconcile_period(), ..Doubt::new(path.display(), cause) }
+    }
+
+    fn cpu_part(&mut self, file: Part<CpuState>, pods: Option<&[Pod]>) -> Part<CpuLedger> {
+        let Some(state) = file.value else { return Part { value: None, doubt: file.doubt } };
+        self.cpu_file.expected = state.policy == "static";
+        if !self.cpu_file.expected {
+            return Part::default();
+        }
+        let holder = |entry: &checkpoint::CpuEntry| {
+            let by_id = entry.container_id.as_ref().and_then(|id| self.names.get(id));
+            let (uid, name) =
+                by_id.map_or((&entry.pod_uid, &entry.container), |name| (&name.pod_uid, &name.container));
+            Holder::new(
+                uid.as_ref().or(entry.container_id.as_ref()).map_or("", |uid| uid),
+                name.as_deref().unwrap_or_default(),
+            )
+        };
+        let exclusive: BTreeMap<_, _> =
+            state.entries.iter().map(|entry| (holder(entry), entry.cpus.clone())).collect();
+        let mut cpus = CpuLedger { pool: state.shared_cpus, exclusive, ..CpuLedger::default() };
+        self.count_gap(&mut cpus);
+        let accounted =
+            CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
+        let lost = self.allocatable.as_ref().map(|allocatable| allocatable - &accounted).unwrap_or_default();
+        let disagreement = pods.and_then(|pods| {
+            cpus.returning = agreement::returning_cpus(pods, &self.uids(), &cpus.exclusive);
+            agreement::cpu_disagreement(pods, &self.uids(), &cpus.exclusive)
+        });
+        self.tampered &= self.process.is_some() && (pods.is_none() || disagreement.is_some());
+        let path = self.cpu_path();
+        let doubt = match disagreement {
+            Some(cause) => Some(self.disagreement(&path, cause)),
+            None if !lost.is_empty() => {
+                Some(self.disagreement(&path, format!("CPUs {lost} are neither in the pool nor in an entry")))
+            }
+            None if accounted.is_empty() => Some(self.disagreement(&path, "it lists no CPUs".to_owned())),
+            None if self.tampered => Some(
+                self.disagreement(&path, "it was edited, and the kubelet has not confirmed it".to_owned()),
+            ),
+            None => None,
+        };
+        self.last_cpus = Some(cpus.clone());
+        Part { value: Some(cpus), doubt }
+    }
+
+    /// Each save changes one entry or the pool. Two saves that changed no entry may hide a pool between them.
+    fn count_gap(&mut self, cpus: &mut CpuLedger) {
+        let last = self.last_cpus.take().unwrap_or_default();
+        let differing = |left: &CpuLedger, right: &CpuLedger| {
+            left.exclusive.keys().filter(|holder| !right.exclusive.contains_key(holder)).count()
+        };
+        let entry_saves = (differing(&last, cpus) + differing(cpus, &last)) as u64;
+        let is_unchanged = last.pool == cpus.pool && last.exclusive == cpus.exclusive;
+        let has_gap = self.cpu_saves.replace(0).map_or(!is_unchanged, |saves| saves > entry_saves + 1);
+        (cpus.gaps, cpus.gap_ended) =
+            if has_gap { (last.gaps + 1, self.cpu_file.modified) } else { (last.gaps, last.gap_ended) };
+    }
+
+    fn memory_part(&mut self, file: Part<MemoryState>) -> Part<BTreeMap<Holder, CpuSet>> {
+        let value = file.value.map(|state| {
+            self.memory_file.expected = !state.entries.is_empty();
+            let placed = state.entries.into_iter().filter(|entry| !entry.mems.is_empty());
+            placed.map(|entry| (Holder::new(&entry.pod_uid, &entry.container), entry.mems)).collect()
+        });
+        Part { value, doubt: file.doubt }
+    }
+
+    fn device_part(&mut self, file: Part<DeviceState>, pods: Option<&[Pod]>) -> Part<Vec<DeviceAllocation>> {
+        let Some(state) = file.value else { return Part { value: None, doubt: file.doubt } };
+        self.device_file.expected = !state.entries.is_empty();
+        let cause = state
+            .problem()
+            .map(str::to_owned)
+            .or_else(|| agreement::device_disagreement(pods?, &self.uids(), &state));
+        let doubt = cause.map(|cause| self.disagreement(&self.device_path(), cause));
+        self.nodes.begin_pass();
+        let allocations = state.entries.into_iter().map(|entry| DeviceAllocation {
+            holder: Holder::new(&entry.pod_uid, &entry.container),
+            resource: entry.resource,
+            nodes: entry
+                .response
+                .device_nodes
+                .iter()
+                .map(|node| self.nodes.look_up(&node.host_path))
+                .collect(),
+            standing: false,
+        });
+        Part { value: Some(allocations.collect()), doubt }
+    }
+}

@@ -1,0 +1,224 @@
+//! From a cgroup's path to its pod and container.
+//!
+//! The path has the pod's UID and the container's id. The names are in the OCI bundle, which the runtime
+//! writes before it makes the cgroup. Where there is no bundle, the runtime is asked.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::{DeviceKind, DeviceNumber, Holder, Role, Workload, WorkloadName};
+use serde::Deserialize;
+
+use crate::clients::cri;
+use crate::host::clock;
+use crate::text;
+
+const CONTAINERD_STATES: [&str; 4] = [
+    "/run/containerd",
+    "/run/k3s/containerd",
+    "/run/k0s/containerd",
+    "/var/snap/microk8s/common/run/containerd",
+];
+const OPENSHIFT_PARTITIONING: &str = "/etc/kubernetes/openshift-workload-pinning";
+
+type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, PartialEq)]
+pub struct ContainerCgroup<'a> {
+    path: &'a str,
+    pod_uid: String,
+    pub id: &'a str,
+}
+
+impl<'a> ContainerCgroup<'a> {
+    pub fn parse(path: &'a str) -> Option<Self> {
+        let (above, leaf) = path.rsplit_once('/').filter(|_| path.contains("kubepods"))?;
+        // A runtime that does not use systemd keeps systemd's `slice:prefix:id` as one name.
+        let (pod, leaf) = leaf.split_once(':').unwrap_or((above.rsplit('/').next()?, leaf));
+        let uid = match pod.strip_suffix(".slice") {
+            Some(slice) => slice.rsplit('-').next()?.strip_prefix("pod")?.replace('_', "-"),
+            None => pod.strip_prefix("pod")?.to_owned(),
+        };
+        let id = leaf.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
+        let is_container =
+            id.len() == 64 && id.bytes().all(|digit| digit.is_ascii_hexdigit()) && !leaf.contains("conmon");
+        is_container.then_some(Self { path, pod_uid: uid, id })
+    }
+
+    fn bundles(&self, runtime_socket: Option<&Path>) -> Vec<PathBuf> {
+        let states =
+            runtime_socket.and_then(Path::parent).into_iter().chain(CONTAINERD_STATES.map(Path::new));
+        let containerd = states.map(|state| state.join("io.containerd.runtime.v2.task/k8s.io").join(self.id));
+        let crio = Path::new("/run/containers/storage/overlay-containers").join(self.id).join("userdata");
+        containerd.chain([crio]).map(|bundle| bundle.join("config.json")).collect()
+    }
+
+    /// `plugin_dirs` are the folders that only a device plugin has reason to mount.
+    pub fn read_bundle(&self, runtime_socket: Option<&Path>, plugin_dirs: &[PathBuf]) -> Option<Workload> {
+        let (content, metadata) =
+            self.bundles(runtime_socket).iter().find_map(|bundle| text::read(bundle).ok())?;
+        let workload = self.describe(serde_json::from_str(&content).ok()?, plugin_dirs)?;
+        Some(Workload { created_at: clock::modified(&metadata), ..workload })
+    }
+
+    fn describe(&self, bundle: Bundle, plugin_dirs: &[PathBuf]) -> Option<Workload> {
+        let Bundle { annotations, mounts, linux: Linux { resources } } = bundle;
+        let is_sandbox = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"]
+            .iter()
+            .any(|key| annotations.get(*key).is_some_and(|kind| kind == "sandbox"));
+        let mut workload = self.named(&annotations, is_sandbox)?;
+        let is_management = annotations.keys().any(|key| key.starts_with("target.workload.openshift.io/"));
+        if is_management && !is_sandbox && Path::new(OPENSHIFT_PARTITIONING).exists() {
+            workload.role = Role::SelfPlaced;
+        }
+        let set = |list: Option<String>| list.filter(|list| !list.is_empty())?.parse().ok();
+        Some(Workload {
+            initial_cpus: set(resources.cpu.cpus),
+            initial_mems: set(resources.cpu.mems),
+            initial_devices: resources
+                .devices
+                .iter()
+                .flatten()
+                .filter_map(DeviceRule::allowed_device)
+                .collect(),
+            manages_devices: mounts.iter().flatten().any(|mount| plugin_dirs.contains(&mount.source)),
+            ..workload
+        })
+    }
+
+    pub async fn ask_runtime(&self, socket: &Path) -> Option<Workload> {
+        match cri::container(socket, self.id).await {
+            // Its mounts are unknown, so it may be a device plugin.
+            Ok(container) => Some(Workload {
+                manages_devices: true,
+                created_at: clock::now(),
+                ..self.named(&container.labels, false)?
+            }),
+            Err(_) => self.named(&cri::sandbox(socket, self.id).await.ok()?.labels, true),
+        }
+    }
+
+    fn named(&self, labels: &Labels, is_sandbox: bool) -> Option<Workload> {
+        let label = |containerd: &str, kubelet: &str| {
+            labels
+                .get(&format!("io.kubernetes.cri.{containerd}"))
+                .or_else(|| labels.get(&format!("io.kubernetes.{kubelet}")))
+        };
+        let (namespace, pod) =
+            (label("sandbox-namespace", "pod.namespace")?, label("sandbox-name", "pod.name")?);
+        let container =
+            if is_sandbox { None } else { Some(label("container-name", "container.name")?.clone()) };
+        let name = WorkloadName {
+            name: format!("{namespace}/{pod}/{}", container.as_deref().unwrap_or("(sandbox)")),
+            namespace: Some(namespace.clone()),
+            pod: Some(pod.clone()),
+            container: container.clone(),
+            pod_uid: Some(self.pod_uid.clone()),
+            container_id: Some(self.id.to_owned()),
+            cgroup: Some(self.path.to_owned()),
+        };
+        let role = if is_sandbox { Role::Sandbox } else { Role::Ordinary };
+        Some(Workload {
+            role,
+            ..Workload::new(Holder::new(&self.pod_uid, &container.unwrap_or_default()), name)
+        })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Bundle {
+    annotations: Labels,
+    mounts: Option<Vec<Mount>>,
+    linux: Linux,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Mount {
+    source: PathBuf,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Linux {
+    resources: Resources,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    cpu: Cpu,
+    devices: Option<Vec<DeviceRule>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Cpu {
+    cpus: Option<String>,
+    mems: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DeviceRule {
+    allow: bool,
+    r#type: String,
+    major: Option<i64>,
+    minor: Option<i64>,
+}
+
+impl DeviceRule {
+    fn allowed_device(&self) -> Option<DeviceNumber> {
+        let kind = match (self.allow, self.r#type.as_str()) {
+            (true, "c") => DeviceKind::Char,
+            (true, "b") => DeviceKind::Block,
+            _ => return None,
+        };
+        Some(DeviceNumber { kind, major: self.major?.try_into().ok()?, minor: self.minor?.try_into().ok()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_layouts_of_each_driver_and_runtime() {
+        let id = "0a".repeat(32);
+        for path in [
+            "/kubepods/pod1-2/ID",
+            "/kubepods/burstable/pod1-2/crio-ID",
+            "/kubepods.slice/kubepods-pod1_2.slice/cri-containerd-ID.scope",
+            "/kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod1_2.slice/crio-ID.scope",
+            "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod1_2.slice/docker-ID.scope",
+            "/system.slice/containerd.service/kubepods-pod1_2.slice:cri-containerd:ID",
+        ] {
+            let path = path.replace("ID", &id);
+            assert_eq!(
+                ContainerCgroup::parse(&path),
+                Some(ContainerCgroup { path: &path, pod_uid: "1-2".into(), id: &id })
+            );
+        }
+        for path in [
+            "/kubepods/pod1-2",
+            "/kubepods/pod1-2/crio-conmon-ID",
+            "/kubepods/pod1/ID/container",
+            "/system.slice/docker-ID.scope",
+        ] {
+            assert_eq!(ContainerCgroup::parse(&path.replace("ID", &id)), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_crio_bundle_names_the_container_and_shows_a_plugin() {
+        let bundle = r#"{"annotations": {"io.kubernetes.pod.namespace": "n", "io.kubernetes.pod.name": "p",
+            "io.kubernetes.container.name": "c", "io.kubernetes.pod.uid": "forged"},
+            "mounts": [{"source": "/var/lib/kubelet/device-plugins/"}], "linux": {"resources": {"cpu": {"cpus": "0,2"}}}}"#;
+        let cgroup = ContainerCgroup { path: "", pod_uid: "real".into(), id: "" };
+        let workload = cgroup
+            .describe(serde_json::from_str(bundle).unwrap(), &["/var/lib/kubelet/device-plugins".into()])
+            .unwrap();
+        assert_eq!((&*workload.name.name, &workload.holder), ("n/p/c", &Holder::new("real", "c")));
+        assert!(workload.manages_devices && workload.initial_cpus == "0,2".parse().ok());
+    }
+}

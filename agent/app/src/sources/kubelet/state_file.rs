@@ -1,0 +1,48 @@
+//! One of the kubelet's state files, followed over time.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
+use allocguard_core::model::{Doubt, Part, Time};
+
+use super::checkpoint::Checkpoint;
+use crate::host::clock;
+use crate::text;
+
+/// A starting kubelet takes a while to write its files, and to read one that was deleted for it.
+const PATIENCE_FOR_MISSING: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct StateFile {
+    /// It has promised something, so its absence is no longer "nothing is allocated".
+    pub expected: bool,
+    pub exists: bool,
+    pub modified: Time,
+}
+
+impl StateFile {
+    /// `pick` takes out the kind of checkpoint that belongs at `path`.
+    pub fn read<T>(&mut self, path: &Path, pick: impl FnOnce(Checkpoint) -> Option<T>) -> Part<T> {
+        let doubt = |cause: &dyn std::fmt::Display| Doubt::new(path.display(), format!("{cause:#}"));
+        let read = text::read(path);
+        self.exists = !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+        let (content, metadata) = match read {
+            Ok(read) => read,
+            Err(error) if self.exists => return Part::unreadable(doubt(&error)),
+            Err(_) if self.expected => {
+                return Part::unreadable(Doubt { patience: PATIENCE_FOR_MISSING, ..doubt(&"it is missing") });
+            }
+            Err(_) => return Part::default(),
+        };
+        self.modified = clock::modified(&metadata);
+        match Checkpoint::parse(&content) {
+            Err(error) => Part::unreadable(doubt(&error)),
+            Ok(checkpoint) => match (checkpoint.checksum().problem(), pick(checkpoint)) {
+                (Some(problem), _) => Part::unreadable(doubt(&problem)),
+                (None, Some(value)) => Part::trusted(value),
+                (None, None) => Part::unreadable(doubt(&"it holds another kind of checkpoint")),
+            },
+        }
+    }
+}

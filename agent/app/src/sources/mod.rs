@@ -1,0 +1,106 @@
+//! The authorities. Each yields a ledger, names for cgroups, and the files that make the ledger stale.
+
+pub mod file;
+pub mod kubelet;
+mod watch;
+
+use std::path::PathBuf;
+
+use allocguard_core::model::{CpuSet, Ledger, Time, Workload};
+use anyhow::Result;
+
+use self::file::FileSource;
+use self::kubelet::Kubelet;
+pub use self::watch::{Watch, WatchedFile};
+use crate::settings::Settings;
+
+pub enum Source {
+    Kubelet(Box<Kubelet>),
+    File(Box<FileSource>),
+}
+
+/// What a cgroup is to a source.
+pub enum Recognition {
+    NotAWorkload,
+    /// A container that cannot be named yet, and so cannot be judged.
+    Unnamed,
+    Workload(Box<Workload>),
+}
+
+pub struct Reading {
+    pub ledger: Ledger,
+    /// The authority stands behind it, so the kernel may refuse by it.
+    pub vouched: bool,
+    /// When a file behind it last changed.
+    pub changed_at: Time,
+}
+
+impl Source {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        Ok(match &settings.ledger {
+            Some(path) => Self::File(FileSource::new(std::path::absolute(path)?).into()),
+            None => Self::Kubelet(Kubelet::new(settings).into()),
+        })
+    }
+
+    /// Looks for the authority, and returns the files to watch. Call this before each read.
+    pub fn locate(&mut self) -> Vec<PathBuf> {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.locate(),
+            Self::File(file) => file.locate(),
+        }
+    }
+
+    pub async fn read(&mut self, watch: &mut Watch) -> Reading {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.read(watch).await,
+            Self::File(file) => file.read(watch),
+        }
+    }
+
+    /// With `ask_runtime`, it may wait for the container runtime.
+    pub async fn recognise(&mut self, cgroup_path: &str, ask_runtime: bool) -> Recognition {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.recognise(cgroup_path, ask_runtime).await,
+            Self::File(file) => file.recognise(cgroup_path),
+        }
+    }
+
+    /// The CPUs that the orchestrator last gave this cgroup, where that can be asked.
+    pub async fn last_sent(&self, cgroup_path: &str) -> Option<CpuSet> {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.last_sent(cgroup_path).await,
+            Self::File(_) => None,
+        }
+    }
+
+    pub fn forget(&mut self, cgroup_path: &str) {
+        if let Self::Kubelet(kubelet) = self {
+            kubelet.forget(cgroup_path);
+        }
+    }
+
+    /// Whether the ledger itself says which cgroups are workloads, so that a new one changes the answer.
+    pub fn names_by_ledger(&self) -> bool {
+        matches!(self, Self::File(_))
+    }
+
+    /// Whether this user may not read the ledger, which is no fault of the node.
+    pub fn is_denied(&mut self) -> bool {
+        let denied = |path: &PathBuf| {
+            crate::text::read(path).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+        };
+        self.locate()
+            .iter()
+            .filter(|path| path.extension().is_none_or(|extension| extension != "sock"))
+            .any(denied)
+    }
+
+    /// What was found, for people, or else what was looked for.
+    pub fn describe(&self) -> Result<String> {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.describe(),
+            Self::File(file) => Ok(file.describe()),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Text that comes from outside: reading it within limits, parsing it, and showing it safely.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+
+/// Far above any real state file, configuration or container bundle.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// Reads a regular file. A FIFO or a device in its place is an error, not a wait.
+pub fn read(path: &Path) -> io::Result<(String, Metadata)> {
+    let file =
+        File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    Ok((read_stream(file)?, metadata))
+}
+
+/// Reads to the end, and undoes what editors do: byte order marks and UTF-16.
+pub fn read_stream(source: impl Read) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(&bytes).into_owned(),
+    };
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Parses TOML or YAML: by the file's extension, or else by its first line of content.
+pub fn parse_document<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    let is_toml =
+        match path.extension().and_then(|extension| extension.to_str()).map(str::to_lowercase).as_deref() {
+            Some("toml") => true,
+            Some("yaml" | "yml" | "json") => false,
+            _ => content_lines(text).next().is_none_or(|line| {
+                line.starts_with('[') || line.split_once('=').is_some_and(|(key, _)| !key.contains(':'))
+            }),
+        };
+    if !is_toml {
+        return parse_yaml(text);
+    }
+    toml::from_str(text).map_err(|error| {
+        let line =
+            error.span().and_then(|span| text.get(..span.start)).map(|before| before.split('\n').count());
+        anyhow!(
+            "{}{}",
+            error.message().trim(),
+            line.map(|line| format!(" at line {line}")).unwrap_or_default()
+        )
+    })
+}
+
+pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let text = if content_lines(text).next().is_none() { "{}" } else { text };
+    match serde_saphyr::from_str(text) {
+        Ok(value) => Ok(value),
+        Err(error) => bail!("{}", error.without_snippet()),
+    }
+}
+
+/// The lines that are neither blank nor comments.
+pub fn content_lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#') && *line != "---")
+}
+
+/// Escapes whatever could act on a terminal.
+pub fn inert(text: &str) -> String {
+    let is_active =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// Lays rows out in columns.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let rows: Vec<Vec<String>> =
+        rows.iter().map(|row| row.iter().map(|cell| inert(cell)).collect()).collect();
+    let width =
+        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    let line = |row: &Vec<String>| {
+        let padded = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()));
+        padded.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn byte_order_marks_and_utf16_are_undone() {
+        assert_eq!(read_stream(&b"\xef\xbb\xbf{}"[..]).unwrap(), "{}");
+        assert_eq!(read_stream(&b"\xff\xfe{\0}\0"[..]).unwrap(), "{}");
+    }
+
+    #[test]
+    fn an_endless_file_and_a_fifo_are_refused() {
+        assert!(read_stream(io::repeat(b' ')).unwrap_err().to_string().contains("16 MiB"));
+        let dir = tempfile::tempdir().unwrap();
+        nix::unistd::mkfifo(&dir.path().join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        assert!(read(&dir.path().join("fifo")).unwrap_err().to_string().contains("not a regular file"));
+    }
+
+    #[test]
+    fn tables_cannot_drive_a_terminal() {
+        assert_eq!(table(&[vec!["a\x1b[2J\n".into(), "b".into()]]), "a\\u{1b}[2J\\n  b\n");
+    }
+}

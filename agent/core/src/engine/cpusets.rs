@@ -1,0 +1,442 @@
+//! Judging a workload's cpuset as it stands, and putting it right.
+
+use std::time::Duration;
+
+use super::findings::Scope;
+use super::history::Standing;
+use super::node::Tracked;
+use super::{Effect, Engine, Purpose};
+use crate::model::{
+    Action, CgroupId, CgroupState, CpuSet, Event, EventKind, Fault, Listing, Mode, Resource, Role, Rule, Time,
+};
+use crate::rules::cpu::{self, Cause, Misplacement};
+
+/// For a new cgroup to get its first value, and for hotplug to finish.
+const SETTLE: Duration = Duration::from_secs(2);
+const RETRY_FAILED_WRITE: Duration = Duration::from_secs(30);
+
+/// A write that has been asked for, with the faults that it is to end.
+pub struct PendingWrite {
+    value: CpuSet,
+    faults: Vec<Fault>,
+    times: u64,
+}
+
+enum Verdict {
+    /// There is nothing to compare with, or nothing running.
+    NotJudged,
+    Right,
+    /// Not what the ledger says now, for a legitimate reason.
+    Behind {
+        proven: bool,
+    },
+    /// The file is right and its effect is not.
+    Overridden,
+    Wrong,
+}
+
+impl Engine {
+    pub(super) fn judge_cpusets(&mut self, cgroup: CgroupId, now: Time) {
+        let (reconciler, grace) = (self.ledger.reconciler, self.ledger.grace);
+        for resource in Resource::BOTH {
+            self.note_value(cgroup, resource);
+            let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
+            let placement = tracked.placement_mut(resource);
+            placement.undecided = false;
+            let is_busy = placement.write_pending.is_some();
+            if let Some(at) = placement.history.expire(reconciler, grace, now) {
+                self.wake_at(at, Some(cgroup));
+            }
+            // Under doubt, open findings stay open: unchecked is not clean.
+            if !is_busy && !self.is_in_doubt(resource) {
+                self.judge(cgroup, resource, now);
+            }
+        }
+        self.judge_cpu_health(cgroup, now);
+    }
+
+    /// What the file asks for. An empty one asks for whatever the parent has.
+    fn value_of(tracked: &Tracked, resource: Resource) -> &CpuSet {
+        let file = tracked.state.file(resource);
+        if file.configured.is_empty() { &file.effective } else { &file.configured }
+    }
+
+    /// Learns from the state what an event would have told, had there been one.
+    fn note_value(&mut self, cgroup: CgroupId, resource: Resource) {
+        let ignored = self.ignored_for(resource);
+        let Some(tracked) = self.node.workloads.get_mut(&cgroup).filter(|tracked| tracked.is_judged()) else {
+            return;
+        };
+        let (value, at) = (Self::value_of(tracked, resource).clone(), tracked.state.at);
+        let is_initial = tracked.workload.initial(resource) == Some(&value);
+        let placement = tracked.placement_mut(resource);
+        if placement.ours.is_some() || placement.history.current().is_none() {
+            return;
+        }
+        match placement.history.standing(&value, &ignored, at) {
+            Standing::Current | Standing::Earlier => {
+                placement.history.reached(&value, &ignored, at);
+                placement.delivered = Some(value);
+            }
+            _ if is_initial && placement.delivered.is_none() => placement.delivered = Some(value),
+            _ => {}
+        }
+    }
+
+    fn verdict(&self, tracked: &Tracked, resource: Resource) -> Verdict {
+        let placement = tracked.placement(resource);
+        let Some(range) = placement.history.current().filter(|_| tracked.is_judged()) else {
+            return Verdict::NotJudged;
+        };
+        let (value, effective) = (Self::value_of(tracked, resource), &tracked.state.file(resource).effective);
+        let ignored = self.ignored_for(resource);
+        // The kubelet updates neither ephemeral containers nor those of deleted pods.
+        let is_left_alone = match tracked.listing {
+            Listing::PodOnly => placement.delivered.as_ref() == Some(value),
+            Listing::Departed => placement.delivered.as_ref() == Some(value) || placement.found.is_some(),
+            _ => false,
+        };
+        match placement.history.standing(value, &ignored, tracked.state.at) {
+            // With all its CPUs offline it runs on its parent's, which `cpu-offline` reports.
+            Standing::Current if range.admits(effective, &ignored) || value.is_subset(&ignored) => {
+                Verdict::Right
+            }
+            Standing::Current => Verdict::Overridden,
+            _ if is_left_alone || placement.ours.is_some() => Verdict::Behind { proven: true },
+            Standing::Earlier => Verdict::Behind { proven: true },
+            Standing::Possible => Verdict::Behind { proven: false },
+            Standing::Never => Verdict::Wrong,
+        }
+    }
+
+    fn judge(&mut self, cgroup: CgroupId, resource: Resource, now: Time) {
+        let Some(tracked) = self.node.workloads.get(&cgroup) else { return };
+        let verdict = self.verdict(tracked, resource);
+        let value = Self::value_of(tracked, resource).clone();
+        let still_there =
+            tracked.placement(resource).wrong_write.as_ref().is_some_and(|write| write.value == value);
+        if !(still_there && matches!(verdict, Verdict::Wrong)) {
+            self.report_passing_write(cgroup, resource, now);
+        }
+        let mut faults = match verdict {
+            Verdict::Wrong | Verdict::Overridden => {
+                let Some(faults) =
+                    self.judge_wrong(cgroup, resource, matches!(verdict, Verdict::Overridden), now)
+                else {
+                    return;
+                };
+                faults
+            }
+            _ => self.judge_in_order(cgroup, resource, &verdict, &value, now),
+        };
+        let Some(tracked) = self.node.workloads.get(&cgroup) else { return };
+        let placement = tracked.placement(resource);
+        if let Some((opponent, until)) = placement.fight.opponent(now) {
+            faults.push(cpu::writer_fight(tracked.name(), resource, opponent, placement.restorer.as_ref()));
+            self.wake_at(until, Some(cgroup));
+        }
+        self.findings.set(Scope::Cpuset(cgroup, resource), faults, now);
+    }
+
+    fn judge_in_order(
+        &mut self,
+        cgroup: CgroupId,
+        resource: Resource,
+        verdict: &Verdict,
+        value: &CpuSet,
+        now: Time,
+    ) -> Vec<Fault> {
+        let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return Vec::new() };
+        let holder = tracked.workload.holder.clone();
+        let placement = tracked.placement_mut(resource);
+        placement.suspect_since = None;
+        placement.ancestor_writer = None;
+        placement.undecided = matches!(verdict, Verdict::Behind { proven: false });
+        if resource == Resource::Mems {
+            return Vec::new();
+        }
+        let victims = match verdict {
+            Verdict::NotJudged => Vec::new(),
+            _ => self.node.victims(cgroup, value, self.own_cpus(&holder)),
+        };
+        if matches!(verdict, Verdict::Right) && self.promises.contradictory && !victims.is_empty() {
+            // It holds what the ledger says, and the ledger is wrong.
+            return self.misplacement(cgroup, resource, value, Cause::Unknown);
+        }
+        self.set_window(cgroup, victims.into_iter().map(|(owner, _)| owner).collect(), now);
+        self.follow_pool_early(cgroup, verdict, now);
+        Vec::new()
+    }
+
+    /// The faults to report now, or `None` while the verdict or a repair is awaited.
+    fn judge_wrong(
+        &mut self,
+        cgroup: CgroupId,
+        resource: Resource,
+        overridden: bool,
+        now: Time,
+    ) -> Option<Vec<Fault>> {
+        let tracked = self.node.workloads.get_mut(&cgroup)?;
+        let observed = if overridden {
+            &tracked.state.file(resource).effective
+        } else {
+            Self::value_of(tracked, resource)
+        }
+        .clone();
+        let is_new = tracked.workload.created_at != Time::ZERO
+            && tracked.workload.created_at + SETTLE > tracked.first_seen;
+        let (seen_at, running_since) = (tracked.state.at, tracked.running_since);
+        let placement = tracked.placement_mut(resource);
+        let since = *placement.suspect_since.get_or_insert(seen_at);
+        let settled_at = match (overridden, &placement.wrong_write) {
+            (true, _) if placement.ancestor_writer.is_none() => since + SETTLE,
+            (false, None) if is_new && placement.delivered.is_none() => running_since + SETTLE,
+            _ => Time::ZERO,
+        };
+        let unconfirmed = !overridden && self.needs_confirmation(cgroup, resource, &observed, since);
+        if seen_at < settled_at || unconfirmed {
+            self.node.workloads.get_mut(&cgroup)?.placement_mut(resource).undecided = true;
+            let effect =
+                if unconfirmed { Effect::ConfirmLedger } else { Effect::Observe(cgroup, settled_at) };
+            self.effects.push(effect);
+            return None;
+        }
+
+        let tracked = self.node.workloads.get(&cgroup)?;
+        let placement = tracked.placement(resource);
+        let cause = match (&placement.wrong_write, &placement.last_writer) {
+            _ if overridden => Cause::Overridden(placement.ancestor_writer.as_ref()),
+            (Some(write), _) => Cause::Written(&write.actor),
+            _ if placement.delivered.as_ref() == Some(&observed) && placement.found.is_none() => {
+                Cause::NeverUpdated
+            }
+            (None, Some((actor, _))) => Cause::Written(actor),
+            (None, None) => Cause::Unknown,
+        };
+        let faults = self.misplacement(cgroup, resource, &observed, cause);
+        let target =
+            placement.history.current()?.target() - &(&self.ignored_for(resource) - &self.node.online);
+        let possible =
+            self.may_act_on(resource) && !target.is_empty() && placement.fight.opponent(now).is_none();
+        let wanted = faults.iter().any(|fault| self.mode_for(fault.rule, tracked) >= Mode::Repair);
+        let (was_written, ready_at) = (placement.wrong_write.is_some(), placement.no_write_before);
+
+        let write = self.node.workloads.get_mut(&cgroup)?.placement_mut(resource).wrong_write.as_mut();
+        let times = write.map_or(0, |write| std::mem::take(&mut write.unreported));
+        if possible && wanted && ready_at <= now && self.count_action(cgroup, now) {
+            self.request_write(cgroup, resource, PendingWrite { value: target, faults, times: times.max(1) });
+            return None;
+        }
+        let action = match (possible && !wanted, was_written) {
+            (true, true) => Action::WouldRefuse,
+            (true, false) => Action::WouldRepair,
+            (false, _) => Action::None,
+        };
+        let faults: Vec<_> = faults.into_iter().map(|fault| fault.with_action(action)).collect();
+        for fault in faults.iter().filter(|_| times > 0) {
+            self.findings.strike(Scope::Cpuset(cgroup, resource), fault.clone(), times, now);
+        }
+        Some(faults)
+    }
+
+    /// After a failed save the orchestrator hands out pools that its files do not show. So a shared
+    /// workload that harms no running owner is called wrong only once the authority has been asked.
+    pub(super) fn needs_confirmation(
+        &self,
+        cgroup: CgroupId,
+        resource: Resource,
+        value: &CpuSet,
+        since: Time,
+    ) -> bool {
+        let Some(tracked) = self.node.workloads.get(&cgroup) else { return false };
+        let is_confirmed = self.ledger.roster.is_none() || self.confirmed_at.is_some_and(|at| at >= since);
+        resource == Resource::Cpus
+            && !is_confirmed
+            && self.own_cpus(&tracked.workload.holder).is_none()
+            && (tracked.listing == Listing::Unknown || self.node.victims(cgroup, value, None).is_empty())
+    }
+
+    pub(super) fn misplacement(
+        &self,
+        cgroup: CgroupId,
+        resource: Resource,
+        observed: &CpuSet,
+        cause: Cause,
+    ) -> Vec<Fault> {
+        let Some(tracked) = self.node.workloads.get(&cgroup) else { return Vec::new() };
+        let Some(range) = tracked.placement(resource).history.current() else { return Vec::new() };
+        let victims = match resource {
+            Resource::Cpus => self.node.victims(cgroup, observed, self.own_cpus(&tracked.workload.holder)),
+            Resource::Mems => Vec::new(),
+        };
+        let named = |(owner, cpus)| Some((self.node.workloads.get(&owner)?.name().clone(), cpus));
+        let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
+        Misplacement { workload: tracked.name(), resource, expected: range.target(), observed, cause }
+            .faults(&victims)
+    }
+
+    /// Closes the window in which a shared workload still covers newly exclusive CPUs. From then on the
+    /// workload follows the pool, since the kubelet sends nothing when the pool returns to what it last sent.
+    fn follow_pool_early(&mut self, cgroup: CgroupId, verdict: &Verdict, now: Time) {
+        let Some(tracked) = self.node.workloads.get(&cgroup) else { return };
+        let placement = tracked.placement(Resource::Cpus);
+        let Some(pool) = self.ledger.cpus.usable().map(|cpus| &cpus.pool & &self.node.online) else { return };
+        let is_shared =
+            tracked.workload.role == Role::Ordinary && !self.entitled.contains_key(&tracked.workload.holder);
+        if !is_shared
+            || matches!(verdict, Verdict::NotJudged)
+            || now < placement.no_write_before
+            || !self.may_act_on(Resource::Cpus)
+        {
+            return;
+        }
+        let value = Self::value_of(tracked, Resource::Cpus);
+        let enabled =
+            self.settings.narrow_early && self.mode_for(Rule::CpuDoublePin, tracked) >= Mode::Repair;
+        // A deleted pod's container may be on CPUs that were its own.
+        let covers_exclusive = matches!(verdict, Verdict::Behind { .. })
+            && (value - &self.node.ignored).intersects(&self.node.exclusive)
+            && (tracked.listing != Listing::Departed || placement.found.is_none());
+        let target = match (placement.ours.is_some(), enabled) {
+            (true, false) => placement.delivered.clone().unwrap_or(pool),
+            (true, true) => pool,
+            (false, true) if covers_exclusive => pool,
+            _ => return,
+        };
+        if target != *value && !target.is_empty() {
+            self.request_write(
+                cgroup,
+                Resource::Cpus,
+                PendingWrite { value: target, faults: Vec::new(), times: 0 },
+            );
+        }
+    }
+
+    pub(super) fn adopt_narrowing(&mut self, cgroup: CgroupId, value: CpuSet) {
+        if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
+            tracked.placement_mut(Resource::Cpus).ours = Some(value);
+            self.dirty.insert(cgroup);
+        }
+    }
+
+    fn request_write(&mut self, cgroup: CgroupId, resource: Resource, write: PendingWrite) {
+        let purpose = if write.faults.is_empty() { Purpose::FollowPool } else { Purpose::Repair };
+        self.effects.push(Effect::Write { cgroup, resource, value: write.value.clone(), purpose });
+        if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
+            tracked.placement_mut(resource).write_pending = Some(write);
+        }
+    }
+
+    pub(super) fn on_not_written(&mut self, cgroup: CgroupId, resource: Resource) {
+        let Some(placement) =
+            self.node.workloads.get_mut(&cgroup).map(|tracked| tracked.placement_mut(resource))
+        else {
+            return;
+        };
+        if let (Some(dropped), Some(write)) = (placement.write_pending.take(), &mut placement.wrong_write) {
+            write.unreported += dropped.times;
+        }
+        self.dirty.insert(cgroup);
+    }
+
+    pub(super) fn on_wrote(
+        &mut self,
+        cgroup: CgroupId,
+        resource: Resource,
+        state: Option<CgroupState>,
+        now: Time,
+    ) {
+        let ignored = self.ignored_for(resource);
+        let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
+        let (name, is_exclusive) =
+            (tracked.name().clone(), self.entitled.contains_key(&tracked.workload.holder));
+        let placement = tracked.placement_mut(resource);
+        let Some(PendingWrite { value, faults, times }) = placement.write_pending.take() else { return };
+        let is_repair = !faults.is_empty();
+        let file = state.as_ref().map(|state| state.file(resource));
+        let stuck = file.is_some_and(|file| file.configured == value);
+        let took_effect = file.is_some_and(|file| &file.effective - &ignored == &value - &ignored);
+        let verified = stuck && (took_effect || !is_repair);
+        // A different value in the read-back is another writer's, which is judged next like any other.
+        if file.is_none() || (stuck && !verified) {
+            placement.no_write_before = now + RETRY_FAILED_WRITE;
+            self.timers.insert((placement.no_write_before, Some(cgroup)));
+        }
+        if file.is_some() {
+            placement.wrong_write = None;
+            placement.restorer = None;
+            placement.last_writer = placement.last_writer.take().map(|(actor, _)| (actor, true));
+            let follows_pool = resource == Resource::Cpus
+                && !is_exclusive
+                && self.ledger.cpus.usable().is_some_and(|cpus| !cpus.pool_is_a_limit);
+            placement.ours = Some(value.clone())
+                .filter(|value| follows_pool && placement.delivered.as_ref() != Some(value));
+        }
+        if let Some(state) = state.clone() {
+            self.observe(cgroup, state, now);
+        }
+        self.dirty.insert(cgroup);
+        let action = if verified { Action::Repaired } else { Action::None };
+        for fault in faults {
+            self.findings.strike(Scope::Cpuset(cgroup, resource), fault.with_action(action), times, now);
+        }
+        if is_repair && state.is_some() {
+            self.effects.push(Effect::CheckUnit(cgroup, resource));
+        } else if verified {
+            let message = format!("allocguard set {name} to CPUs {value}, ahead of its orchestrator.");
+            let event = Event {
+                observed: Some(value.to_string()),
+                ..Event::new(EventKind::PoolApplied, message, Some(&name))
+            };
+            self.effects.push(Effect::Event(event));
+        }
+    }
+
+    /// The values that systemd may hold for this cgroup, the one to set first. `None` if it is to be left alone.
+    pub fn unit_values(&self, cgroup: CgroupId, resource: Resource, now: Time) -> Option<Vec<CpuSet>> {
+        let tracked =
+            self.node.workloads.get(&cgroup).filter(|_| self.may_act_on(resource) && !self.is_suspended())?;
+        let placement = tracked.placement(resource);
+        let current = placement.history.current()?.target().clone();
+        Some(
+            [current]
+                .into_iter()
+                .chain(placement.history.open(now).map(|range| range.target().clone()))
+                .collect(),
+        )
+    }
+
+    fn judge_cpu_health(&mut self, cgroup: CgroupId, now: Time) {
+        let Some(tracked) = self.node.workloads.get(&cgroup).filter(|_| !self.is_in_doubt(Resource::Cpus))
+        else {
+            return;
+        };
+        let (name, holder, effective) =
+            (tracked.name(), &tracked.workload.holder, &tracked.state.cpus.effective);
+        let mut faults = Vec::new();
+        if tracked.is_judged() {
+            match (self.own_cpus(holder), self.entitled.get(holder)) {
+                (Some(given), _) => faults.extend(cpu::offline(name, given, &self.node.online, effective)),
+                (None, Some(had)) if self.is_still_expected(tracked) => {
+                    faults.push(cpu::entitlement_lost(name, had, effective))
+                }
+                _ => {}
+            }
+            let affinity = tracked.state.inherited_affinity.as_ref();
+            faults.extend(affinity.map(|affinity| cpu::affinity_narrowed(name, effective, affinity)));
+        }
+        self.findings.set(Scope::CpuHealth(cgroup), faults, now);
+    }
+
+    /// Whether a workload whose entry has gone ought to have one, as opposed to being on its way out.
+    fn is_still_expected(&self, tracked: &Tracked) -> bool {
+        match &self.ledger.roster {
+            Some(_) => self.ledger_confirmed && tracked.listing == Listing::Listed { has_cpus: false },
+            // With no kubelet to ask, CPUs that went to another pod mean a forced deletion.
+            None => self
+                .entitled
+                .get(&tracked.workload.holder)
+                .is_some_and(|had| !had.intersects(&self.node.exclusive)),
+        }
+    }
+}

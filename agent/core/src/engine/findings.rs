@@ -1,0 +1,154 @@
+//! The open findings. A lasting or flapping fault is opened once and resolved once.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::model::{CgroupId, Fault, Finding, Resource, Rule, State, Time};
+
+/// How long a fault must stay away before it is resolved. Doubles each time it comes back.
+const FIRST_QUIET: Duration = Duration::from_secs(3);
+const LONGEST_QUIET: Duration = Duration::from_secs(600);
+/// How long a resolved finding is remembered for that.
+const MEMORY: Duration = Duration::from_secs(900);
+
+/// The part of the node that one judgement covers completely.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    Ledger,
+    DeviceNodes,
+    Cpuset(CgroupId, Resource),
+    /// A workload's CPUs, apart from the value of its file.
+    CpuHealth(CgroupId),
+    Tasks(CgroupId),
+    Descriptors(CgroupId),
+}
+
+impl Scope {
+    pub fn all_of(cgroup: CgroupId) -> [Self; 5] {
+        let [cpus, mems] = Resource::BOTH.map(|resource| Self::Cpuset(cgroup, resource));
+        [cpus, mems, Self::CpuHealth(cgroup), Self::Tasks(cgroup), Self::Descriptors(cgroup)]
+    }
+}
+
+struct Entry {
+    finding: Finding,
+    /// When the fault was last seen to end; `None` while it lasts.
+    ended: Option<Time>,
+    quiet: Duration,
+}
+
+impl Entry {
+    fn due(&self) -> Option<Time> {
+        Some(self.ended? + if self.finding.state == State::Open { self.quiet } else { self.quiet + MEMORY })
+    }
+}
+
+pub struct Findings {
+    id_prefix: String,
+    opened: u64,
+    scopes: BTreeMap<Scope, BTreeMap<(Rule, String), Entry>>,
+    changes: Vec<Finding>,
+    next_due: Option<Time>,
+}
+
+impl Findings {
+    pub fn new(id_prefix: String) -> Self {
+        Self { id_prefix, opened: 0, scopes: BTreeMap::new(), changes: Vec::new(), next_due: None }
+    }
+
+    /// States that `faults`, and no others, now hold in `scope`.
+    pub fn set(&mut self, scope: Scope, faults: Vec<Fault>, now: Time) {
+        for ((rule, about), entry) in self.scopes.get_mut(&scope).into_iter().flatten() {
+            if entry.ended.is_none()
+                && !faults.iter().any(|fault| fault.rule == *rule && fault.about == *about)
+            {
+                entry.ended = Some(now);
+                self.next_due = earliest(self.next_due, entry.due());
+            }
+        }
+        for fault in faults {
+            self.entry(scope, fault, 0).ended = None;
+        }
+    }
+
+    /// Counts `times` occurrences of a fault that need not last, such as a refused write.
+    pub fn strike(&mut self, scope: Scope, fault: Fault, times: u64, now: Time) {
+        let entry = self.entry(scope, fault, times);
+        entry.ended = entry.ended.map(|_| now);
+        let due = entry.due();
+        self.next_due = earliest(self.next_due, due);
+    }
+
+    fn entry(&mut self, scope: Scope, fault: Fault, times: u64) -> &mut Entry {
+        let key = (fault.rule, fault.about.clone());
+        let entry = self.scopes.entry(scope).or_default().entry(key).or_insert_with(|| Entry {
+            finding: Finding { id: String::new(), state: State::Resolved, fault: fault.clone(), count: 0 },
+            ended: Some(Time::ZERO),
+            quiet: FIRST_QUIET / 2,
+        });
+        if entry.finding.state == State::Resolved {
+            self.opened += 1;
+            let id = format!("{}-{}", self.id_prefix, self.opened);
+            entry.finding = Finding { id, state: State::Open, fault, count: times.max(1) };
+            entry.quiet = (entry.quiet * 2).min(LONGEST_QUIET);
+            self.changes.push(entry.finding.clone());
+        } else if times > 0 {
+            entry.finding.count += times;
+            entry.finding.fault = fault;
+        }
+        entry
+    }
+
+    /// Resolves at once whatever is open in `scope`, which is gone for good.
+    pub fn close(&mut self, scope: Scope) {
+        let entries = self.scopes.remove(&scope).into_iter().flat_map(BTreeMap::into_values);
+        let open = entries.map(|entry| entry.finding).filter(|finding| finding.state == State::Open);
+        self.changes.extend(open.map(|finding| Finding { state: State::Resolved, ..finding }));
+    }
+
+    /// Resolves what has been quiet for long enough, and hands over all changes of state.
+    pub fn take_changes(&mut self, now: Time) -> Vec<Finding> {
+        if self.next_due.is_some_and(|due| due <= now) {
+            let is_due = |entry: &Entry| entry.due().is_some_and(|due| due <= now);
+            for entries in self.scopes.values_mut() {
+                for entry in
+                    entries.values_mut().filter(|entry| entry.finding.state == State::Open && is_due(entry))
+                {
+                    entry.finding.state = State::Resolved;
+                    self.changes.push(entry.finding.clone());
+                }
+                entries.retain(|_, entry| !is_due(entry));
+            }
+            self.scopes.retain(|_, entries| !entries.is_empty());
+            self.next_due = self.entries().filter_map(Entry::due).min();
+        }
+        std::mem::take(&mut self.changes)
+    }
+
+    pub fn next_due(&self) -> Option<Time> {
+        self.next_due
+    }
+
+    pub fn open(&self) -> impl Iterator<Item = &Finding> {
+        self.entries().map(|entry| &entry.finding).filter(|finding| finding.state == State::Open)
+    }
+
+    /// The open findings whose faults have not ended.
+    pub fn lasting(&self) -> impl Iterator<Item = &Finding> {
+        self.entries().filter(|entry| entry.ended.is_none()).map(|entry| &entry.finding)
+    }
+
+    pub fn has_open(&self, scope: Scope) -> bool {
+        self.scopes
+            .get(&scope)
+            .is_some_and(|entries| entries.values().any(|entry| entry.finding.state == State::Open))
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.scopes.values().flat_map(BTreeMap::values)
+    }
+}
+
+pub fn earliest(left: Option<Time>, right: Option<Time>) -> Option<Time> {
+    left.into_iter().chain(right).min()
+}

@@ -1,0 +1,388 @@
+//! Turns inputs into effects, and remembers what is needed in between.
+//!
+//! The caller works in rounds. It collects kernel events, reads the cgroups that they touch, and then
+//! reads the ledger, so that the ledger is no older than anything it is compared with. It feeds the
+//! ledger first, then events, then cgroup states, and ends with [`Input::Tick`], which does the judging.
+
+mod cpusets;
+mod devices;
+mod findings;
+mod guards;
+mod history;
+mod node;
+mod promises;
+mod restraint;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod windows;
+mod writes;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use self::findings::{Findings, Scope, earliest};
+use self::history::History;
+pub use self::history::IN_FLIGHT;
+use self::node::{Node, Tracked};
+use self::restraint::Breaker;
+use crate::model::{
+    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNumber, DeviceOpen, Event, Finding, Holder,
+    Ledger, Mode, Modes, PolicyChange, Resource, Role, Rule, TaskMove, Time, Workload,
+};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub modes: Modes,
+    /// Move shared workloads off new exclusive CPUs ahead of the orchestrator.
+    pub narrow_early: bool,
+    /// CPUs that workloads share on purpose, whatever the ledger says.
+    pub shared_cpus: CpuSet,
+    /// Acting on more workloads than this at once drops the engine to `audit`.
+    pub action_limit: usize,
+    /// Makes finding ids unique to this run.
+    pub id_prefix: String,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (modes, shared_cpus) = Default::default();
+        Self { modes, narrow_early: true, shared_cpus, action_limit: 8, id_prefix: "0".to_owned() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Online(CpuSet),
+    Ledger(Box<Ledger>),
+    /// The authority agreed with the last ledger, in a look that began at `at`. `generation` is the
+    /// kernel's, read before that look.
+    Confirmed {
+        at: Time,
+        generation: Option<u64>,
+    },
+    /// A cgroup has been recognised, or is now known better.
+    Workload(CgroupId, Box<Workload>),
+    Observed(CgroupId, CgroupState),
+    Gone(CgroupId),
+    Write(Box<CpusetWrite>),
+    /// Someone wrote to a cgroup above this workload.
+    AncestorWritten(CgroupId, Resource, Actor),
+    Open(DeviceOpen),
+    Moved(TaskMove),
+    /// The managed devices that a workload's processes have open.
+    Descriptors(CgroupId, Vec<(DeviceNumber, Actor)>),
+    /// The result of an [`Effect::Write`], and the state read back.
+    Wrote {
+        cgroup: CgroupId,
+        resource: Resource,
+        state: Option<CgroupState>,
+    },
+    /// An [`Effect::Write`] was dropped, because the ledger changed first.
+    NotWritten(CgroupId, Resource),
+    /// The result of an [`Effect::MoveBack`].
+    MovedBack {
+        pid: u32,
+        done: bool,
+    },
+    /// An earlier run wrote this value ahead of the orchestrator.
+    Narrowed(CgroupId, CpuSet),
+    /// The operator has suspended or resumed action. Resuming also resets the action limit.
+    Disarmed(bool),
+    Tick,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Finding(Finding),
+    Event(Event),
+    Policy(PolicyChange),
+    /// Write `value`, read the state back, and answer with [`Input::Wrote`].
+    Write {
+        cgroup: CgroupId,
+        resource: Resource,
+        value: CpuSet,
+        purpose: Purpose,
+    },
+    /// systemd may hold a wrong value for this cgroup, which it would write at its next reload.
+    CheckUnit(CgroupId, Resource),
+    /// Answer with [`Input::MovedBack`].
+    MoveBack {
+        pid: u32,
+        from: CgroupId,
+        to: CgroupId,
+    },
+    /// A verdict waits for a reading of this cgroup that begins no earlier than this.
+    Observe(CgroupId, Time),
+    /// A verdict waits for the authority's word: answer with [`Input::Confirmed`].
+    ConfirmLedger,
+    /// Too many workloads were acted on at once, and the engine has dropped to `audit`.
+    ActionLimitReached,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    Repair,
+    /// Applies the pool early, or undoes that. systemd is not told, so the orchestrator's value stays there.
+    FollowPool,
+}
+
+pub struct Engine {
+    settings: Settings,
+    ledger: Ledger,
+    confirmed_at: Option<Time>,
+    /// The generation for which `ledger` is confirmed.
+    generation: Option<u64>,
+    /// Whether `ledger` has been confirmed since it last changed.
+    ledger_confirmed: bool,
+    /// The history that a new shared workload starts with.
+    pool: History,
+    promises: promises::Memory,
+    node: Node,
+    findings: Findings,
+    kernel: guards::Installed,
+    windows: windows::Windows,
+    moves: BTreeMap<u32, tasks::PendingMove>,
+    /// The exclusive CPUs that each holder was last given, until its group ends.
+    entitled: BTreeMap<Holder, CpuSet>,
+    breaker: Breaker,
+    disarmed: bool,
+    /// Workloads to judge at the next tick. Only a change of the ledger or its owners concerns them all.
+    dirty: BTreeSet<CgroupId>,
+    all_dirty: bool,
+    timers: BTreeSet<(Time, Option<CgroupId>)>,
+    effects: Vec<Effect>,
+}
+
+impl Engine {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            findings: Findings::new(settings.id_prefix.clone()),
+            settings,
+            ledger: Ledger::default(),
+            confirmed_at: None,
+            generation: None,
+            ledger_confirmed: false,
+            pool: History::default(),
+            promises: Default::default(),
+            node: Node::default(),
+            kernel: Default::default(),
+            windows: Default::default(),
+            moves: BTreeMap::new(),
+            entitled: BTreeMap::new(),
+            breaker: Breaker::default(),
+            disarmed: false,
+            dirty: BTreeSet::new(),
+            all_dirty: true,
+            timers: BTreeSet::new(),
+            effects: Vec::new(),
+        }
+    }
+
+    pub fn step(&mut self, input: Input, now: Time) -> Vec<Effect> {
+        match input {
+            Input::Online(online) => self.set_online(online),
+            Input::Ledger(ledger) => self.set_ledger(*ledger, now),
+            Input::Confirmed { at, generation } => self.confirm(at, generation),
+            Input::Workload(cgroup, workload) => self.track(cgroup, *workload, now),
+            Input::Observed(cgroup, state) => self.observe(cgroup, state, now),
+            Input::Gone(cgroup) => self.forget(cgroup, now),
+            Input::Write(write) => self.on_write(*write, now),
+            Input::AncestorWritten(cgroup, resource, actor) => {
+                self.on_ancestor_write(cgroup, resource, actor)
+            }
+            Input::Open(open) => self.on_open(open, now),
+            Input::Moved(moved) => self.on_move(moved, now),
+            Input::Descriptors(cgroup, descriptors) => self.on_descriptors(cgroup, descriptors),
+            Input::Wrote { cgroup, resource, state } => self.on_wrote(cgroup, resource, state, now),
+            Input::NotWritten(cgroup, resource) => self.on_not_written(cgroup, resource),
+            Input::MovedBack { pid, done } => self.on_moved_back(pid, done, now),
+            Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
+            Input::Disarmed(disarmed) => self.set_disarmed(disarmed),
+            Input::Tick => self.tick(now),
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    /// When the next [`Input::Tick`] is needed, if nothing happens before.
+    pub fn next_tick(&self) -> Option<Time> {
+        if self.all_dirty || !self.dirty.is_empty() {
+            return Some(Time::ZERO);
+        }
+        earliest(self.timers.first().map(|(at, _)| *at), self.findings.next_due())
+    }
+
+    pub fn open_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.open()
+    }
+
+    /// The open findings whose faults hold at this moment.
+    pub fn lasting_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.lasting()
+    }
+
+    /// What looks wrong but may yet turn out to be in order, described for people.
+    pub fn undecided(&self) -> Vec<String> {
+        let waiting =
+            |tracked: &&Tracked| Resource::BOTH.iter().any(|resource| tracked.placement(*resource).undecided);
+        let workloads =
+            self.node.workloads.values().filter(waiting).map(|tracked| tracked.name().to_string());
+        workloads.chain(self.promises.unreported_doubts()).collect()
+    }
+
+    /// Whether grace periods are standing still, because nothing is there to apply the ledger.
+    pub fn is_outage(&self) -> bool {
+        self.ledger.reconciler == crate::model::Reconciler::Down
+    }
+
+    /// The mode really in effect.
+    pub fn mode(&self) -> Mode {
+        if self.is_suspended() { Mode::Audit } else { self.settings.modes.default }
+    }
+
+    pub fn online_cpus(&self) -> &CpuSet {
+        &self.node.online
+    }
+
+    pub fn exclusive_cpus(&self) -> &CpuSet {
+        &self.node.exclusive
+    }
+
+    pub fn is_managed(&self, device: DeviceNumber) -> bool {
+        self.node.devices.contains_key(&device)
+    }
+
+    pub fn manages_devices(&self) -> bool {
+        !self.node.devices.is_empty()
+    }
+
+    /// Whether a finding about this workload lasts for as long as it keeps some descriptor.
+    pub fn watches_descriptors(&self, cgroup: CgroupId) -> bool {
+        self.findings.has_open(Scope::Descriptors(cgroup))
+    }
+
+    /// Cgroups that hold a value of allocguard's which the orchestrator does not know of.
+    pub fn narrowed(&self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
+        self.node
+            .workloads
+            .iter()
+            .filter_map(|(id, tracked)| Some((*id, tracked.placement(Resource::Cpus).ours.as_ref()?)))
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.disarmed || self.breaker.is_tripped()
+    }
+
+    fn mode_for(&self, rule: Rule, tracked: &Tracked) -> Mode {
+        if self.is_suspended() {
+            Mode::Audit
+        } else {
+            self.settings.modes.of(rule, tracked.name().namespace.as_deref())
+        }
+    }
+
+    fn set_disarmed(&mut self, disarmed: bool) {
+        self.disarmed = disarmed;
+        if !disarmed {
+            self.breaker = Breaker::default();
+        }
+        self.all_dirty = true;
+    }
+
+    /// Returns whether action may go on.
+    fn count_action(&mut self, cgroup: CgroupId, now: Time) -> bool {
+        if self.breaker.record(cgroup, self.settings.action_limit, now) {
+            self.effects.push(Effect::ActionLimitReached);
+            self.all_dirty = true;
+        }
+        !self.breaker.is_tripped()
+    }
+
+    fn track(&mut self, cgroup: CgroupId, workload: Workload, now: Time) {
+        match self.node.workloads.get_mut(&cgroup) {
+            Some(tracked) if tracked.workload == workload => return,
+            Some(tracked) if tracked.workload.holder == workload.holder => tracked.workload = workload,
+            _ => {
+                self.forget(cgroup, now);
+                let tracked = self.begin_tracking(workload, now);
+                self.node.insert(cgroup, tracked);
+            }
+        }
+        self.dirty.insert(cgroup);
+        self.all_dirty |=
+            self.node.workloads.get(&cgroup).is_some_and(|tracked| self.concerns_others(&tracked.workload));
+    }
+
+    fn observe(&mut self, cgroup: CgroupId, state: CgroupState, now: Time) {
+        let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
+        let started_or_stopped = state.running != tracked.state.running;
+        if started_or_stopped {
+            tracked.running_since = now;
+        }
+        let is_first = tracked.state.at == Time::ZERO;
+        for resource in Resource::BOTH {
+            let (value, before) =
+                (&state.file(resource).configured, tracked.state.file(resource).configured.clone());
+            let placement = tracked.placement_mut(resource);
+            placement.ours.take_if(|ours| ours != value);
+            if is_first && placement.last_writer.is_none() {
+                placement.found = Some(value.clone());
+            } else if *value != before {
+                placement.found = None;
+            }
+        }
+        tracked.state = state;
+        self.dirty.insert(cgroup);
+        let workload = tracked.workload.clone();
+        self.all_dirty |= started_or_stopped && self.concerns_others(&workload);
+    }
+
+    fn forget(&mut self, cgroup: CgroupId, now: Time) {
+        if !self.node.workloads.contains_key(&cgroup) {
+            return;
+        }
+        // It may have been written to just before it went.
+        for resource in Resource::BOTH {
+            self.report_passing_write(cgroup, resource, now);
+        }
+        let Some(tracked) = self.node.remove(cgroup) else { return };
+        Scope::all_of(cgroup).into_iter().for_each(|scope| self.findings.close(scope));
+        self.set_window(cgroup, Vec::new(), now);
+        if tracked.guard.is_some() {
+            self.effects.push(Effect::Policy(PolicyChange::Workload(cgroup, None)));
+        }
+        self.all_dirty |= self.concerns_others(&tracked.workload);
+    }
+
+    /// Whether this workload's coming or going changes the verdict on others.
+    fn concerns_others(&self, workload: &Workload) -> bool {
+        workload.manages_devices
+            || workload.role == Role::Sandbox
+            || self.entitled.contains_key(&workload.holder)
+            || self.promises.holds_devices(&workload.holder.group)
+    }
+
+    fn wake_at(&mut self, at: Time, cgroup: Option<CgroupId>) {
+        self.timers.insert((at, cgroup));
+    }
+
+    fn tick(&mut self, now: Time) {
+        while let Some((_, cgroup)) = self.timers.first().copied().filter(|(at, _)| *at <= now) {
+            self.timers.pop_first();
+            self.dirty.extend(cgroup);
+            self.all_dirty |= cgroup.is_none();
+        }
+        let sweep = std::mem::take(&mut self.all_dirty);
+        if sweep {
+            self.index_ledger(now);
+            self.index_devices(now);
+            self.dirty = self.node.workloads.keys().copied().collect();
+        }
+        let dirty = std::mem::take(&mut self.dirty);
+        for cgroup in &dirty {
+            self.judge_cpusets(*cgroup, now);
+            self.judge_descriptors(*cgroup, now);
+        }
+        self.update_kernel(&dirty, sweep, now);
+        self.effects.extend(self.findings.take_changes(now).into_iter().map(Effect::Finding));
+    }
+}

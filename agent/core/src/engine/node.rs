@@ -1,0 +1,191 @@
+//! The engine's picture of the node: its workloads, and indices over the ledger.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::history::History;
+use super::restraint::Fight;
+use crate::model::{
+    Actor, CgroupId, CgroupState, CpuSet, DeviceNumber, Guard, Holder, Listing, Resource, Role, Time,
+    Workload, WorkloadName,
+};
+
+/// A write that the ledger does not account for.
+#[derive(Clone)]
+pub struct WrongWrite {
+    pub at: Time,
+    pub value: CpuSet,
+    pub actor: Actor,
+    /// Wrong writes since the last judgement, this one included.
+    pub unreported: u64,
+}
+
+/// All that is remembered about one cpuset file.
+#[derive(Default)]
+pub struct Placement {
+    pub history: History,
+    /// The last right value that came from others. The runtime and systemd keep it and may write it again.
+    pub delivered: Option<CpuSet>,
+    /// The value at first sight, until a write is seen.
+    pub found: Option<CpuSet>,
+    /// The value that allocguard wrote, until the orchestrator writes the same or anyone something else.
+    pub ours: Option<CpuSet>,
+    /// Who wrote last, and whether that was a right value.
+    pub last_writer: Option<(Actor, bool)>,
+    /// Who last wrote a right value, unless that was allocguard.
+    pub restorer: Option<Actor>,
+    /// Who last wrote to a cgroup above, while the effect of that is in question.
+    pub ancestor_writer: Option<Actor>,
+    pub wrong_write: Option<WrongWrite>,
+    /// Since when the file, or its effect, has looked wrong.
+    pub suspect_since: Option<Time>,
+    pub write_pending: Option<super::cpusets::PendingWrite>,
+    pub no_write_before: Time,
+    pub fight: Fight,
+    /// There is no verdict yet, though there is something to judge.
+    pub undecided: bool,
+}
+
+pub struct Tracked {
+    pub workload: Workload,
+    pub state: CgroupState,
+    pub first_seen: Time,
+    pub running_since: Time,
+    pub listing: Listing,
+    placements: [Placement; 2],
+    /// It keeps these after the ledger drops them: a deleted pod uses its devices until it is killed.
+    pub ever_granted: BTreeSet<DeviceNumber>,
+    pub descriptors: Vec<(DeviceNumber, Actor)>,
+    /// What the kernel was last told.
+    pub guard: Option<Guard>,
+}
+
+impl Tracked {
+    pub fn new(workload: Workload, now: Time) -> Self {
+        Self {
+            workload,
+            state: CgroupState::default(),
+            first_seen: now,
+            running_since: now,
+            listing: Listing::Unknown,
+            placements: Default::default(),
+            ever_granted: BTreeSet::new(),
+            descriptors: Vec::new(),
+            guard: None,
+        }
+    }
+
+    pub fn placement(&self, resource: Resource) -> &Placement {
+        &self.placements[resource as usize]
+    }
+
+    pub fn placement_mut(&mut self, resource: Resource) -> &mut Placement {
+        &mut self.placements[resource as usize]
+    }
+
+    pub fn name(&self) -> &Arc<WorkloadName> {
+        &self.workload.name
+    }
+
+    pub fn is_judged(&self) -> bool {
+        self.state.running && self.workload.role != Role::Sandbox
+    }
+}
+
+/// A device that is allocated to something alive.
+pub struct ManagedDevice {
+    pub host_path: String,
+    pub holders: Vec<Holder>,
+}
+
+impl ManagedDevice {
+    /// A node that several pods were given is shared by design, and so never refused.
+    pub fn is_exclusive(&self) -> bool {
+        self.holders.windows(2).all(|pair| pair[0].group == pair[1].group)
+    }
+}
+
+#[derive(Default)]
+pub struct Node {
+    pub workloads: BTreeMap<CgroupId, Tracked>,
+    groups: BTreeMap<Arc<str>, BTreeSet<CgroupId>>,
+    pub online: CpuSet,
+    /// Offline or shared on purpose: left out of every comparison.
+    pub ignored: CpuSet,
+    /// Every CPU that the ledger gives to someone alone.
+    pub exclusive: CpuSet,
+    /// The running workloads to which each exclusive CPU belongs.
+    pub owners: BTreeMap<u32, Vec<CgroupId>>,
+    pub devices: BTreeMap<DeviceNumber, ManagedDevice>,
+}
+
+impl Node {
+    pub fn insert(&mut self, cgroup: CgroupId, tracked: Tracked) {
+        self.groups.entry(tracked.workload.holder.group.clone()).or_default().insert(cgroup);
+        self.workloads.insert(cgroup, tracked);
+    }
+
+    pub fn remove(&mut self, cgroup: CgroupId) -> Option<Tracked> {
+        let tracked = self.workloads.remove(&cgroup)?;
+        let group = &tracked.workload.holder.group;
+        if self.groups.get_mut(group).is_some_and(|members| members.remove(&cgroup) && members.is_empty()) {
+            self.groups.remove(group);
+        }
+        Some(tracked)
+    }
+
+    pub fn members(&self, group: &str) -> impl Iterator<Item = (CgroupId, &Tracked)> {
+        self.groups.get(group).into_iter().flatten().filter_map(|id| Some((*id, self.workloads.get(id)?)))
+    }
+
+    pub fn group_runs(&self, group: &str) -> bool {
+        self.members(group).any(|(_, member)| member.state.running)
+    }
+
+    /// The holder's newest cgroup.
+    pub fn find(&self, holder: &Holder) -> Option<&Tracked> {
+        self.members(&holder.group)
+            .map(|(_, member)| member)
+            .filter(|member| member.workload.holder == *holder)
+            .last()
+    }
+
+    /// A name for a holder, also when it has no cgroup yet.
+    pub fn name_of(&self, holder: &Holder) -> Arc<WorkloadName> {
+        if let Some(tracked) = self.find(holder) {
+            return tracked.name().clone();
+        }
+        let sibling = self.members(&holder.group).next().map(|(_, sibling)| &**sibling.name());
+        Arc::new(match sibling {
+            Some(WorkloadName { namespace: Some(namespace), pod: Some(pod), pod_uid, .. }) => WorkloadName {
+                name: format!("{namespace}/{pod}/{}", holder.member),
+                namespace: Some(namespace.clone()),
+                pod: Some(pod.clone()),
+                container: Some(holder.member.to_string()),
+                pod_uid: pod_uid.clone(),
+                ..WorkloadName::default()
+            },
+            _ => WorkloadName { name: holder.group.to_string(), ..WorkloadName::default() },
+        })
+    }
+
+    /// The other running owners that `value` reaches, each with the CPUs concerned. `own` is what the
+    /// ledger gives to `cgroup` itself, which members of its group may share.
+    pub fn victims(&self, cgroup: CgroupId, value: &CpuSet, own: Option<&CpuSet>) -> Vec<(CgroupId, CpuSet)> {
+        let holder = self.workloads.get(&cgroup).map(|tracked| &tracked.workload.holder);
+        let mut reached: BTreeMap<CgroupId, Vec<u64>> = BTreeMap::new();
+        for cpu in (&(value & &self.exclusive) - &self.ignored).iter() {
+            for owner in self.owners.get(&cpu).into_iter().flatten() {
+                let theirs = self.workloads.get(owner).map(|tracked| &tracked.workload.holder);
+                let same_group = theirs.map(|holder| &holder.group) == holder.map(|holder| &holder.group);
+                if !(same_group && own.is_some_and(|own| own.iter().any(|own| own == cpu))) {
+                    reached.entry(*owner).or_default().push(cpu.into());
+                }
+            }
+        }
+        reached
+            .into_iter()
+            .map(|(owner, cpus)| (owner, CpuSet::from_members(cpus).unwrap_or_default()))
+            .collect()
+    }
+}

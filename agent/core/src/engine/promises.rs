@@ -1,0 +1,253 @@
+//! Following the ledger: what each workload is promised, and whether the ledger can be believed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Engine;
+use super::findings::Scope;
+use super::node::Tracked;
+use crate::model::{CgroupId, CpuLedger, CpuSet, Holder, Ledger, Listing, Resource, Role, Time, Workload};
+use crate::rules::cpu::Range;
+use crate::rules::ledger::{conflict, contradictions, unusable};
+
+/// What has been concluded from the ledger so far.
+#[derive(Default)]
+pub struct Memory {
+    /// By file: since when it has been in doubt, and whether that has been reported.
+    doubts: BTreeMap<String, (Time, bool)>,
+    /// The CPU ledger gives something out twice, so nothing is done towards it.
+    pub contradictory: bool,
+    /// The last readable CPU ledger.
+    last_cpus: Option<CpuLedger>,
+    device_groups: BTreeSet<Arc<str>>,
+}
+
+impl Memory {
+    pub fn unreported_doubts(&self) -> impl Iterator<Item = String> {
+        self.doubts.iter().filter(|(_, (_, reported))| !reported).map(|(file, _)| file.clone())
+    }
+
+    pub fn holds_devices(&self, group: &str) -> bool {
+        self.device_groups.contains(group)
+    }
+}
+
+fn pool_range(cpus: &CpuLedger) -> Range {
+    match cpus.pool_is_a_limit {
+        true => Range::within(cpus.pool.clone()),
+        false => Range { least: cpus.pool.clone(), most: &cpus.pool | &cpus.returning },
+    }
+}
+
+impl Engine {
+    pub(super) fn set_online(&mut self, online: CpuSet) {
+        if self.node.online != online {
+            self.node.online = online;
+            self.update_ignored();
+            self.all_dirty = true;
+        }
+    }
+
+    fn update_ignored(&mut self) {
+        let known =
+            self.promises.last_cpus.iter().flat_map(|cpus| cpus.exclusive.values().chain([&cpus.pool]));
+        self.node.ignored = &(&CpuSet::union_of(known) - &self.node.online) | &self.settings.shared_cpus;
+    }
+
+    pub(super) fn set_ledger(&mut self, ledger: Ledger, now: Time) {
+        if ledger == self.ledger {
+            return;
+        }
+        self.ledger = ledger;
+        self.generation = None;
+        self.ledger_confirmed = false;
+        self.all_dirty = true;
+        let allocations = self.ledger.devices.value.iter().flatten();
+        self.promises.device_groups = allocations.map(|allocation| allocation.holder.group.clone()).collect();
+        let gap = self.follow_pool(now);
+        self.update_ignored();
+        let mut workloads = std::mem::take(&mut self.node.workloads);
+        for tracked in workloads.values_mut() {
+            self.update_promises(tracked, gap.as_ref(), now);
+        }
+        self.node.workloads = workloads;
+        // Events that follow in this round are judged by the new owners.
+        self.index_owners();
+    }
+
+    /// Returns the pools that may have been missed, and until when.
+    fn follow_pool(&mut self, now: Time) -> Option<(Range, Time)> {
+        let Some(cpus) = &self.ledger.cpus.value else {
+            if self.ledger.cpus.doubt.is_none() {
+                self.pool.promise(None, now);
+                self.promises.last_cpus = None;
+                self.entitled.clear();
+            }
+            return None;
+        };
+        let before = self.promises.last_cpus.replace(cpus.clone()).unwrap_or_default();
+        let gap = (cpus.gaps != before.gaps).then(|| {
+            // Whoever held the same CPUs before and after held them throughout.
+            let steady =
+                cpus.exclusive.iter().filter(|(holder, set)| before.exclusive.get(holder) == Some(set));
+            let everything = CpuSet::union_of([&self.node.online, &cpus.pool]);
+            (Range::within(&everything - &CpuSet::union_of(steady.map(|(_, set)| set))), cpus.gap_ended)
+        });
+        if let Some((range, ended)) = &gap {
+            self.pool.gap(range.clone(), *ended, now);
+        }
+        self.pool.promise(Some(pool_range(cpus)), now);
+        if cpus.pool_is_a_limit {
+            // Whoever edits such a ledger means it when an entry goes.
+            self.entitled.clear();
+        }
+        self.entitled.extend(cpus.exclusive.iter().map(|(holder, set)| (holder.clone(), set.clone())));
+        gap
+    }
+
+    fn update_promises(&self, tracked: &mut Tracked, gap: Option<&(Range, Time)>, now: Time) {
+        let holder = tracked.workload.holder.clone();
+        if self.ledger.cpus.value.is_some() || self.ledger.cpus.doubt.is_none() {
+            let promised = self.promised_cpus(&tracked.workload);
+            let history = &mut tracked.placement_mut(Resource::Cpus).history;
+            let was_resized = history.current().is_some_and(|range| Some(range) != promised.as_ref());
+            if let Some((range, ended)) = gap.filter(|_| !self.entitled.contains_key(&holder) || was_resized)
+            {
+                history.gap(range.clone(), *ended, now);
+            }
+            history.promise(promised, now);
+        }
+        if self.ledger.mems.value.is_some() || self.ledger.mems.doubt.is_none() {
+            let promised =
+                self.ledger.mems.value.as_ref().and_then(|mems| mems.get(&holder)).map(Range::exactly);
+            tracked.placement_mut(Resource::Mems).history.promise(promised, now);
+        }
+    }
+
+    /// `None` also for a workload whose entry has vanished: it is reported, and never moved.
+    fn promised_cpus(&self, workload: &Workload) -> Option<Range> {
+        let cpus = self.promises.last_cpus.as_ref()?;
+        match (cpus.exclusive.get(&workload.holder), workload.role) {
+            (Some(own), _) => Some(Range::exactly(own)),
+            (None, _) if self.entitled.contains_key(&workload.holder) => None,
+            (None, Role::Ordinary) => Some(pool_range(cpus)),
+            (None, Role::SelfPlaced) => {
+                Some(Range::within(&self.node.online - &CpuSet::union_of(cpus.exclusive.values())))
+            }
+            (None, Role::Sandbox) => None,
+        }
+    }
+
+    pub(super) fn own_cpus(&self, holder: &Holder) -> Option<&CpuSet> {
+        self.promises.last_cpus.as_ref()?.exclusive.get(holder)
+    }
+
+    pub(super) fn begin_tracking(&self, workload: Workload, now: Time) -> Tracked {
+        let mut tracked = Tracked::new(workload.clone(), now);
+        if workload.role == Role::Ordinary && !self.entitled.contains_key(&workload.holder) {
+            tracked.placement_mut(Resource::Cpus).history = self.pool.clone();
+        } else {
+            tracked.placement_mut(Resource::Cpus).history.promise(self.promised_cpus(&workload), now);
+        }
+        self.update_promises(&mut tracked, None, now);
+        for resource in Resource::BOTH {
+            if let Some(initial) = workload.initial(resource) {
+                tracked.placement_mut(resource).history.began_with(initial, workload.created_at);
+            }
+        }
+        tracked
+    }
+
+    pub(super) fn confirm(&mut self, at: Time, generation: Option<u64>) {
+        self.confirmed_at = Some(at);
+        self.generation = generation;
+        self.ledger_confirmed = true;
+        self.kernel.renew_lease();
+        self.all_dirty = true;
+    }
+
+    /// Whether refusals and repairs may rest on this part of the ledger.
+    pub(super) fn may_act_on(&self, resource: Resource) -> bool {
+        match resource {
+            Resource::Cpus => self.ledger.cpus.usable().is_some() && !self.promises.contradictory,
+            Resource::Mems => self.ledger.mems.usable().is_some(),
+        }
+    }
+
+    pub(super) fn is_in_doubt(&self, resource: Resource) -> bool {
+        if resource == Resource::Cpus {
+            self.ledger.cpus.doubt.is_some()
+        } else {
+            self.ledger.mems.doubt.is_some()
+        }
+    }
+
+    pub(super) fn index_owners(&mut self) {
+        let mut owners: BTreeMap<u32, Vec<CgroupId>> = BTreeMap::new();
+        for (cgroup, tracked) in self.node.workloads.iter().filter(|(_, tracked)| tracked.is_judged()) {
+            for cpu in self.own_cpus(&tracked.workload.holder).into_iter().flat_map(CpuSet::iter) {
+                owners.entry(cpu).or_default().push(*cgroup);
+            }
+        }
+        self.node.owners = owners;
+        self.node.exclusive =
+            CpuSet::union_of(self.promises.last_cpus.iter().flat_map(|cpus| cpus.exclusive.values()));
+    }
+
+    pub(super) fn index_ledger(&mut self, now: Time) {
+        if let Some(at) = self.pool.expire(self.ledger.reconciler, self.ledger.grace, now) {
+            self.wake_at(at, None);
+        }
+        let (node, last_cpus) = (&self.node, &self.promises.last_cpus);
+        self.entitled.retain(|holder, _| {
+            node.members(&holder.group).next().is_some()
+                || last_cpus.as_ref().is_some_and(|cpus| cpus.exclusive.contains_key(holder))
+        });
+        self.index_owners();
+        self.update_listings();
+        self.judge_ledger(now);
+    }
+
+    fn update_listings(&mut self) {
+        let (Some(roster), Some(at), true) = (&self.ledger.roster, self.confirmed_at, self.ledger_confirmed)
+        else {
+            return;
+        };
+        // The roster has no UIDs. Of two pods with one name, it means the later.
+        let pod_name = |tracked: &Tracked| (tracked.name().namespace.clone(), tracked.name().pod.clone());
+        let sandboxes = self.node.workloads.values().filter(|tracked| tracked.workload.role == Role::Sandbox);
+        let latest: BTreeMap<_, _> =
+            sandboxes.map(|tracked| (pod_name(tracked), tracked.workload.holder.group.clone())).collect();
+        for tracked in self.node.workloads.values_mut().filter(|tracked| tracked.workload.created_at <= at) {
+            let replaced =
+                latest.get(&pod_name(tracked)).is_some_and(|group| *group != tracked.workload.holder.group);
+            tracked.listing = if replaced { Listing::Departed } else { roster.listing(tracked.name()) };
+        }
+    }
+
+    fn judge_ledger(&mut self, now: Time) {
+        let Ledger { cpus, mems, devices, .. } = &self.ledger;
+        let doubts: Vec<_> =
+            [&cpus.doubt, &mems.doubt, &devices.doubt].into_iter().flatten().cloned().collect();
+        self.promises.doubts.retain(|file, _| doubts.iter().any(|doubt| doubt.file == *file));
+        let mut faults = Vec::new();
+        for doubt in &doubts {
+            let (since, reported) = self.promises.doubts.entry(doubt.file.clone()).or_insert((now, false));
+            let due = *since + doubt.patience;
+            *reported |= due <= now;
+            if *reported {
+                faults.push(unusable(doubt));
+            } else {
+                self.wake_at(due, None);
+            }
+        }
+        let is_live = |holder: &Holder| self.node.find(holder).is_some_and(|tracked| tracked.state.running);
+        let found =
+            self.ledger.cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
+        let found: Vec<_> =
+            found.iter().filter(|found| !found.cpus.is_subset(&self.settings.shared_cpus)).collect();
+        self.promises.contradictory = !found.is_empty();
+        faults.extend(found.into_iter().map(|found| conflict(found, |holder| self.node.name_of(holder))));
+        self.findings.set(Scope::Ledger, faults, now);
+    }
+}

@@ -1,0 +1,164 @@
+//! Taking in cpuset writes as the kernel reports them. The state that they leave is judged at the tick.
+
+use super::findings::Scope;
+use super::history::Standing;
+use super::node::WrongWrite;
+use super::{Effect, Engine};
+use crate::model::{Action, Actor, CgroupId, CpuSet, CpusetWrite, Event, EventKind, Outcome, Resource, Time};
+use crate::rules::cpu::Cause;
+
+const EPERM: i32 = 1;
+
+impl Outcome {
+    pub(super) fn errno(self) -> i32 {
+        match self {
+            Self::Done => 0,
+            Self::Refused => EPERM,
+            Self::Failed(errno) => errno,
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn on_write(&mut self, write: CpusetWrite, now: Time) {
+        // A cgroup nested in a workload cannot leave the workload's set, so that is its own business.
+        let is_finding = write.workload == Some(write.cgroup)
+            && match write.outcome {
+                Outcome::Done => self.on_applied(&write, now),
+                Outcome::Refused => self.on_refused(&write, now),
+                Outcome::Failed(_) => false,
+            };
+        if is_finding {
+            return;
+        }
+        let CpusetWrite { cgroup_path, workload, resource, text, value, outcome, actor, .. } = write;
+        let name =
+            workload.and_then(|workload| self.node.workloads.get(&workload)).map(|tracked| tracked.name());
+        let (file, target) = (resource.file_name(), name.map_or(&cgroup_path, |name| &name.name));
+        let verb = if outcome == Outcome::Done { "wrote" } else { "failed to write" };
+        let message = format!("{actor} {verb} {text:?} to {file} of {target}.");
+        self.effects.push(Effect::Event(Event {
+            actor: Some(actor),
+            file: Some(file.to_owned()),
+            observed: Some(value.map_or(text, |value| value.to_string())),
+            errno: Some(outcome.errno()),
+            cgroup: Some(cgroup_path.clone()),
+            ..Event::new(EventKind::CpusetWrite, message, name)
+        }));
+    }
+
+    /// Returns whether the write is wrong.
+    fn on_applied(&mut self, write: &CpusetWrite, now: Time) -> bool {
+        let in_doubt = self.is_in_doubt(write.resource);
+        let ignored = self.ignored_for(write.resource);
+        let Some(tracked) = self.node.workloads.get_mut(&write.cgroup) else { return false };
+        let is_judged = tracked.is_judged() && tracked.workload.created_at <= write.at;
+        // An event can be older than the state, which then shows its result and not what it replaced.
+        let is_newer = write.at >= tracked.state.at;
+        let unchanged =
+            is_newer && write.value.as_ref() == Some(&tracked.state.file(write.resource).configured);
+        let placement = tracked.placement_mut(write.resource);
+        // What an empty or unreadable value amounts to shows in the state that is read next.
+        let Some(value) = write.value.as_ref().filter(|value| !value.is_empty()) else {
+            placement.last_writer = Some((write.actor.clone(), true));
+            return false;
+        };
+        let is_rewrite =
+            placement.delivered.as_ref() == Some(value) || (unchanged && placement.found.is_some());
+        let is_right = placement.history.standing(value, &ignored, write.at) != Standing::Never;
+        let was_right = placement.last_writer.as_ref().is_none_or(|(_, right)| *right);
+        if !is_right && is_rewrite && placement.ours.is_none() {
+            // Nothing new: the runtime or systemd applies again what it has stored.
+            return false;
+        }
+        placement.last_writer = Some((write.actor.clone(), is_right));
+        placement.found = None;
+        if is_right {
+            placement.history.reached(value, &ignored, write.at);
+            placement.delivered = Some(value.clone());
+            placement.restorer = Some(write.actor.clone());
+            placement.ours.take_if(|ours| ours == value);
+            return false;
+        }
+        if !is_judged || in_doubt {
+            return false;
+        }
+        if was_right {
+            placement.fight.undone_by(&write.actor, now);
+        }
+        placement.fight.wrong_write_by(&write.actor, now);
+        if placement.wrong_write.as_ref().is_some_and(|earlier| earlier.value != *value) {
+            self.report_passing_write(write.cgroup, write.resource, now);
+        }
+        if let Some(tracked) = self.node.workloads.get_mut(&write.cgroup) {
+            let slot = &mut tracked.placement_mut(write.resource).wrong_write;
+            let unreported = slot.as_ref().map_or(0, |earlier| earlier.unreported) + 1;
+            *slot = Some(WrongWrite {
+                at: write.at,
+                value: value.clone(),
+                actor: write.actor.clone(),
+                unreported,
+            });
+        }
+        self.dirty.insert(write.cgroup);
+        true
+    }
+
+    fn on_refused(&mut self, write: &CpusetWrite, now: Time) -> bool {
+        let value = match &write.value {
+            Some(value) if !value.is_empty() => value.clone(),
+            _ if write.resource == Resource::Cpus && write.text.is_empty() => self.node.online.clone(),
+            _ => CpuSet::default(),
+        };
+        let faults = self.misplacement(write.cgroup, write.resource, &value, Cause::Attempted(&write.actor));
+        if faults.is_empty() {
+            return false;
+        }
+        for fault in faults {
+            self.findings.strike(
+                Scope::Cpuset(write.cgroup, write.resource),
+                fault.with_action(Action::Refused),
+                1,
+                now,
+            );
+        }
+        if self.count_action(write.cgroup, now) && write.actor.pid == 1 {
+            self.effects.push(Effect::CheckUnit(write.cgroup, write.resource));
+        }
+        true
+    }
+
+    /// Reports a wrong write whose value was gone again before it could be judged in place.
+    pub(super) fn report_passing_write(&mut self, cgroup: CgroupId, resource: Resource, now: Time) {
+        let tracked = self.node.workloads.get_mut(&cgroup);
+        let Some(write) = tracked.and_then(|tracked| tracked.placement_mut(resource).wrong_write.take())
+        else {
+            return;
+        };
+        if write.unreported == 0
+            || self.is_in_doubt(resource)
+            || self.needs_confirmation(cgroup, resource, &write.value, write.at)
+        {
+            return;
+        }
+        let action = if self.may_act_on(resource) { Action::WouldRefuse } else { Action::None };
+        for fault in self.misplacement(cgroup, resource, &write.value, Cause::Written(&write.actor)) {
+            self.findings.strike(
+                Scope::Cpuset(cgroup, resource),
+                fault.with_action(action),
+                write.unreported,
+                now,
+            );
+        }
+    }
+
+    pub(super) fn on_ancestor_write(&mut self, cgroup: CgroupId, resource: Resource, actor: Actor) {
+        if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
+            tracked.placement_mut(resource).ancestor_writer = Some(actor);
+        }
+    }
+
+    pub(super) fn ignored_for(&self, resource: Resource) -> CpuSet {
+        if resource == Resource::Cpus { self.node.ignored.clone() } else { CpuSet::default() }
+    }
+}

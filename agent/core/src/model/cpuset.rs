@@ -1,0 +1,284 @@
+//! Sets of CPUs or of memory nodes.
+
+use std::fmt;
+use std::ops::{BitAnd, BitOr, Sub};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// Which of a cgroup's two cpuset files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Resource {
+    Cpus,
+    Mems,
+}
+
+impl Resource {
+    pub const BOTH: [Self; 2] = [Self::Cpus, Self::Mems];
+
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Cpus => "cpuset.cpus",
+            Self::Mems => "cpuset.mems",
+        }
+    }
+}
+
+/// Cheap to clone, since many workloads share one pool. Never ends in a zero word, so that equal sets
+/// compare equal.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CpuSet(Arc<[u64]>);
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum CpuSetError {
+    #[error("{0:?} is not a number or a range such as 2-5")]
+    Syntax(String),
+    #[error("the range {0}-{1} runs backwards")]
+    Backwards(u32, u32),
+    #[error("{0} is past the highest supported number, {max}", max = CpuSet::LIMIT - 1)]
+    TooHigh(u64),
+}
+
+impl CpuSet {
+    /// The most CPUs that a Linux kernel can be built for.
+    pub const LIMIT: u32 = 8192;
+
+    pub fn from_words(words: impl IntoIterator<Item = u64>) -> Self {
+        let mut words: Vec<u64> = words.into_iter().collect();
+        while words.last() == Some(&0) {
+            words.pop();
+        }
+        Self(words.into())
+    }
+
+    pub fn from_members(members: impl IntoIterator<Item = u64>) -> Result<Self, CpuSetError> {
+        let mut words = Vec::new();
+        for member in members {
+            insert(&mut words, within_limit(member)?);
+        }
+        Ok(Self::from_words(words))
+    }
+
+    pub fn words(&self) -> &[u64] {
+        &self.0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
+        let occupied = (0u32..).zip(self.0.iter()).filter(|(_, word)| **word != 0);
+        occupied.flat_map(|(index, word)| {
+            (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| index * 64 + bit)
+        })
+    }
+
+    pub fn intersects(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0.iter()).any(|(left, right)| left & right != 0)
+    }
+
+    pub fn is_subset(&self, other: &Self) -> bool {
+        self.0.iter().enumerate().all(|(index, word)| word & !other.word(index) == 0)
+    }
+
+    pub fn union_of<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut words = Vec::new();
+        for set in sets {
+            words.resize(words.len().max(set.0.len()), 0);
+            words.iter_mut().zip(set.0.iter()).for_each(|(sum, word)| *sum |= word);
+        }
+        Self::from_words(words)
+    }
+
+    fn word(&self, index: usize) -> u64 {
+        self.0.get(index).copied().unwrap_or(0)
+    }
+}
+
+fn within_limit(member: u64) -> Result<u32, CpuSetError> {
+    u32::try_from(member).ok().filter(|member| *member < CpuSet::LIMIT).ok_or(CpuSetError::TooHigh(member))
+}
+
+fn insert(words: &mut Vec<u64>, member: u32) {
+    let index = member as usize / 64;
+    words.resize(words.len().max(index + 1), 0);
+    words[index] |= 1 << (member % 64);
+}
+
+impl BitOr for &CpuSet {
+    type Output = CpuSet;
+
+    fn bitor(self, other: Self) -> CpuSet {
+        CpuSet::union_of([self, other])
+    }
+}
+
+impl BitAnd for &CpuSet {
+    type Output = CpuSet;
+
+    fn bitand(self, other: Self) -> CpuSet {
+        CpuSet::from_words(self.0.iter().zip(other.0.iter()).map(|(left, right)| left & right))
+    }
+}
+
+impl Sub for &CpuSet {
+    type Output = CpuSet;
+
+    #[expect(clippy::suspicious_arithmetic_impl, reason = "set difference")]
+    fn sub(self, other: Self) -> CpuSet {
+        if !self.intersects(other) {
+            return self.clone();
+        }
+        CpuSet::from_words(self.0.iter().enumerate().map(|(index, word)| word & !other.word(index)))
+    }
+}
+
+/// Reads lists as the kernel, the kubelet and systemd print them: `0-3,8` or `0-3 8`.
+impl FromStr for CpuSet {
+    type Err = CpuSetError;
+
+    fn from_str(text: &str) -> Result<Self, CpuSetError> {
+        let mut words = Vec::new();
+        for region in text.split(|c: char| c == ',' || c.is_whitespace()).filter(|region| !region.is_empty())
+        {
+            let number = |digits: &str| {
+                let number = digits.parse().ok().filter(|_| !digits.starts_with('+'));
+                within_limit(number.ok_or_else(|| CpuSetError::Syntax(region.chars().take(40).collect()))?)
+            };
+            let (first, last) = region.split_once('-').unwrap_or((region, region));
+            let (first, last) = (number(first)?, number(last)?);
+            if first > last {
+                return Err(CpuSetError::Backwards(first, last));
+            }
+            words.resize(words.len().max(last as usize / 64 + 1), 0);
+            for index in first / 64..=last / 64 {
+                let (low, high) = (first.max(index * 64) % 64, last.min(index * 64 + 63) % 64);
+                words[index as usize] |= (u64::MAX << low) & (u64::MAX >> (63 - high));
+            }
+        }
+        Ok(Self::from_words(words))
+    }
+}
+
+/// The kernel's list form.
+impl fmt::Display for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut members = self.iter().peekable();
+        let mut separator = "";
+        while let Some(first) = members.next() {
+            let mut last = first;
+            while let Some(next) = members.next_if_eq(&(last + 1)) {
+                last = next;
+            }
+            write!(f, "{separator}{first}")?;
+            if last != first {
+                write!(f, "-{last}")?;
+            }
+            separator = ",";
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{{{self}}}")
+    }
+}
+
+impl Serialize for CpuSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// People also write a single CPU without quotes, or several as an array.
+impl<'de> Deserialize<'de> for CpuSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Spellings;
+
+        impl<'de> de::Visitor<'de> for Spellings {
+            type Value = CpuSet;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list such as \"0,4-7\"")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<CpuSet, E> {
+                text.parse().map_err(E::custom)
+            }
+
+            fn visit_u64<E: de::Error>(self, member: u64) -> Result<CpuSet, E> {
+                CpuSet::from_members([member]).map_err(E::custom)
+            }
+
+            fn visit_i64<E: de::Error>(self, member: i64) -> Result<CpuSet, E> {
+                self.visit_str(&member.to_string())
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, mut parts: A) -> Result<CpuSet, A::Error> {
+                let mut all = CpuSet::default();
+                while let Some(part) = parts.next_element()? {
+                    all = &all | &part;
+                }
+                Ok(all)
+            }
+        }
+
+        deserializer.deserialize_any(Spellings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn prints_in_the_kernels_form() {
+        for (text, printed) in [("", ""), ("3 0 1\n", "0-1,3"), ("13,4-12,0", "0,4-13"), ("60-130", "60-130")]
+        {
+            assert_eq!(text.parse::<CpuSet>().unwrap().to_string(), printed);
+        }
+    }
+
+    #[test]
+    fn bad_lists_name_the_cause() {
+        let error = |text: &str| text.parse::<CpuSet>().unwrap_err();
+        assert_eq!(error("1,x"), CpuSetError::Syntax("x".into()));
+        assert_eq!(error("-1"), CpuSetError::Syntax("-1".into()));
+        assert_eq!(error("5-2"), CpuSetError::Backwards(5, 2));
+        assert_eq!(error("0-99999999999"), CpuSetError::TooHigh(99_999_999_999));
+    }
+
+    #[test]
+    fn numbers_and_arrays_are_sets_too() {
+        let read = |json| serde_json::from_str::<CpuSet>(json).unwrap().to_string();
+        assert_eq!(read("3"), "3");
+        assert_eq!(read(r#"[1, "4-5"]"#), "1,4-5");
+    }
+
+    proptest! {
+        #[test]
+        fn behaves_like_a_set(
+            left in prop::collection::btree_set(0..200u64, 0..40),
+            right in prop::collection::btree_set(0..200u64, 0..40),
+        ) {
+            let set = |members: &BTreeSet<u64>| CpuSet::from_members(members.iter().copied()).unwrap();
+            prop_assert_eq!(&set(&left) | &set(&right), set(&(&left | &right)));
+            prop_assert_eq!(&set(&left) & &set(&right), set(&(&left & &right)));
+            prop_assert_eq!(&set(&left) - &set(&right), set(&(&left - &right)));
+            prop_assert_eq!(set(&left).is_subset(&set(&right)), left.is_subset(&right));
+            prop_assert_eq!(set(&left).to_string().parse(), Ok(set(&left)));
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! What allocguard says. The serialised names are a public interface.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Actor, WorkloadName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rule {
+    CpuDoublePin,
+    CpuDrift,
+    MemsDrift,
+    CpuOffline,
+    AffinityNarrowed,
+    EntitlementLost,
+    LedgerConflict,
+    LedgerUnusable,
+    WriterFight,
+    DeviceMissing,
+    DeviceForeign,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Subject {
+    Cpu,
+    Memory,
+    Device,
+    Ledger,
+}
+
+impl Rule {
+    pub fn subject(self) -> Subject {
+        match self {
+            Self::MemsDrift => Subject::Memory,
+            Self::DeviceMissing | Self::DeviceForeign => Subject::Device,
+            Self::LedgerConflict | Self::LedgerUnusable => Subject::Ledger,
+            _ => Subject::Cpu,
+        }
+    }
+
+    pub fn severity(self) -> Severity {
+        match self {
+            Self::AffinityNarrowed => Severity::Info,
+            Self::CpuDrift | Self::MemsDrift | Self::LedgerUnusable | Self::WriterFight => Severity::Warning,
+            _ => Severity::Critical,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Severity {
+    Info,
+    Warning,
+    Critical,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    None,
+    Refused,
+    Repaired,
+    WouldRefuse,
+    WouldRepair,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Open,
+    Resolved,
+}
+
+/// A broken promise, as a rule describes it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Fault {
+    pub rule: Rule,
+    pub severity: Severity,
+    pub action: Action,
+    pub message: String,
+    /// The workload whose cgroup is wrong, or that opened the device.
+    pub workload: Option<Arc<WorkloadName>>,
+    /// The second party: the rightful owner.
+    pub other: Option<Arc<WorkloadName>>,
+    pub actor: Option<Actor>,
+    pub expected: Option<String>,
+    pub observed: Option<String>,
+    /// Tells apart faults of one rule and one workload: the owner, the device or the file.
+    #[serde(skip)]
+    pub about: String,
+}
+
+impl Fault {
+    pub fn new(rule: Rule, message: String) -> Self {
+        Self {
+            rule,
+            severity: rule.severity(),
+            action: Action::None,
+            message,
+            workload: None,
+            other: None,
+            actor: None,
+            expected: None,
+            observed: None,
+            about: String::new(),
+        }
+    }
+
+    pub fn of(self, workload: &Arc<WorkloadName>) -> Self {
+        Self { workload: Some(workload.clone()), ..self }
+    }
+
+    pub fn against(self, other: &Arc<WorkloadName>) -> Self {
+        Self { other: Some(other.clone()), ..self }
+    }
+
+    pub fn by(self, actor: Option<&Actor>) -> Self {
+        Self { actor: actor.cloned(), ..self }
+    }
+
+    pub fn about(self, about: impl ToString) -> Self {
+        Self { about: about.to_string(), ..self }
+    }
+
+    pub fn comparing(self, expected: impl ToString, observed: impl ToString) -> Self {
+        Self { expected: Some(expected.to_string()), observed: Some(observed.to_string()), ..self }
+    }
+
+    pub fn with_action(self, action: Action) -> Self {
+        Self { action, ..self }
+    }
+}
+
+/// A fault over its life: opened once, counted, and resolved.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub id: String,
+    pub state: State,
+    #[serde(flatten)]
+    pub fault: Fault,
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventKind {
+    CpusetWrite,
+    TaskMove,
+    DeviceOpen,
+    /// A new exclusive workload shared its CPUs until the others were moved off.
+    SharedWindow,
+    /// allocguard moved a shared workload ahead of the kubelet, or undid that.
+    PoolApplied,
+}
+
+/// A change that is in order.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Event {
+    pub event: EventKind,
+    pub message: String,
+    pub workload: Option<Arc<WorkloadName>>,
+    pub actor: Option<Actor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed: Option<String>,
+    /// 0 for success.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub errno: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+}
+
+impl Event {
+    pub fn new(event: EventKind, message: String, workload: Option<&Arc<WorkloadName>>) -> Self {
+        let workload = workload.cloned();
+        Self {
+            event,
+            message,
+            workload,
+            actor: None,
+            cgroup: None,
+            file: None,
+            observed: None,
+            errno: None,
+            duration_ms: None,
+        }
+    }
+}
+
+/// These print as they are serialised.
+macro_rules! display_as_serialised {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+display_as_serialised!(Rule, Severity, Action, super::Mode);

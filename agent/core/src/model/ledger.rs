@@ -1,0 +1,121 @@
+//! What the authority has promised, and how far that can be trusted.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{CpuSet, DeviceAllocation, Holder, Time, WorkloadName};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ledger {
+    pub cpus: Part<CpuLedger>,
+    pub mems: Part<BTreeMap<Holder, CpuSet>>,
+    pub devices: Part<Vec<DeviceAllocation>>,
+    pub roster: Option<Roster>,
+    pub reconciler: Reconciler,
+    /// How long the authority may take to bring a cgroup in line with a change.
+    pub grace: Duration,
+}
+
+/// One subject of a ledger. With neither a value nor a doubt, nothing of the kind is promised.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Part<T> {
+    pub value: Option<T>,
+    pub doubt: Option<Doubt>,
+}
+
+impl<T> Default for Part<T> {
+    fn default() -> Self {
+        Self { value: None, doubt: None }
+    }
+}
+
+impl<T> Part<T> {
+    pub fn trusted(value: T) -> Self {
+        Self { value: Some(value), doubt: None }
+    }
+
+    pub fn unreadable(doubt: Doubt) -> Self {
+        Self { value: None, doubt: Some(doubt) }
+    }
+
+    /// The value, if judgements may rest on it.
+    pub fn usable(&self) -> Option<&T> {
+        self.value.as_ref().filter(|_| self.doubt.is_none())
+    }
+}
+
+/// Why a part cannot be used. Action stops at once; the finding waits for `patience`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Doubt {
+    pub file: String,
+    pub cause: String,
+    /// How long this state can last in the normal course of a save.
+    pub patience: Duration,
+}
+
+impl Doubt {
+    pub fn new(file: impl ToString, cause: impl ToString) -> Self {
+        Self { file: file.to_string(), cause: cause.to_string(), patience: Duration::from_secs(3) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CpuLedger {
+    pub pool: CpuSet,
+    /// A shared workload may run on any part of the pool. The kubelet always gives all of it.
+    pub pool_is_a_limit: bool,
+    pub exclusive: BTreeMap<Holder, CpuSet>,
+    /// CPUs of departed holders. The pool in the authority's memory may hold them already.
+    pub returning: CpuSet,
+    /// Rises whenever the authority may have held a pool that was never read.
+    pub gaps: u64,
+    /// When the last gap ended.
+    pub gap_ended: Time,
+}
+
+/// Whether anything is there to apply the ledger's changes. Grace periods wait for it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reconciler {
+    UpSince(Time),
+    Down,
+}
+
+impl Default for Reconciler {
+    fn default() -> Self {
+        Self::UpSince(Time::ZERO)
+    }
+}
+
+/// The containers that the authority looks after, by namespace and pod, and whether each has CPUs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Roster {
+    pub pods: BTreeMap<(String, String), BTreeMap<String, bool>>,
+}
+
+/// What a roster says about one container.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Listing {
+    /// There is no roster, or only one older than the container.
+    Unknown,
+    Listed {
+        has_cpus: bool,
+    },
+    /// An init or ephemeral container of a listed pod.
+    PodOnly,
+    /// Its pod was deleted, and it has yet to be killed.
+    Departed,
+}
+
+impl Roster {
+    pub fn listing(&self, name: &WorkloadName) -> Listing {
+        let (Some(namespace), Some(pod), Some(container)) = (&name.namespace, &name.pod, &name.container)
+        else {
+            return Listing::Unknown;
+        };
+        match self.pods.get(&(namespace.clone(), pod.clone())).map(|containers| containers.get(container)) {
+            Some(Some(has_cpus)) => Listing::Listed { has_cpus: *has_cpus },
+            Some(None) => Listing::PodOnly,
+            None => Listing::Departed,
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! The vocabulary: what was promised, what is so, and what is said and done about it.
+
+mod cpuset;
+mod device;
+mod finding;
+mod ledger;
+mod mode;
+mod observation;
+mod policy;
+mod workload;
+
+pub use self::cpuset::{CpuSet, CpuSetError, Resource};
+pub use self::device::{DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber};
+pub use self::finding::{Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject};
+pub use self::ledger::{CpuLedger, Doubt, Ledger, Listing, Part, Reconciler, Roster};
+pub use self::mode::{Mode, Modes, Override};
+pub use self::observation::{Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, Outcome, TaskMove};
+pub use self::policy::{DeviceGuard, Guard, PolicyChange, SetGuard};
+pub use self::workload::{CgroupId, Holder, Role, Workload, WorkloadName};
+
+/// A moment, as the time since boot. The kernel stamps its events with the same clock.
+pub type Time = std::time::Duration;

@@ -1,0 +1,99 @@
+//! Workloads: cgroups that an authority answers for.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{CpuSet, DeviceNumber, Resource, Time};
+
+/// The inode number of a cgroup's directory. The kernel does not reuse it before the next boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CgroupId(pub u64);
+
+/// To whom a ledger makes a promise. It survives a container's restart, unlike the cgroup.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Holder {
+    /// The pod UID. Members of one group are never foreign to each other.
+    pub group: Arc<str>,
+    /// The container name.
+    pub member: Arc<str>,
+}
+
+impl Holder {
+    pub fn new(group: &str, member: &str) -> Self {
+        Self { group: group.into(), member: member.into() }
+    }
+}
+
+/// How records name a workload. Whatever is not known is left out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct WorkloadName {
+    /// `namespace/pod/container`, or the name in a ledger file.
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_uid: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<String>,
+}
+
+impl fmt::Display for WorkloadName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// Runs on its own CPUs or on the shared pool.
+    Ordinary,
+    /// Placed by something else, as OpenShift's management pods are. Must only keep off exclusive CPUs.
+    SelfPlaced,
+    /// A pause container. It shows that its pod is alive, and is never judged.
+    Sandbox,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workload {
+    pub holder: Holder,
+    pub name: Arc<WorkloadName>,
+    pub role: Role,
+    /// Zero if it is not known.
+    pub created_at: Time,
+    /// What the orchestrator asked the runtime for.
+    pub initial_cpus: Option<CpuSet>,
+    pub initial_mems: Option<CpuSet>,
+    pub initial_devices: Vec<DeviceNumber>,
+    /// A device plugin or declared infrastructure, whose whole group may open any device.
+    pub manages_devices: bool,
+}
+
+impl Workload {
+    pub fn new(holder: Holder, name: WorkloadName) -> Self {
+        Self {
+            holder,
+            name: name.into(),
+            role: Role::Ordinary,
+            created_at: Time::ZERO,
+            initial_cpus: None,
+            initial_mems: None,
+            initial_devices: Vec::new(),
+            manages_devices: false,
+        }
+    }
+
+    pub fn initial(&self, resource: Resource) -> Option<&CpuSet> {
+        match resource {
+            Resource::Cpus => self.initial_cpus.as_ref(),
+            Resource::Mems => self.initial_mems.as_ref(),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Faults of devices.
+
+use std::sync::Arc;
+
+use crate::model::{Actor, DeviceKind, DeviceNumber, Fault, Rule, WorkloadName};
+
+/// Nodes that many workloads use at once, though plugins hand them out with their devices.
+const SHARED_NAMES: [&str; 18] = [
+    "/net/tun",
+    "/kvm",
+    "/fuse",
+    "/vhost-net",
+    "/vhost-vsock",
+    "/vsock",
+    "/vfio/vfio",
+    "/iommu",
+    "/kfd",
+    "/infiniband/rdma_cm",
+    "/loop-control",
+    "/mapper/control",
+    "/nvidiactl",
+    "/nvidia-uvm",
+    "/nvidia-uvm-tools",
+    "/nvidia-modeset",
+    "/gdrdrv",
+    "/dxg",
+];
+const SHARED_FOLDERS: [&str; 3] = ["/nvidia-caps-imex-channels/", "/nvidia-fs", "/sgx"];
+
+/// Whether this is a control node, or one that runtimes give to every container. It has no owner.
+pub fn is_shared(number: DeviceNumber, host_path: &str) -> bool {
+    let by_number = number.kind == DeviceKind::Char
+        && matches!(
+            (number.major, number.minor),
+            // null, zero, full, random and urandom; tty, console and ptmx; pseudo-terminals
+            (1, 3 | 5 | 7 | 8 | 9) | (5, 0..=2) | (136..=143, _)
+            // vfio, tun, fuse, kvm, mapper and loop control, vhost-net and vhost-vsock
+            | (10, 196 | 200 | 229 | 232 | 236 | 237 | 238 | 241)
+            // nvidia-modeset and nvidiactl
+            | (195, 254 | 255)
+        );
+    by_number
+        || SHARED_NAMES.iter().any(|name| host_path.ends_with(name))
+        || SHARED_FOLDERS.iter().any(|part| host_path.contains(part))
+}
+
+pub fn missing(owner: &Arc<WorkloadName>, resource: &str, host_path: &str) -> Fault {
+    let message = format!(
+        "{owner} was given {host_path} ({resource}), but the host has no such device node; check the device and its \
+         driver."
+    );
+    Fault::new(Rule::DeviceMissing, message)
+        .of(owner)
+        .about(format!("{owner} {host_path}"))
+        .comparing(host_path, "absent")
+}
+
+/// How a workload was found with a device.
+#[derive(Clone, Copy)]
+pub enum Access {
+    Opened,
+    Attempted,
+    Holds,
+}
+
+pub fn foreign(
+    opener: &Arc<WorkloadName>,
+    owner: &Arc<WorkloadName>,
+    (number, host_path): (DeviceNumber, &str),
+    (actor, access): (&Actor, Access),
+) -> Fault {
+    let did = match access {
+        Access::Opened => "opened",
+        Access::Attempted => "tried to open",
+        Access::Holds => "has a descriptor for",
+    };
+    let message = format!(
+        "{actor} in {opener} {did} {host_path} ({number}), which is allocated to {owner}; request the device, or \
+         declare the workload as infrastructure."
+    );
+    let fault =
+        Fault::new(Rule::DeviceForeign, message).of(opener).against(owner).by(Some(actor)).about(number);
+    fault.comparing("no access", format!("{host_path} ({number})"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_nodes_are_shared_under_any_prefix_or_name() {
+        let char = |major, minor| DeviceNumber { kind: DeviceKind::Char, major, minor };
+        assert!(is_shared(char(10, 200), "/dev/anything"));
+        assert!(is_shared(char(509, 0), "/run/nvidia/driver/dev/nvidia-uvm"));
+        assert!(!is_shared(char(195, 0), "/dev/nvidia0"));
+        assert!(!is_shared(char(243, 0), "/dev/vfio/12"));
+        assert!(!is_shared(DeviceNumber { kind: DeviceKind::Block, major: 1, minor: 3 }, "/dev/ram3"));
+    }
+}

@@ -1,0 +1,85 @@
+//! Faults of the ledger itself.
+
+use std::collections::BTreeMap;
+
+use crate::model::{CpuLedger, CpuSet, Doubt, Fault, Holder, Rule, WorkloadName};
+
+pub fn unusable(doubt: &Doubt) -> Fault {
+    let Doubt { file, cause, .. } = doubt;
+    let message =
+        format!("{file} cannot be used ({cause}), so what it promises is not guarded until that is fixed.");
+    Fault { observed: Some(cause.clone()), ..Fault::new(Rule::LedgerUnusable, message) }.about(file)
+}
+
+/// CPUs that the ledger gives out twice.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Contradiction {
+    pub holder: Holder,
+    /// `None` is the shared pool.
+    pub other: Option<Holder>,
+    pub cpus: CpuSet,
+}
+
+/// Entries of one group may overlap: containers reuse the CPUs of their pod's init containers. Entries
+/// of groups that do not run may too, as nothing is on their CPUs.
+pub fn contradictions(ledger: &CpuLedger, is_live: impl Fn(&Holder) -> bool) -> Vec<Contradiction> {
+    let mut found = Vec::new();
+    let mut first_holder: BTreeMap<u32, (&Holder, &CpuSet)> = BTreeMap::new();
+    for (holder, cpus) in ledger.exclusive.iter().filter(|(holder, _)| is_live(holder)) {
+        if cpus.intersects(&ledger.pool) {
+            found.push(Contradiction { holder: holder.clone(), other: None, cpus: cpus & &ledger.pool });
+        }
+        let earlier: BTreeMap<_, _> =
+            cpus.iter().map(|cpu| *first_holder.entry(cpu).or_insert((holder, cpus))).collect();
+        for (other, theirs) in earlier.into_iter().filter(|(other, _)| other.group != holder.group) {
+            found.push(Contradiction {
+                holder: holder.clone(),
+                other: Some(other.clone()),
+                cpus: cpus & theirs,
+            });
+        }
+    }
+    found
+}
+
+pub fn conflict(found: &Contradiction, name_of: impl Fn(&Holder) -> std::sync::Arc<WorkloadName>) -> Fault {
+    let (name, cpus) = (name_of(&found.holder), &found.cpus);
+    let other = found.other.as_ref().map(name_of);
+    let message = match &other {
+        Some(other) => {
+            format!("The ledger gives CPUs {cpus} to both {name} and {other}; recreate one of them.")
+        }
+        None => format!(
+            "The ledger gives CPUs {cpus} to {name} and also keeps them in the shared pool; a kubelet will not \
+             restart on that, so drain the node and remove its CPU checkpoint."
+        ),
+    };
+    let about = format!("{name} {}", other.as_ref().map_or("", |other| &other.name));
+    Fault { other, observed: Some(cpus.to_string()), ..Fault::new(Rule::LedgerConflict, message) }
+        .of(&name)
+        .about(about)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(pool: &str, entries: &[(&str, &str, &str)]) -> Vec<(String, bool)> {
+        let exclusive =
+            entries.iter().map(|(pod, name, cpus)| (Holder::new(pod, name), cpus.parse().unwrap())).collect();
+        let ledger = CpuLedger { pool: pool.parse().unwrap(), exclusive, ..CpuLedger::default() };
+        let found = contradictions(&ledger, |holder| &*holder.group != "ended");
+        found.into_iter().map(|found| (found.cpus.to_string(), found.other.is_some())).collect()
+    }
+
+    #[test]
+    fn a_cpu_in_two_places_is_a_contradiction() {
+        assert_eq!(found("0-2", &[("a", "app", "2-3")]), [("2".into(), false)]);
+        assert_eq!(found("0", &[("a", "app", "1-3"), ("b", "app", "2-4")]), [("2-3".into(), true)]);
+    }
+
+    #[test]
+    fn init_containers_and_ended_pods_are_not() {
+        assert_eq!(found("0-1", &[("a", "init", "2"), ("a", "app", "2-3"), ("ended", "app", "2-3")]), []);
+    }
+}

@@ -1,0 +1,5 @@
+//! The rules: functions from what was promised and what is so, to faults.
+
+pub mod cpu;
+pub mod device;
+pub mod ledger;

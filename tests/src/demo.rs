@@ -1,0 +1,84 @@
+//! What `cargo xtask demo` shows. It checks each step, so it is a test as well.
+
+use crate::harness::{Agent, Container, Node, Pod, Ran, Record, sh, try_sh};
+
+fn say(text: &str) {
+    println!("\n\x1b[1m{text}\x1b[0m");
+}
+
+fn show(command: &str) -> Ran {
+    let ran = try_sh(command);
+    println!("  $ {command}");
+    ran.stdout.lines().chain(ran.stderr.lines()).for_each(|line| println!("    {line}"));
+    ran
+}
+
+fn report(finding: &Record) {
+    let [rule, state, action, message] =
+        ["rule", "state", "action", "message"].map(|field| finding.text(field));
+    println!("  \x1b[33m{rule} {state}, action {action}:\x1b[0m {message}");
+}
+
+fn widen(container: &Container) -> Ran {
+    let link = "/tmp/web-cgroup";
+    sh(&format!("ln -sfn {} {link}", container.cgroup.directory().display()));
+    show(&format!("/bin/echo 0-3 > {link}/cpuset.cpus"))
+}
+
+fn open(container: &Container, device: &str) -> Ran {
+    let ran = container.open_device(device);
+    println!(
+        "  {}$ dd if={device} count=0\n    {}",
+        container.name(),
+        ran.stderr.lines().next().unwrap_or_default()
+    );
+    ran
+}
+
+pub fn run() {
+    say("1/6 Starting allocguard in audit mode, and a device plugin");
+    let agent = Agent::start("");
+    Node::start_device_plugin();
+    say(
+        "2/6 Starting two pods: dpdk gets two exclusive CPUs and a device, web is privileged and gets neither",
+    );
+    let dpdk = Pod::exclusive("dpdk", 2).with_device().start();
+    let web = Pod::shared("web").privileged().start();
+    let (device, pool) = (dpdk.host_device(), Node::pool());
+    println!("  dpdk has CPUs {} and {device}; web shares {pool}", dpdk.cgroup.cpus());
+    assert_eq!(show("allocguard check").code, 0);
+    agent.expect_silence();
+
+    say("3/6 Something widens web onto dpdk's CPUs. The kubelet will never notice");
+    widen(&web);
+    let double_pin = agent.finding("cpu-double-pin", &web.name());
+    report(&double_pin);
+    assert_eq!(show("allocguard check").code, 1);
+    web.cgroup.set_cpus(&pool).unwrap();
+    report(&agent.resolution(&double_pin));
+
+    say("4/6 web opens dpdk's device, as any privileged pod can");
+    open(&web, &device);
+    report(&agent.finding("device-foreign", &web.name()));
+
+    say("5/6 Restarting allocguard with --mode enforce, and trying both again");
+    agent.stop();
+    let agent = Agent::start("--mode enforce");
+    agent.wait_until_armed();
+    assert!(widen(&web).was_refused());
+    report(&agent.finding("cpu-double-pin", &web.name()));
+    assert!(open(&web, &device).was_refused());
+    report(&agent.finding("device-foreign", &web.name()));
+    println!("  The owner is not affected:");
+    assert_eq!(open(&dpdk, "/dev/accel").code, 0);
+
+    say("6/6 The device's node disappears from the host");
+    show(&format!("mv {device} /dev/lab/gone"));
+    let missing = agent.finding("device-missing", &dpdk.name());
+    report(&missing);
+    show(&format!("mv /dev/lab/gone {device}"));
+    report(&agent.resolution(&missing));
+    say("Done. The agent's records are in /tmp/records.jsonl on the node.");
+    // It keeps running, for `--shell`.
+    std::mem::forget(agent);
+}

@@ -1,0 +1,190 @@
+//! The product, as an operator sees it: a process, its records and its port.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use super::{Cgroup, try_sh, wait_for, wait_until};
+
+const RECORDS: &str = "/tmp/records.jsonl";
+pub const LOG: &str = "/tmp/agent.log";
+
+#[derive(Clone, Debug)]
+pub struct Record(pub Value);
+
+impl Record {
+    /// A field by its dotted path, or "" if it is absent.
+    pub fn text(&self, path: &str) -> String {
+        match path.split('.').fold(&self.0, |value, key| &value[key]) {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        }
+    }
+
+    pub fn matches(&self, fields: &[(&str, &str)]) -> bool {
+        fields.iter().all(|(path, value)| self.text(path) == *value)
+    }
+
+    #[track_caller]
+    pub fn expect(&self, fields: &[(&str, &str)]) -> &Self {
+        assert!(self.matches(fields), "expected {fields:?} in {}", self.0);
+        self
+    }
+}
+
+/// The whole records from `offset` on, and where they end.
+pub fn read_records(offset: u64) -> (Vec<Record>, u64) {
+    let mut bytes = Vec::new();
+    let _ = File::open(RECORDS)
+        .and_then(|mut file| file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_to_end(&mut bytes)));
+    let whole = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+    let records = serde_json::Deserializer::from_slice(&bytes[..whole]).into_iter();
+    (records.map(|record| Record(record.unwrap())).collect(), offset + whole as u64)
+}
+
+/// `allocguard check`: its exit code and its findings.
+pub fn check(arguments: &str) -> (i32, Vec<Record>) {
+    let ran = try_sh(&format!("allocguard check --output json {arguments}"));
+    let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("check printed {ran:?}"));
+    (ran.code, report["findings"].as_array().unwrap().iter().cloned().map(Record).collect())
+}
+
+pub struct Agent {
+    process: Child,
+    /// What has been read of this run's records, and up to where.
+    seen: RefCell<(Vec<Record>, u64)>,
+}
+
+impl Agent {
+    /// Runs `allocguard run` with these arguments, and waits until it is ready.
+    pub fn start(arguments: &str) -> Self {
+        Self::start_with(&format!("exec allocguard run {arguments}"))
+    }
+
+    pub fn start_with(script: &str) -> Self {
+        let append = |path| File::options().create(true).append(true).open(path).unwrap();
+        let records = append(RECORDS);
+        let offset = records.metadata().unwrap().len();
+        let process =
+            Command::new("sh").args(["-c", script]).stdout(records).stderr(append(LOG)).spawn().unwrap();
+        let mut agent = Self { process, seen: RefCell::new((Vec::new(), offset)) };
+        wait_until("/readyz", || {
+            assert_eq!(agent.process.try_wait().unwrap(), None, "the agent has ended");
+            agent.get("/readyz").starts_with("HTTP/1.0 200")
+        });
+        agent
+    }
+
+    pub fn forget_earlier_runs() {
+        for path in [RECORDS, LOG] {
+            let _ = fs::remove_file(path);
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn get(&self, path: &str) -> String {
+        let mut reply = String::new();
+        if let Ok(mut stream) = TcpStream::connect("127.0.0.1:9478") {
+            let _ = stream
+                .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+                .and_then(|()| stream.read_to_string(&mut reply));
+        }
+        reply
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(LOG).unwrap()
+    }
+
+    pub fn all(&self, fields: &[(&str, &str)]) -> Vec<Record> {
+        let (seen, offset) = &mut *self.seen.borrow_mut();
+        let (new, end) = read_records(*offset);
+        seen.extend(new);
+        *offset = end;
+        seen.iter().filter(|record| record.matches(fields)).cloned().collect()
+    }
+
+    #[track_caller]
+    pub fn record(&self, fields: &[(&str, &str)]) -> Record {
+        wait_for(&format!("a record with {fields:?}"), || self.all(fields).pop())
+    }
+
+    #[track_caller]
+    pub fn finding(&self, rule: &str, workload: &str) -> Record {
+        self.record(&[("rule", rule), ("state", "open"), ("workload.name", workload)])
+    }
+
+    #[track_caller]
+    pub fn resolution(&self, finding: &Record) -> Record {
+        self.record(&[("id", &finding.text("id")), ("state", "resolved")])
+    }
+
+    /// Returns once the agent has dealt with everything that has happened so far.
+    pub fn catch_up(&self) {
+        static CALLS: AtomicU32 = AtomicU32::new(0);
+        // The second write is read in a later round than the first, whose findings are out by then.
+        for _ in 0..2 {
+            let path = format!("/marker-{}", CALLS.fetch_add(1, Ordering::Relaxed));
+            let marker = Cgroup::create(&path);
+            marker.set_cpus("0").unwrap();
+            self.record(&[("cgroup", &path), ("file", "cpuset.cpus"), ("observed", "0")]);
+        }
+    }
+
+    pub fn wait_until_armed(&self) {
+        self.catch_up();
+        wait_until("the policy to be armed", || self.get("/metrics").contains("allocguard_armed 1"));
+    }
+
+    /// The rules of all findings opened so far, in order.
+    pub fn rules_fired(&self) -> Vec<String> {
+        self.catch_up();
+        self.all(&[("type", "finding"), ("state", "open")])
+            .iter()
+            .map(|finding| finding.text("rule"))
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn expect_silence(&self) {
+        self.catch_up();
+        let findings: Vec<_> =
+            self.all(&[("type", "finding")]).iter().map(|finding| finding.0.to_string()).collect();
+        assert!(findings.is_empty(), "expected silence, got {findings:#?}");
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid().cast_signed()), signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            wait_until("the agent to stop", || {
+                fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap().contains(") T ")
+            });
+        }
+    }
+
+    /// Ends it as a service manager would.
+    pub fn stop(mut self) {
+        self.signal(Signal::SIGTERM);
+        assert!(self.process.wait().unwrap().success());
+    }
+
+    pub fn kill(self) {}
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

@@ -1,0 +1,111 @@
+//! Small-guest set-ups. In each, A holds CPUs 2-3 alone and S shares 0-1.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::json;
+
+use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh};
+
+/// Returns the small guest to how it booted.
+fn reset() {
+    Agent::forget_earlier_runs();
+    sh(
+        "allocguard unload; rm -rf /run/allocguard /run/containerd /etc/allocguard /var/lib/kubelet; mkdir -p /etc/allocguard",
+    );
+    let root = Cgroup::existing("").directory();
+    try_sh(&format!("find {} -mindepth 1 -depth -type d -exec rmdir {{}} +", root.display()));
+    if !is_v1() {
+        Cgroup::existing("").write("cgroup.subtree_control", "-cpuset").unwrap();
+    }
+    make_devices();
+}
+
+/// A node described by a ledger file. A also holds memory node 1 and two devices.
+pub struct Bench {
+    pub a: Cgroup,
+    pub s: Cgroup,
+}
+
+impl Bench {
+    pub const LEDGER: &str = "/etc/allocguard/ledger.toml";
+    pub const CHAR_DEVICE: &str = "/dev/lab/accel0";
+    pub const BLOCK_DEVICE: &str = "/dev/ram0";
+
+    /// A guest with nothing in it.
+    pub fn empty() {
+        reset();
+    }
+
+    pub fn start() -> Self {
+        reset();
+        fs::write("/etc/allocguard/config.toml", "ledger = \"ledger.toml\"\n").unwrap();
+        replace_file(Self::LEDGER, &Self::ledger("2-3"));
+        let bench = Self { a: Cgroup::running("/lab/a", "2-3"), s: Cgroup::running("/lab/s", "0-1") };
+        bench.a.write("cpuset.mems", "1").unwrap();
+        bench
+    }
+
+    pub fn ledger(cpus_of_a: &str) -> String {
+        format!(
+            "[[workload]]\nname = 'A'\ncgroup = '/lab/a'\ncpus = '{cpus_of_a}'\nmems = '1'\ndevices = ['{}', '{}', '/dev/zero']\n\
+             [[workload]]\nname = 'S'\ncgroup = '/lab/s'\n",
+            Self::CHAR_DEVICE,
+            Self::BLOCK_DEVICE
+        )
+    }
+}
+
+/// The files of a kubelet and containerd that are not there, for states that a real one reaches only by a bug.
+pub struct FakeKubelet {
+    containers: u32,
+}
+
+impl FakeKubelet {
+    pub const STATE: &str = "/var/lib/kubelet/cpu_manager_state";
+
+    /// Returns it with the containers `lab/a/main` and `lab/s/main`.
+    pub fn start() -> (Self, Cgroup, Cgroup) {
+        reset();
+        fs::create_dir_all("/var/lib/kubelet").unwrap();
+        let mut kubelet = Self { containers: 0 };
+        kubelet.save("0-1", &[("a", "main", "2-3")]);
+        sh(&format!("touch -d '2001-01-01 00:00' {}", Self::STATE));
+        let (a, s) = (kubelet.container("a", "main", "2-3"), kubelet.container("s", "main", "0-1"));
+        (kubelet, a, s)
+    }
+
+    /// Entries are pod, container and CPUs. The kubelet accepts a checksum of zero in this format.
+    pub fn save(&self, pool: &str, entries: &[(&str, &str, &str)]) {
+        let mut pods = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (pod, container, cpus) in entries {
+            pods.entry(format!("uid-{pod}")).or_default().insert(container, cpus);
+        }
+        replace_file(
+            Self::STATE,
+            &json!({"policyName": "static", "defaultCpuSet": pool, "entries": pods, "checksum": 0})
+                .to_string(),
+        );
+    }
+
+    /// Writes a container's bundle and returns the path for its cgroup. With no name, it is a sandbox.
+    pub fn bundle(&mut self, pod: &str, name: &str, cpus: &str) -> String {
+        self.containers += 1;
+        let id = format!("{:064x}", self.containers);
+        let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}");
+        let annotations = json!({
+            "io.kubernetes.cri.container-type": if name.is_empty() { "sandbox" } else { "container" },
+            "io.kubernetes.cri.sandbox-namespace": "lab",
+            "io.kubernetes.cri.sandbox-name": pod,
+            "io.kubernetes.cri.container-name": name,
+        });
+        fs::create_dir_all(&bundle).unwrap();
+        let config = json!({"annotations": annotations, "linux": {"resources": {"cpu": {"cpus": cpus}}}});
+        fs::write(format!("{bundle}/config.json"), config.to_string()).unwrap();
+        format!("/kubepods/poduid-{pod}/{id}")
+    }
+
+    pub fn container(&mut self, pod: &str, name: &str, cpus: &str) -> Cgroup {
+        Cgroup::running(&self.bundle(pod, name, cpus), cpus)
+    }
+}

@@ -1,0 +1,104 @@
+//! What scenarios are written with. Anything unexpected panics, and the logs are then printed.
+
+mod agent;
+mod bench;
+mod cgroup;
+mod node;
+
+use std::fs;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use self::agent::{Agent, Record, check};
+pub use self::bench::{Bench, FakeKubelet};
+pub use self::cgroup::{Cgroup, is_refused, is_v1};
+pub use self::node::{Container, Node, Pod};
+
+/// Only a failing scenario waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn in_guest() -> bool {
+    fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains(" lab.guest "))
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let on_node = std::path::Path::new("/run/systemd").exists();
+    let (patience, pause) = if on_node { (2 * PATIENCE, 250) } else { (PATIENCE / 2, 20) };
+    let deadline = Instant::now() + patience;
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(pause));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// A command's exit code and what it printed, standard output first.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn was_refused(&self) -> bool {
+        self.code != 0 && self.stderr.contains("not permitted")
+    }
+}
+
+pub fn try_sh(script: &str) -> Ran {
+    let output = Command::new("sh").args(["-c", script]).output().unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+    Ran {
+        code: output.status.code().unwrap_or(-1),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+    }
+}
+
+#[track_caller]
+pub fn sh(script: &str) -> String {
+    let ran = try_sh(script);
+    assert_eq!(ran.code, 0, "`{script}` failed: {ran:?}");
+    ran.stdout
+}
+
+/// Saves as the kubelet does: a temporary file, then a rename.
+pub fn replace_file(path: &str, content: &str) {
+    let temporary = std::path::Path::new(path).with_file_name(".saving");
+    fs::write(&temporary, content).unwrap();
+    fs::rename(temporary, path).unwrap();
+}
+
+/// Two spare virtual terminals under other names. No runtime allows them by default.
+fn make_devices() {
+    sh("rm -rf /dev/lab; mkdir /dev/lab; mknod /dev/lab/accel0 c 4 60; mknod /dev/lab/accel1 c 4 61");
+}
+
+pub fn print_logs() {
+    let summary = |record: Record| {
+        format!(
+            "{} {} {} {} {}\n",
+            record.text("time"),
+            record.text("type"),
+            record.text("state"),
+            record.text("action"),
+            record.text("message")
+        )
+    };
+    let records = agent::read_records(0).0;
+    let recent: String = records.into_iter().rev().take(40).rev().map(summary).collect();
+    println!(
+        "--- records ---\n{recent}--- agent log ---\n{}",
+        try_sh(&format!("tail -n 60 {}", agent::LOG)).stdout
+    );
+    println!("--- journal ---\n{}", try_sh("journalctl --no-pager --lines=30 | cut -c 1-400").stdout);
+}

@@ -1,0 +1,194 @@
+//! The node guest: a real kubelet, containerd and systemd, with static pods.
+
+use std::fs;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use serde_json::{Value, json};
+
+use super::{Cgroup, Ran, is_v1, make_devices, replace_file, sh, try_sh, wait_for, wait_until};
+
+const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task/k8s.io";
+const PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+
+/// A static pod with one container, `main`, that sleeps.
+pub struct Pod {
+    name: String,
+    spec: Value,
+}
+
+impl Pod {
+    pub fn shared(name: &str) -> Self {
+        let spec = json!({"hostNetwork": true, "terminationGracePeriodSeconds": 1, "containers": [Self::container("main", "exec sleep inf", None)]});
+        Self { name: name.to_owned(), spec }
+    }
+
+    pub fn exclusive(name: &str, cpus: u32) -> Self {
+        Self::shared(name).with("resources", json!({"limits": {"cpu": cpus, "memory": "64Mi"}}))
+    }
+
+    fn container(name: &str, script: &str, cpus: Option<&str>) -> Value {
+        let limits = cpus.map_or(json!({}), |cpus| json!({"cpu": cpus, "memory": "64Mi"}));
+        json!({"name": name, "image": "lab.test/busybox:1", "command": ["sh", "-c", script], "resources": {"limits": limits}})
+    }
+
+    fn with(mut self, field: &str, value: Value) -> Self {
+        self.spec["containers"][0][field] = value;
+        self
+    }
+
+    pub fn running(self, script: &str) -> Self {
+        self.with("command", json!(["sh", "-c", script]))
+    }
+
+    pub fn privileged(self) -> Self {
+        self.with("securityContext", json!({"privileged": true}))
+    }
+
+    pub fn with_device(mut self) -> Self {
+        self.spec["containers"][0]["resources"]["limits"]["lab.test/accel"] = json!(1);
+        self
+    }
+
+    /// An init container with one CPU, which `main` reuses, and a sidecar with a share of the pool.
+    pub fn with_helpers(mut self, sidecar: bool) -> Self {
+        let mut helpers = vec![Self::container("init", "true", Some("1"))];
+        if sidecar {
+            helpers.push(Self::container("sidecar", "exec sleep inf", Some("100m")));
+            helpers[1]["restartPolicy"] = json!("Always");
+        }
+        self.spec["initContainers"] = helpers.into();
+        self
+    }
+
+    /// Mounts these host folders at the same paths.
+    pub fn mounting(mut self, folders: &[&str]) -> Self {
+        let named = || folders.iter().enumerate().map(|(index, path)| (format!("v{index}"), path));
+        self.spec["volumes"] =
+            named().map(|(name, path)| json!({"name": name, "hostPath": {"path": path}})).collect();
+        self.with(
+            "volumeMounts",
+            named().map(|(name, path)| json!({"name": name, "mountPath": path})).collect(),
+        )
+    }
+
+    pub fn submit(&self) {
+        let manifest =
+            json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name}, "spec": self.spec});
+        replace_file(&format!("/etc/kubernetes/manifests/{}.json", self.name), &manifest.to_string());
+    }
+
+    pub fn start(&self) -> Container {
+        self.submit();
+        Container::wait_for(&self.name)
+    }
+}
+
+/// A pod's running `main` container.
+pub struct Container {
+    pod: String,
+    pub id: String,
+    pub pid: u32,
+    pub cgroup: Cgroup,
+}
+
+impl Container {
+    pub fn wait_for(pod: &str) -> Self {
+        wait_for(&format!("pod {pod} to run"), || Self::find(pod))
+    }
+
+    pub fn find(pod: &str) -> Option<Self> {
+        fs::read_dir(BUNDLES).ok()?.flatten().find_map(|bundle| {
+            let config = fs::read_to_string(bundle.path().join("config.json")).ok()?;
+            let names = [format!(r#"sandbox-name":"{pod}-lab""#), r#"container-name":"main""#.to_owned()];
+            names.iter().all(|name| config.contains(name)).then_some(())?;
+            let pid: u32 = fs::read_to_string(bundle.path().join("init.pid")).ok()?.parse().ok()?;
+            fs::read_to_string(format!("/proc/{pid}/comm"))
+                .ok()
+                .filter(|name| !name.contains("run") && name.len() > 2)?;
+            let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+            let path = memberships
+                .lines()
+                .find_map(|line| line.split_once(if is_v1() { ":cpuset:" } else { "0::" }))?
+                .1;
+            let cgroup = Cgroup::existing(path.trim_end_matches("/container"));
+            Some(Self { pod: pod.to_owned(), id: bundle.file_name().into_string().ok()?, pid, cgroup })
+        })
+    }
+
+    /// As records name it. The kubelet adds the node's name to a static pod's.
+    pub fn name(&self) -> String {
+        format!("default/{}-lab/main", self.pod)
+    }
+
+    pub fn unit(&self) -> &str {
+        self.cgroup.path.rsplit('/').next().unwrap()
+    }
+
+    pub fn exec(&self, command: &str) -> Ran {
+        static EXECS: AtomicU32 = AtomicU32::new(0);
+        let exec = EXECS.fetch_add(1, Ordering::Relaxed);
+        try_sh(&format!("ctr --namespace k8s.io task exec --exec-id e{exec} {} {command}", self.id))
+    }
+
+    pub fn open_device(&self, path: &str) -> Ran {
+        self.exec(&format!("dd if={path} count=0"))
+    }
+
+    /// The host's node for the device that this container was given.
+    pub fn host_device(&self) -> String {
+        let minor: u32 = sh(&format!("stat -c %Lr /proc/{}/root/dev/accel", self.pid)).parse().unwrap();
+        format!("/dev/lab/accel{}", minor - 60)
+    }
+
+    /// Kills it, and returns what the kubelet starts in its place.
+    pub fn crash(self) -> Self {
+        sh(&format!("kill -9 {}", self.pid));
+        wait_for("the container to restart", || Self::find(&self.pod).filter(|new| new.id != self.id))
+    }
+
+    pub fn delete(self) {
+        fs::remove_file(format!("/etc/kubernetes/manifests/{}.json", self.pod)).unwrap();
+        wait_until("the container to go", || !self.cgroup.directory().exists());
+    }
+}
+
+pub struct Node;
+
+impl Node {
+    /// Starts the device plugin, as a pod, and waits until the kubelet has its devices.
+    pub fn start_device_plugin() -> Container {
+        make_devices();
+        let pod = Pod::shared("plugin").privileged().running("exec /usr/local/bin/device-plugin");
+        let plugin = pod.mounting(&[PLUGINS, "/usr/local/bin"]).start();
+        let checkpoint = format!("{PLUGINS}/kubelet_internal_checkpoint");
+        wait_until("the plugin to register", || {
+            fs::read_to_string(&checkpoint).is_ok_and(|file| file.contains("accel1"))
+        });
+        plugin
+    }
+
+    /// The shared pool, by the kubelet's checkpoint.
+    pub fn pool() -> String {
+        let state: Value =
+            serde_json::from_str(&fs::read_to_string("/var/lib/kubelet/cpu_manager_state").unwrap()).unwrap();
+        state["defaultCpuSet"].as_str().unwrap().to_owned()
+    }
+
+    pub fn has_sidecars() -> bool {
+        !fs::read_to_string("/proc/cmdline").unwrap().contains("lab.kubelet=1.23")
+    }
+
+    /// Waits until the kubelet's own update has reached this container.
+    pub fn wait_for_pool(container: &Container, agent: &super::Agent) {
+        let pool = Self::pool();
+        let write =
+            [("event", "cpuset-write"), ("workload.container_id", &container.id), ("observed", &pool)];
+        wait_until("the kubelet's update", || {
+            agent
+                .all(&write[..2])
+                .iter()
+                .rfind(|last| last.text("file") == "cpuset.cpus")
+                .is_some_and(|last| last.matches(&write))
+        });
+    }
+}

@@ -1,0 +1,69 @@
+//! The list of scenarios. `kernel` ones run in the small guest, and `node` ones beside a real kubelet.
+
+/// What a scenario needs of its guest. `cargo xtask test` reads these by name.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    Node,
+    /// The node guest with the newest kubelet, systemd's cgroup driver and runc.
+    UsualNode,
+    CgroupV2,
+    /// Linux 6.12 or later.
+    NewKernel,
+    /// Runs for half an hour, under `--full` only.
+    Soak,
+}
+
+pub struct Scenario {
+    path: &'static str,
+    pub needs: &'static [Need],
+    pub run: fn(),
+}
+
+impl Scenario {
+    pub fn name(&self) -> &'static str {
+        self.path.trim_start_matches("allocguard_tests::scenarios::")
+    }
+}
+
+/// Declares a module's scenarios, each with what it needs.
+macro_rules! scenarios {
+    ($($name:ident $([$($need:ident),*])?),* $(,)?) => {
+        pub const ALL: &[$crate::scenarios::Scenario] = &[$($crate::scenarios::Scenario {
+            path: concat!(module_path!(), "::", stringify!($name)),
+            needs: &[$($($crate::scenarios::Need::$need),*)?],
+            run: $name,
+        }),*];
+    };
+}
+
+mod kernel {
+    pub mod cpusets;
+    pub mod devices;
+    pub mod kubelet_files;
+    pub mod lifecycle;
+    pub mod repair;
+    pub mod staleness;
+    pub mod ways_round;
+}
+
+mod node {
+    pub mod main_job;
+    pub mod never_wrong;
+    pub mod repair;
+}
+
+pub fn all() -> Vec<&'static Scenario> {
+    let modules = [
+        kernel::lifecycle::ALL,
+        kernel::cpusets::ALL,
+        kernel::devices::ALL,
+        kernel::staleness::ALL,
+        kernel::repair::ALL,
+        kernel::ways_round::ALL,
+        kernel::kubelet_files::ALL,
+        node::main_job::ALL,
+        node::repair::ALL,
+        node::never_wrong::ALL,
+    ];
+    modules.into_iter().flatten().collect()
+}

@@ -1,0 +1,84 @@
+//! The main job, beside a real kubelet, containerd and device plugin.
+
+use crate::harness::{Agent, Node, Pod, check, is_refused, sh, wait_until};
+
+scenarios![
+    audit_reports_and_enforce_refuses[Node],
+    a_kubelet_that_starts_later_is_found[UsualNode],
+    the_demo[UsualNode]
+];
+
+fn audit_reports_and_enforce_refuses() {
+    let agent = Agent::start("");
+    let plugin = Node::start_device_plugin();
+    let web = Pod::shared("web").privileged().start();
+    let dpdk = Pod::exclusive("dpdk", 2).with_device().start();
+    let (device, pool) = (dpdk.host_device(), Node::pool());
+    assert_eq!(check("").0, 0, "check waits while the kubelet narrows the shared pods");
+    assert_eq!(dpdk.open_device("/dev/accel").code, 0);
+    assert_eq!(plugin.open_device(&device).code, 0);
+    agent.expect_silence();
+    sh(
+        "allocguard inspect /var/lib/kubelet/*_manager_state /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint 2>&1 | grep -c 'checksum valid' | grep -x 3",
+    );
+
+    sh(&format!("/bin/echo 0-3 > {}", web.cgroup.file("cpuset.cpus")));
+    let finding = agent.finding("cpu-double-pin", &web.name());
+    finding.expect(&[
+        ("other.name", &dpdk.name()),
+        ("actor.executable", "/usr/bin/echo"),
+        ("expected", &pool),
+        ("observed", "0-3"),
+    ]);
+    let (code, findings) = check("");
+    assert_eq!((code, findings[0].text("other.name")), (1, dpdk.name()));
+    web.cgroup.set_cpus(&pool).unwrap();
+    agent.resolution(&finding);
+    assert_eq!(web.open_device(&device).code, 0);
+    agent
+        .finding("device-foreign", &web.name())
+        .expect(&[("other.name", &dpdk.name()), ("actor.name", "dd")]);
+    assert_eq!(agent.rules_fired(), ["cpu-double-pin", "device-foreign"]);
+
+    agent.stop();
+    let agent = Agent::start("--mode enforce");
+    agent.wait_until_armed();
+    assert_eq!(dpdk.open_device("/dev/accel").code, 0);
+    assert_eq!(plugin.open_device(&device).code, 0);
+    agent.expect_silence();
+    assert!(is_refused(web.cgroup.set_cpus("0-3")));
+    assert!(web.open_device(&device).was_refused());
+    for rule in ["cpu-double-pin", "device-foreign"] {
+        agent.finding(rule, &web.name()).expect(&[("action", "refused"), ("other.name", &dpdk.name())]);
+    }
+    let thief =
+        Pod::shared("thief").privileged().running(&format!("dd if={device} count=0; exec sleep inf")).start();
+    agent.finding("device-foreign", &thief.name()).expect(&[("action", "refused")]);
+
+    sh(&format!("rm {device}"));
+    let missing = agent.finding("device-missing", &dpdk.name());
+    dpdk.delete();
+    agent.resolution(&missing);
+    web.cgroup.wait_for_cpus("0-3");
+}
+
+fn a_kubelet_that_starts_later_is_found() {
+    sh("systemctl stop kubelet && mv /var/lib/kubelet /var/lib/old-kubelet");
+    sh("echo FLAGS=--root-dir=/srv/kubelet > /etc/kubernetes/flags");
+    sh(r"echo 'memoryManagerPolicy: Static
+kubeReserved: {memory: 90Mi}
+reservedMemory: [{numaNode: 0, limits: {memory: 100Mi}}]' >> /etc/kubernetes/kubelet.yaml");
+    let agent = Agent::start("--mode enforce");
+    sh("systemctl start kubelet");
+    let database = Pod::exclusive("database", 1).start();
+    agent.wait_until_armed();
+    agent.expect_silence();
+    wait_until("the new root", || agent.log().contains("/srv/kubelet"));
+    assert!(is_refused(database.cgroup.set_cpus("0-3")));
+    assert!(is_refused(database.cgroup.write("cpuset.mems", "0-1")));
+    agent.finding("mems-drift", &database.name());
+}
+
+fn the_demo() {
+    crate::demo::run();
+}

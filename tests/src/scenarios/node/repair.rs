@@ -1,0 +1,54 @@
+//! Repairs beside a real systemd, and the kubelet's own window.
+
+use crate::harness::{Agent, Node, Pod, sh, try_sh, wait_until};
+
+scenarios![a_repair_outlasts_a_reload[UsualNode], exclusive_from_the_first_instruction[Node]];
+
+fn a_repair_outlasts_a_reload() {
+    Node::start_device_plugin();
+    let dpdk = Pod::exclusive("dpdk", 2).with_device().start();
+    let (cpus, unit) = (dpdk.cgroup.cpus(), dpdk.unit());
+    let stored = || sh(&format!("systemctl show --value --property AllowedCPUs {unit}")).replace(' ', ",");
+    // systemd remembers a wrong value, which it writes at its next reload.
+    sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-1"));
+    dpdk.cgroup.wait_for_cpus("0-1");
+    dpdk.cgroup.set_cpus(&cpus).unwrap();
+    let agent = Agent::start("--mode repair");
+    agent.expect_silence();
+
+    sh("systemctl daemon-reload");
+    agent.finding("cpu-drift", &dpdk.name()).expect(&[
+        ("action", "repaired"),
+        ("actor.pid", "1"),
+        ("observed", "0-1"),
+        ("expected", &cpus),
+    ]);
+    wait_until("systemd to be told", || stored() == cpus);
+    agent.stop();
+    sh("systemctl daemon-reload");
+    assert_eq!((dpdk.open_device("/dev/accel").code, dpdk.cgroup.cpus()), (0, cpus.clone()));
+
+    let agent = Agent::start("--mode enforce");
+    try_sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-3"));
+    agent.finding("cpu-drift", &dpdk.name()).expect(&[("action", "refused"), ("actor.pid", "1")]);
+    wait_until("systemd to be told", || stored() == cpus);
+    assert_eq!(dpdk.cgroup.cpus(), cpus);
+}
+
+fn exclusive_from_the_first_instruction() {
+    let web = Pod::shared("web").start();
+    let agent = Agent::start("--mode enforce");
+    // Its first act is to note where the shared container may run.
+    let script = format!(
+        "cat {} > /tmp/seen; exec sleep inf",
+        web.cgroup.file("cpuset.cpus").replace("/sys/fs/cgroup", "/mnt")
+    );
+    sh("mount --rbind /sys/fs/cgroup /mnt");
+    let first = Pod::exclusive("first", 2).running(&script).mounting(&["/mnt", "/tmp"]).start();
+    wait_until("the container's note", || !try_sh("cat /tmp/seen").stdout.is_empty());
+    assert_eq!(sh("cat /tmp/seen"), Node::pool());
+    assert_eq!(agent.all(&[("event", "shared-window")]).len(), 0);
+    first.delete();
+    web.cgroup.wait_for_cpus("0-3");
+    agent.expect_silence();
+}
