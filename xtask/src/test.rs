@@ -49,7 +49,13 @@ pub fn run(options: &Options) -> Result<()> {
                 None => machine.start(&payload).with_context(|| format!("no guest for {machine}"))?,
             };
             let title = format!("{} [{machine}]", scenario.name);
-            if !scenario.run(&mut guest, &title, options.verbose) {
+            let mut is_ok = scenario.run(&mut guest, &title, options.verbose);
+            if !is_ok && guest.hit_emulator_bug() {
+                println!("That was a fault of the emulator, so the scenario runs again.");
+                guest = machine.start(&payload)?;
+                is_ok = scenario.run(&mut guest, &title, options.verbose);
+            }
+            if !is_ok {
                 failed.push(title);
                 continue;
             }

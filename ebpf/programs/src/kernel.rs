@@ -1,7 +1,7 @@
 //! Reading the kernel's structures, at offsets that the agent found in its BTF.
 
 use allocguard_abi::layout::Layout;
-use aya_ebpf::helpers::{bpf_probe_read_kernel, generated};
+use aya_ebpf::helpers::generated;
 
 /// Frozen before any program loads, so the verifier treats each field as a constant.
 #[unsafe(no_mangle)]
@@ -38,14 +38,27 @@ impl Address {
 
     #[inline(always)]
     pub fn u64(self, offset: u32) -> u64 {
-        // SAFETY: the helper checks the address, and any bits are a valid integer.
-        unsafe { bpf_probe_read_kernel(self.at(offset).0 as *const u64) }.unwrap_or(0)
+        self.read(offset)
     }
 
     #[inline(always)]
     pub fn u32(self, offset: u32) -> u32 {
-        // SAFETY: as for `u64`.
-        unsafe { bpf_probe_read_kernel(self.at(offset).0 as *const u32) }.unwrap_or(0)
+        self.read(offset)
+    }
+
+    /// The result is not checked: a branch for each read would multiply the verifier's work.
+    #[inline(always)]
+    fn read<T: Default + Into<u64>>(self, offset: u32) -> T {
+        let mut value = T::default();
+        // SAFETY: the helper checks the source, and fills `value`, an integer, with what is there or zeroes.
+        unsafe {
+            generated::bpf_probe_read_kernel(
+                (&raw mut value).cast(),
+                size_of::<T>() as u32,
+                self.at(offset).0 as _,
+            )
+        };
+        value
     }
 
     /// Copies the string at this address, cut to fit. Returns its length with the terminator.

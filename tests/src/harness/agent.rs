@@ -96,6 +96,7 @@ impl Agent {
     pub fn get(&self, path: &str) -> String {
         let mut reply = String::new();
         if let Ok(mut stream) = TcpStream::connect("127.0.0.1:9478") {
+            stream.set_read_timeout(Some(std::time::Duration::from_secs(5))).unwrap();
             let _ = stream
                 .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
                 .and_then(|()| stream.read_to_string(&mut reply));

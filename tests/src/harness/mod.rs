@@ -24,7 +24,7 @@ pub fn in_guest() -> bool {
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let on_node = std::path::Path::new("/run/systemd").exists();
-    let (patience, pause) = if on_node { (2 * PATIENCE, 250) } else { (PATIENCE / 2, 20) };
+    let (patience, pause) = if on_node { (2 * PATIENCE, 250) } else { (PATIENCE / 2, 50) };
     let deadline = Instant::now() + patience;
     loop {
         if let Some(found) = probe() {

@@ -160,6 +160,13 @@ impl Guest {
         Ok(())
     }
 
+    /// Whether the guest died of a race in QEMU: with several threads, the emulator can run a stale copy of
+    /// code that the kernel is patching, and hit a breakpoint that is no longer there.
+    pub fn hit_emulator_bug(&self) -> bool {
+        let console = fs::read(self.files.path().join("console")).unwrap_or_default();
+        String::from_utf8_lossy(&console).contains(" int3: 0000 [#1]")
+    }
+
     /// The end of the console's and of QEMU's own output.
     pub fn logs(&self) -> String {
         let tail = |name| {

@@ -11,6 +11,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, ValueEnum};
 use serde::Serialize;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use crate::settings::Settings;
 use crate::{daemon, kernel, text};
@@ -78,10 +81,12 @@ fn complain(message: &str) {
 /// Completes the settings from the configuration file, and starts logging.
 fn prepare(settings: Settings, quiet: bool) -> Result<Settings> {
     let settings = settings.load()?;
-    let level = Some(settings.log_level()?).filter(|level| !quiet || *level != tracing::Level::INFO);
-    let logger =
-        tracing_subscriber::fmt().with_max_level(level.unwrap_or(tracing::Level::WARN)).with_target(false);
-    let _ = logger.with_ansi(false).log_internal_errors(false).with_writer(io::stderr).try_init();
+    let level = Some(settings.log_level()?).filter(|level| !quiet || *level != Level::INFO);
+    let own_only =
+        Targets::new().with_default(Level::WARN).with_target("allocguard", level.unwrap_or(Level::WARN));
+    let lines =
+        tracing_subscriber::fmt::layer().with_target(false).with_ansi(false).log_internal_errors(false);
+    let _ = tracing_subscriber::registry().with(own_only).with(lines.with_writer(io::stderr)).try_init();
     Ok(settings)
 }
 

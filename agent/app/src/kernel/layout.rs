@@ -5,79 +5,41 @@ use std::os::unix::fs::MetadataExt;
 use allocguard_abi::layout::Layout;
 use allocguard_abi::policy::device_number;
 use anyhow::{Context, Result};
-use btf_rs::{Btf, Struct, Type};
 use nix::libc;
 use nix::sys::stat::{major, minor};
 
+use super::btf::Types;
 use crate::host::cgroups::Hierarchy;
 use crate::host::cpusets;
 
-struct Types(Btf);
-
-impl Types {
-    fn structure(&self, name: &str) -> Result<Struct> {
-        let candidates = self.0.resolve_types_by_name(name).unwrap_or_default().into_iter();
-        // A driver may have a small private struct of the same name.
-        let structs =
-            candidates.filter_map(|found| if let Type::Struct(found) = found { Some(found) } else { None });
-        structs
-            .max_by_key(|found| found.members.len())
-            .with_context(|| format!("its BTF has no struct {name}"))
+/// Without the helper, the registers are at the top of a stack of the usual size. If this kernel's is
+/// another, the start-up trial fails and nothing is refused.
+fn registers_in_stack(types: &Types) -> Result<u32> {
+    const STACK_BYTES: u32 = 16 << 10;
+    if types.has_function("bpf_task_pt_regs") {
+        return Ok(0);
     }
-
-    fn offset(&self, structure: &str, member: &str) -> Result<u32> {
-        self.find(&self.structure(structure)?, member)
-            .with_context(|| format!("its struct {structure} has no {member}"))
-    }
-
-    /// Also looks inside anonymous structs and unions.
-    fn find(&self, structure: &Struct, name: &str) -> Option<u32> {
-        structure.members.iter().find_map(|member| {
-            let own_name = self.0.resolve_name(member).unwrap_or_default();
-            let within = match self.0.resolve_chained_type(member) {
-                _ if own_name == name => 0,
-                Ok(Type::Struct(inner) | Type::Union(inner)) if own_name.is_empty() => {
-                    self.find(&inner, name)?
-                }
-                _ => return None,
-            };
-            Some(member.bit_offset() / 8 + within)
-        })
-    }
-
-    /// Where the system call number and the first three arguments are in `pt_regs`.
-    fn syscall_registers(&self) -> Result<(u32, [u32; 3])> {
-        let offset = |member| self.offset("pt_regs", member);
-        if cfg!(target_arch = "aarch64") {
-            Ok((offset("syscallno")?, [offset("orig_x0")?, offset("regs")? + 8, offset("regs")? + 16]))
-        } else {
-            Ok((offset("orig_ax")?, [offset("di")?, offset("si")?, offset("dx")?]))
-        }
-    }
-
-    /// Without the helper, the registers are at the top of a stack of the usual size. If this kernel's
-    /// is another, the start-up trial fails and nothing is refused.
-    fn registers_in_stack(&self) -> Result<u32> {
-        const STACK_BYTES: usize = 16 << 10;
-        let has_helper = self.0.resolve_ids_by_name("bpf_task_pt_regs").is_ok_and(|ids| !ids.is_empty());
-        Ok(if has_helper {
-            0
-        } else {
-            STACK_BYTES.saturating_sub(self.structure("pt_regs")?.size()).try_into()?
-        })
-    }
+    Ok(STACK_BYTES.saturating_sub(types.size("pt_regs").context("it has no struct pt_regs")?))
 }
 
 pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
-    let types = Types(Btf::from_file(btf_path)?);
-    let at = |structure, member| types.offset(structure, member);
+    let btf = std::fs::read(btf_path)?;
+    let types = Types::parse(&btf).context("its BTF is of an unknown form")?;
+    let at = |structure, member| {
+        types.offset(structure, member).with_context(|| format!("its struct {structure} has no {member}"))
+    };
     let device = std::fs::metadata(&hierarchy.root)?.dev();
-    let (registers_syscall, registers_arguments) = types.syscall_registers()?;
+    let register = |name| at("pt_regs", name);
+    let (registers_syscall, registers_arguments) = if cfg!(target_arch = "aarch64") {
+        (register("syscallno")?, [register("orig_x0")?, register("regs")? + 8, register("regs")? + 16])
+    } else {
+        (register("orig_ax")?, [register("di")?, register("si")?, register("dx")?])
+    };
     Ok(Layout {
         cpuset_device: device_number(major(device).try_into()?, minor(device).try_into()?),
         cpuset_hierarchy: hierarchy.id,
         cpu_count: cpusets::cpu_count(),
-        registers_in_stack: types.registers_in_stack()?,
+        registers_in_stack: registers_in_stack(&types)?,
         registers_syscall,
         registers_arguments,
         buffer_syscalls: [libc::SYS_write, libc::SYS_pwrite64].map(|number| number as u32),

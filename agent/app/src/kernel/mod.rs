@@ -1,5 +1,6 @@
 //! The agent's side of the kernel programs: loading and proving them, writing their policy, reading their events.
 
+mod btf;
 mod capability;
 mod events;
 mod layout;

@@ -16,7 +16,7 @@ use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 
 use crate::host::clock;
-use crate::sources::WatchedFile;
+use crate::sources::{TEMPORARIES, WatchedFile};
 
 /// Lets aya copy a type that bytemuck has checked.
 #[repr(transparent)]
@@ -198,12 +198,12 @@ impl Policy {
         Ok(())
     }
 
-    /// Changes to these files make the policy stale. The name `.*` stands for all that start with a dot.
+    /// Changes to these files make the policy stale.
     pub fn watch_files(&mut self, files: &[WatchedFile]) {
         let entry = |file: &WatchedFile| {
             LedgerFile::new(
                 file.directory_inode,
-                if file.name == ".*" { LedgerFile::TEMPORARY } else { file.name.as_bytes() },
+                if file.name == TEMPORARIES { LedgerFile::TEMPORARY } else { file.name.as_bytes() },
             )
         };
         let wanted: BTreeSet<_> = files.iter().map(entry).collect();

@@ -18,7 +18,7 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::{Capability, Happening, Kernel, KernelEvent, Status, programs};
 use crate::host::cgroups;
-use crate::sources::WatchedFile;
+use crate::sources::{TEMPORARIES, WatchedFile};
 
 const CGROUP_PREFIX: &str = "allocguard-trial-";
 /// `/dev/full`, which does nothing.
@@ -133,7 +133,7 @@ impl Kernel {
             let _ = File::open(path("block"));
 
             let directory_inode = fs::metadata(SCRATCH)?.ino();
-            policy.watch_files(&["ledger", ".*"].map(|name| WatchedFile {
+            policy.watch_files(&["ledger", TEMPORARIES].map(|name| WatchedFile {
                 directory_inode,
                 name: name.into(),
                 inode: None,

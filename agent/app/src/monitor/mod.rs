@@ -172,6 +172,7 @@ impl Monitor {
         }
         self.feed_all(states);
         self.replay_inherited(changed_at.unwrap_or_default());
+        self.feed_all([Input::CaughtUp(started)]);
         self.settle();
 
         self.scan_descriptors(scans, &due);

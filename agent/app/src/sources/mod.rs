@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use self::file::FileSource;
 use self::kubelet::Kubelet;
-pub use self::watch::{Watch, WatchedFile};
+pub use self::watch::{TEMPORARIES, Watch, WatchedFile};
 use crate::settings::Settings;
 
 pub enum Source {

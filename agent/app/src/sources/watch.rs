@@ -10,6 +10,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
+/// As a file name, stands for the temporary files of saves. Only their deletion, a failed save, is a change.
+pub const TEMPORARIES: &str = ".*";
+
 /// A watched file as the kernel programs know it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WatchedFile {
@@ -71,7 +74,11 @@ impl Watch {
             for event in events {
                 let overflowed = event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW);
                 for (path, (descriptor, changes)) in &mut self.files {
-                    let is_hit = *descriptor == Some(event.wd) && event.name.as_deref() == path.file_name();
+                    let name = event.name.as_deref().filter(|_| *descriptor == Some(event.wd));
+                    let is_abandoned = event.mask.contains(AddWatchFlags::IN_DELETE)
+                        && path.ends_with(TEMPORARIES)
+                        && name.is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+                    let is_hit = name == path.file_name() || is_abandoned;
                     let is_save = event.mask.contains(AddWatchFlags::IN_MOVED_TO);
                     changes.saves += u64::from(is_hit && is_save);
                     changes.tampered |= is_hit && !is_save;

@@ -41,11 +41,12 @@ impl Engine {
         for resource in Resource::BOTH {
             self.note_value(cgroup, resource);
             let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
+            let known_until = self.caught_up.min(tracked.state.at);
             let placement = tracked.placement_mut(resource);
             placement.undecided = false;
             let is_busy = placement.write_pending.is_some();
-            if let Some(at) = placement.history.expire(reconciler, grace, now) {
-                self.wake_at(at, Some(cgroup));
+            if let Some(at) = placement.history.expire(reconciler, grace, known_until) {
+                self.effects.push(Effect::Observe(cgroup, at));
             }
             // Under doubt, open findings stay open: unchecked is not clean.
             if !is_busy && !self.is_in_doubt(resource) {
@@ -369,6 +370,7 @@ impl Engine {
             let follows_pool = resource == Resource::Cpus
                 && !is_exclusive
                 && self.ledger.cpus.usable().is_some_and(|cpus| !cpus.pool_is_a_limit);
+            placement.own_write = follows_pool.then(|| (now, value.clone()));
             placement.ours = Some(value.clone())
                 .filter(|value| follows_pool && placement.delivered.as_ref() != Some(value));
         }

@@ -107,7 +107,9 @@ impl History {
 
     /// Notes that the cgroup was given `value`, and so is past everything before it.
     pub fn reached(&mut self, value: &CpuSet, ignored: &CpuSet, at: Time) {
-        let position = self.find(value, ignored, at).map_or(0, |(index, _)| index);
+        let Some((position, _)) = self.find(value, ignored, at) else { return };
+        // A write that was in flight has taken it back, so it is no longer past these.
+        self.earlier[position..].iter_mut().for_each(|earlier| earlier.overtaken = None);
         for earlier in &mut self.earlier[..position] {
             earlier.overtaken.get_or_insert(at.max(earlier.ended + IN_FLIGHT));
         }

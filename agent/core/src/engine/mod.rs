@@ -88,6 +88,9 @@ pub enum Input {
     Narrowed(CgroupId, CpuSet),
     /// The operator has suspended or resumed action. Resuming also resets the action limit.
     Disarmed(bool),
+    /// Every event before this time has been fed. Graces run out by this clock, so that an agent that
+    /// stalls does not hold old events against a later ledger.
+    CaughtUp(Time),
     Tick,
 }
 
@@ -129,6 +132,7 @@ pub enum Purpose {
 pub struct Engine {
     settings: Settings,
     ledger: Ledger,
+    caught_up: Time,
     confirmed_at: Option<Time>,
     /// The generation for which `ledger` is confirmed.
     generation: Option<u64>,
@@ -159,6 +163,7 @@ impl Engine {
             findings: Findings::new(settings.id_prefix.clone()),
             settings,
             ledger: Ledger::default(),
+            caught_up: Time::ZERO,
             confirmed_at: None,
             generation: None,
             ledger_confirmed: false,
@@ -198,6 +203,7 @@ impl Engine {
             Input::MovedBack { pid, done } => self.on_moved_back(pid, done, now),
             Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
             Input::Disarmed(disarmed) => self.set_disarmed(disarmed),
+            Input::CaughtUp(at) => self.caught_up = at,
             Input::Tick => self.tick(now),
         }
         std::mem::take(&mut self.effects)
@@ -319,10 +325,20 @@ impl Engine {
             tracked.running_since = now;
         }
         let is_first = tracked.state.at == Time::ZERO;
+        let has_just_started = started_or_stopped && state.running && !is_first;
         for resource in Resource::BOTH {
             let (value, before) =
                 (&state.file(resource).configured, tracked.state.file(resource).configured.clone());
+            let initial = tracked
+                .workload
+                .initial(resource)
+                .filter(|initial| has_just_started && *initial == value)
+                .cloned();
             let placement = tracked.placement_mut(resource);
+            // The orchestrator updates only running containers, so the grace for the first value starts now.
+            if let Some(initial) = initial {
+                placement.history.began_with(&initial, now);
+            }
             placement.ours.take_if(|ours| ours != value);
             if is_first && placement.last_writer.is_none() {
                 placement.found = Some(value.clone());
@@ -333,7 +349,9 @@ impl Engine {
         tracked.state = state;
         self.dirty.insert(cgroup);
         let workload = tracked.workload.clone();
-        self.all_dirty |= started_or_stopped && self.concerns_others(&workload);
+        if started_or_stopped && self.concerns_others(&workload) {
+            (self.all_dirty, self.node.owners_stale) = (true, true);
+        }
     }
 
     fn forget(&mut self, cgroup: CgroupId, now: Time) {

@@ -30,6 +30,8 @@ pub struct Placement {
     pub found: Option<CpuSet>,
     /// The value that allocguard wrote, until the orchestrator writes the same or anyone something else.
     pub ours: Option<CpuSet>,
+    /// When allocguard last wrote a pool here, and which.
+    pub own_write: Option<(Time, CpuSet)>,
     /// Who wrote last, and whether that was a right value.
     pub last_writer: Option<(Actor, bool)>,
     /// Who last wrote a right value, unless that was allocguard.
@@ -116,6 +118,7 @@ pub struct Node {
     pub exclusive: CpuSet,
     /// The running workloads to which each exclusive CPU belongs.
     pub owners: BTreeMap<u32, Vec<CgroupId>>,
+    pub owners_stale: bool,
     pub devices: BTreeMap<DeviceNumber, ManagedDevice>,
 }
 

@@ -85,16 +85,28 @@ impl Engine {
             }
             return None;
         };
+        let is_first = self.promises.last_cpus.is_none();
         let before = self.promises.last_cpus.replace(cpus.clone()).unwrap_or_default();
         let gap = (cpus.gaps != before.gaps).then(|| {
-            // Whoever held the same CPUs before and after held them throughout.
-            let steady =
-                cpus.exclusive.iter().filter(|(holder, set)| before.exclusive.get(holder) == Some(set));
+            // Whoever held the same CPUs before and after held them throughout, unless it has departed.
+            let steady = cpus.exclusive.iter().filter(|(holder, set)| {
+                before.exclusive.get(holder) == Some(set) && !set.intersects(&cpus.returning)
+            });
             let everything = CpuSet::union_of([&self.node.online, &cpus.pool]);
             (Range::within(&everything - &CpuSet::union_of(steady.map(|(_, set)| set))), cpus.gap_ended)
         });
         if let Some((range, ended)) = &gap {
             self.pool.gap(range.clone(), *ended, now);
+        }
+        if is_first && self.ledger.roster.is_some() {
+            // Saves may have failed just before, which no file shows. A pool that harms no owner gets the
+            // benefit of that doubt for a reconcile period and a bit.
+            let held = &CpuSet::union_of(cpus.exclusive.values()) - &cpus.returning;
+            self.pool.gap(
+                Range::within(&self.node.online - &held),
+                now.saturating_sub(self.ledger.grace * 3 / 10),
+                now,
+            );
         }
         self.pool.promise(Some(pool_range(cpus)), now);
         if cpus.pool_is_a_limit {
@@ -189,13 +201,13 @@ impl Engine {
                 owners.entry(cpu).or_default().push(*cgroup);
             }
         }
-        self.node.owners = owners;
+        (self.node.owners, self.node.owners_stale) = (owners, false);
         self.node.exclusive =
             CpuSet::union_of(self.promises.last_cpus.iter().flat_map(|cpus| cpus.exclusive.values()));
     }
 
     pub(super) fn index_ledger(&mut self, now: Time) {
-        if let Some(at) = self.pool.expire(self.ledger.reconciler, self.ledger.grace, now) {
+        if let Some(at) = self.pool.expire(self.ledger.reconciler, self.ledger.grace, self.caught_up) {
             self.wake_at(at, None);
         }
         let (node, last_cpus) = (&self.node, &self.promises.last_cpus);

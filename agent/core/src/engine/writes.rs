@@ -21,6 +21,9 @@ impl Outcome {
 
 impl Engine {
     pub(super) fn on_write(&mut self, write: CpusetWrite, now: Time) {
+        if self.node.owners_stale {
+            self.index_owners();
+        }
         // A cgroup nested in a workload cannot leave the workload's set, so that is its own business.
         let is_finding = write.workload == Some(write.cgroup)
             && match write.outcome {
@@ -77,7 +80,10 @@ impl Engine {
             placement.history.reached(value, &ignored, write.at);
             placement.delivered = Some(value.clone());
             placement.restorer = Some(write.actor.clone());
-            placement.ours.take_if(|ours| ours == value);
+            // Read late, it may be a write that allocguard has since overwritten.
+            let overwritten =
+                placement.own_write.as_ref().filter(|(at, _)| write.at <= *at).map(|(_, own)| own.clone());
+            placement.ours = overwritten.or(placement.ours.take()).filter(|ours| ours != value);
             return false;
         }
         if !is_judged || in_doubt {

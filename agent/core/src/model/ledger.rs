@@ -73,6 +73,27 @@ pub struct CpuLedger {
     pub gap_ended: Time,
 }
 
+impl CpuLedger {
+    /// Works out whether a pool was missed since `last`, given the number of `saves` in between, if known.
+    /// Each save changes one entry or the pool, so two saves that changed no entry may hide a pool.
+    /// So may too few saves, of which some must have failed.
+    pub fn follow(&mut self, last: &Self, saves: Option<u64>, modified: Time) {
+        let only_in = |left: &Self, right: &Self| {
+            left.exclusive.keys().filter(|holder| !right.exclusive.contains_key(holder)).count()
+        };
+        let entry_saves = (only_in(last, self) + only_in(self, last)) as u64;
+        let is_unchanged = last.pool == self.pool && last.exclusive == self.exclusive;
+        let has_gap = saves.map_or(!is_unchanged, |saves| saves > entry_saves + 1 || saves < entry_saves);
+        (self.gaps, self.gap_ended) =
+            if has_gap { (last.gaps + 1, modified) } else { (last.gaps, last.gap_ended) };
+    }
+
+    /// A save has failed, so until `now` the authority may have held pools that no file ever showed.
+    pub fn note_failed_save(&mut self, now: Time) {
+        (self.gaps, self.gap_ended) = (self.gaps + 1, now);
+    }
+}
+
 /// Whether anything is there to apply the ledger's changes. Grace periods wait for it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reconciler {

@@ -25,6 +25,7 @@ fn pinned() -> String {
 fn doctor_proves_every_capability() {
     let _bench = Bench::start();
     let ran = try_sh("allocguard doctor --output json --log-level debug");
+
     let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
     let checks = report["checks"].as_array().unwrap();
     assert!(

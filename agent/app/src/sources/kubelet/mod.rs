@@ -19,7 +19,7 @@ use self::checkpoint::{Checkpoint, CpuState, DeviceState, MemoryState};
 use self::discovery::{Config, DEFAULT_ROOT, KubeletProcess};
 use self::naming::ContainerCgroup;
 use self::state_file::StateFile;
-use super::{Reading, Recognition, Watch};
+use super::{Reading, Recognition, TEMPORARIES, Watch};
 use crate::clients::cri;
 use crate::clients::pod_resources::{self, Pod};
 use crate::host::{clock, devices};
@@ -44,6 +44,8 @@ pub struct Kubelet {
     cpu_saves: Option<u64>,
     /// The CPU file was changed by something other than a save, and the kubelet has not agreed since.
     tampered: bool,
+    /// The kubelet's memory has differed from the CPU file since `last_cpus`.
+    save_failed: bool,
     allocatable: Option<CpuSet>,
     roster: Option<Roster>,
     reconciler: Option<Reconciler>,
@@ -78,6 +80,7 @@ impl Kubelet {
             last_cpus: None,
             cpu_saves: None,
             tampered: false,
+            save_failed: false,
             allocatable: None,
             roster: None,
             reconciler: None,
@@ -122,7 +125,7 @@ impl Kubelet {
             }
         }
         // A starting kubelet makes its socket anew. A save begins with a temporary file, named with a dot.
-        let temporaries = [&self.root, &self.plugin_dir].map(|dir| dir.join(".*"));
+        let temporaries = [&self.root, &self.plugin_dir].map(|dir| dir.join(TEMPORARIES));
         [self.cpu_path(), self.memory_path(), self.device_path(), self.socket()]
             .into_iter()
             .chain(temporaries)
@@ -191,6 +194,7 @@ impl Kubelet {
         let changes = watch.take_changes(&self.cpu_path());
         self.cpu_saves =
             self.cpu_saves.filter(|_| is_steady && !changes.unseen).map(|saves| saves + changes.saves);
+        self.save_failed |= watch.take_changes(&self.root.join(TEMPORARIES)).tampered;
         self.tampered |= changes.tampered && self.process.is_some();
         self.note_reconciler(answer.is_some()).await;
         let pods = answer.filter(|_| is_steady);
@@ -285,7 +289,11 @@ impl Kubelet {
         let exclusive: BTreeMap<_, _> =
             state.entries.iter().map(|entry| (holder(entry), entry.cpus.clone())).collect();
         let mut cpus = CpuLedger { pool: state.shared_cpus, exclusive, ..CpuLedger::default() };
-        self.count_gap(&mut cpus);
+        let last = self.last_cpus.take();
+        let is_new =
+            last.as_ref().is_some_and(|last| (&last.pool, &last.exclusive) != (&cpus.pool, &cpus.exclusive));
+
+        cpus.follow(&last.unwrap_or_default(), self.cpu_saves.replace(0), self.cpu_file.modified);
         let accounted =
             CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
         let lost = self.allocatable.as_ref().map(|allocatable| allocatable - &accounted).unwrap_or_default();
@@ -294,6 +302,12 @@ impl Kubelet {
             agreement::cpu_disagreement(pods, &self.uids(), &cpus.exclusive)
         });
         self.tampered &= self.process.is_some() && (pods.is_none() || disagreement.is_some());
+        // Between the two saves of one change, CPUs are nowhere. If that lasts, the second has failed.
+
+        let is_behind = disagreement.is_some() || (!lost.is_empty() && !is_new);
+        if std::mem::replace(&mut self.save_failed, is_behind) || is_behind {
+            cpus.note_failed_save(clock::now());
+        }
         let path = self.cpu_path();
         let doubt = match disagreement {
             Some(cause) => Some(self.disagreement(&path, cause)),
@@ -308,19 +322,6 @@ impl Kubelet {
         };
         self.last_cpus = Some(cpus.clone());
         Part { value: Some(cpus), doubt }
-    }
-
-    /// Each save changes one entry or the pool. Two saves that changed no entry may hide a pool between them.
-    fn count_gap(&mut self, cpus: &mut CpuLedger) {
-        let last = self.last_cpus.take().unwrap_or_default();
-        let differing = |left: &CpuLedger, right: &CpuLedger| {
-            left.exclusive.keys().filter(|holder| !right.exclusive.contains_key(holder)).count()
-        };
-        let entry_saves = (differing(&last, cpus) + differing(cpus, &last)) as u64;
-        let is_unchanged = last.pool == cpus.pool && last.exclusive == cpus.exclusive;
-        let has_gap = self.cpu_saves.replace(0).map_or(!is_unchanged, |saves| saves > entry_saves + 1);
-        (cpus.gaps, cpus.gap_ended) =
-            if has_gap { (last.gaps + 1, self.cpu_file.modified) } else { (last.gaps, last.gap_ended) };
     }
 
     fn memory_part(&mut self, file: Part<MemoryState>) -> Part<BTreeMap<Holder, CpuSet>> {

@@ -1,0 +1,102 @@
+//! Struct members in the kernel's BTF.
+//!
+//! aya keeps members private, and btf-rs decodes every one of some 150,000 types, which doubles the
+//! agent's start-up time. This only notes where each type begins.
+
+use std::collections::HashMap;
+
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
+/// A type's record begins with its name, its kind and count, and its size. A member's is name, type, offset.
+const RECORD: usize = 12;
+
+pub struct Types<'a> {
+    types: &'a [u8],
+    strings: &'a [u8],
+    /// By type id, less one.
+    positions: Vec<usize>,
+    structs: HashMap<&'a [u8], usize>,
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+}
+
+impl<'a> Types<'a> {
+    pub fn parse(btf: &'a [u8]) -> Option<Self> {
+        let body = btf.get(word(btf, 4)? as usize..)?;
+        let section = |at| body.get(word(btf, at)? as usize..)?.get(..word(btf, at + 4)? as usize);
+        let mut all = Self {
+            types: section(8)?,
+            strings: section(16)?,
+            positions: Vec::new(),
+            structs: HashMap::new(),
+        };
+        let mut at = 0;
+        while at < all.types.len() {
+            let (kind, count) = all.kind_and_count(at)?;
+            all.positions.push(at);
+            if kind == STRUCT {
+                // A driver may have a small private struct of the same name.
+                let name = all.name(at)?;
+                if all
+                    .structs
+                    .get(name)
+                    .and_then(|known| all.kind_and_count(*known))
+                    .is_none_or(|(_, known)| known < count)
+                {
+                    all.structs.insert(name, at);
+                }
+            }
+            at += RECORD
+                + match kind {
+                    1 | 14 | 17 => 4,
+                    3 => 12,
+                    STRUCT | UNION | 15 | 19 => 12 * count,
+                    6 | 13 => 8 * count,
+                    2 | 7..=12 | 16 | 18 => 0,
+                    _ => return None,
+                };
+        }
+        Some(all)
+    }
+
+    fn kind_and_count(&self, at: usize) -> Option<(u32, usize)> {
+        word(self.types, at + 4).map(|info| (info >> 24 & 0x1f, info as usize & 0xffff))
+    }
+
+    fn name(&self, at: usize) -> Option<&'a [u8]> {
+        self.strings.get(word(self.types, at)? as usize..)?.split(|byte| *byte == 0).next()
+    }
+
+    pub fn size(&self, structure: &str) -> Option<u32> {
+        word(self.types, self.structs.get(structure.as_bytes())? + 8)
+    }
+
+    /// In bytes. Members of anonymous structs and unions count as the outer struct's own.
+    pub fn offset(&self, structure: &str, member: &str) -> Option<u32> {
+        self.find(*self.structs.get(structure.as_bytes())?, member.as_bytes())
+    }
+
+    fn find(&self, at: usize, wanted: &[u8]) -> Option<u32> {
+        let (_, count) = self.kind_and_count(at).filter(|(kind, _)| matches!(*kind, STRUCT | UNION))?;
+        (1..=count).map(|index| at + RECORD * index).find_map(|member| {
+            let within = match self.name(member)? {
+                name if name == wanted => 0,
+                b"" => self.find(
+                    *self.positions.get((word(self.types, member + 4)? as usize).checked_sub(1)?)?,
+                    wanted,
+                )?,
+                _ => return None,
+            };
+            // The top byte can hold a bit field's width.
+            Some((word(self.types, member + 8)? & 0xff_ffff) / 8 + within)
+        })
+    }
+
+    pub fn has_function(&self, name: &str) -> bool {
+        let is_function = |at: &&usize| self.kind_and_count(**at).is_some_and(|(kind, _)| kind == FUNCTION);
+        self.positions.iter().filter(is_function).any(|at| self.name(*at) == Some(name.as_bytes()))
+    }
+}

@@ -1,0 +1,69 @@
+//! `allocguard inspect`, as a user runs it.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const CPU_STATE: &str = r#"{"policyName":"none","defaultCpuSet":"1-3","entries":{"pod":{"container1":"4-6","container2":"1-3"}},"checksum":3610638499}"#;
+
+/// Returns the exit code, the reports and standard error.
+fn inspect(files: &[&str]) -> (i32, Value, String) {
+    let dir = tempfile::tempdir().unwrap();
+    let names: Vec<_> = (0..files.len()).map(|index| format!("file{index}")).collect();
+    names.iter().zip(files).for_each(|(name, content)| fs::write(dir.path().join(name), content).unwrap());
+    let mut command = Command::new(env!("CARGO_BIN_EXE_allocguard"));
+    let output =
+        command.current_dir(&dir).args(["inspect", "--output", "json"]).args(names).output().unwrap();
+    (
+        output.status.code().unwrap(),
+        serde_json::from_slice(&output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+#[test]
+fn a_file_that_went_through_an_editor_reads_the_same() {
+    let edited = format!("\u{feff}  {:#}\n", CPU_STATE.parse::<Value>().unwrap()).replace('\n', "\r\n");
+    let (code, reports, _) = inspect(&[CPU_STATE, &edited]);
+    assert_eq!(code, 0);
+    for report in reports.as_array().unwrap() {
+        assert_eq!(
+            (&report["kind"], &report["checksum"], &report["shared_cpus"]),
+            (&json!("cpu_manager_state"), &json!("valid"), &json!("1-3"))
+        );
+        assert_eq!(report["entries"][0], json!({"pod_uid": "pod", "container": "container1", "cpus": "4-6"}));
+    }
+}
+
+#[test]
+fn each_bad_file_is_named_with_its_cause_and_the_rest_is_shown() {
+    let (code, reports, errors) =
+        inspect(&["", &CPU_STATE[..50], "{\"a\": 1}", "hello", &CPU_STATE.replace("4-6", "4-7")]);
+    assert_eq!(code, 1);
+    for (index, (line, cause)) in
+        errors.lines().zip(["empty", "cut off", "not a CPU", "neither", "checksum"]).enumerate()
+    {
+        assert!(line.contains(&format!("file{index}: ")) && line.contains(cause), "{line}");
+    }
+    assert_eq!((errors.lines().count(), &reports[4]["entries"][0]["cpus"]), (5, &json!("4-7")));
+}
+
+#[test]
+fn both_layouts_of_the_device_checkpoint_are_decoded() {
+    // Field 3 of the response: container path "/c", host path "/h", permissions "rw".
+    let file = |ids: Value| {
+        let entry = json!({"PodUID": "u", "ContainerName": "c", "ResourceName": "r", "DeviceIDs": ids, "AllocResp": "GgwKAi9jEgIvaBoCcnc="});
+        json!({"Data": {"PodDeviceEntries": [entry], "RegisteredDevices": {"r": ["x"]}}, "Checksum": 1})
+            .to_string()
+    };
+    let (_, reports, _) = inspect(&[&file(json!(["x"])), &file(json!({"0": ["x"], "1": ["x"]}))]);
+    for (report, nodes) in reports.as_array().unwrap().iter().zip([json!([]), json!([0, 1])]) {
+        let entry = &report["entries"][0];
+        assert_eq!((&entry["device_ids"], &entry["numa_nodes"]), (&json!(["x"]), &nodes));
+        assert_eq!(
+            entry["device_nodes"],
+            json!([{"container_path": "/c", "host_path": "/h", "permissions": "rw"}])
+        );
+    }
+}
