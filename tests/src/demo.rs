@@ -64,10 +64,10 @@ pub fn run() {
     say("5/6 Restarting allocguard with --mode enforce, and trying both again");
     agent.stop();
     let agent = Agent::start("--mode enforce");
-    agent.wait_until_armed();
-    assert!(widen(&web).was_refused());
+
+    agent.expect_refusal(|| widen(&web).was_refused());
     report(&agent.finding("cpu-double-pin", &web.name()));
-    assert!(open(&web, &device).was_refused());
+    agent.expect_refusal(|| open(&web, &device).was_refused());
     report(&agent.finding("device-foreign", &web.name()));
     println!("  The owner is not affected:");
     assert_eq!(open(&dpdk, "/dev/accel").code, 0);

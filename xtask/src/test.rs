@@ -12,7 +12,7 @@ use crate::setup;
 use crate::shell::{Run, cargo, step, target_dir};
 
 const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
-const SOAK_LIMIT: Duration = Duration::from_secs(60 * 60);
+const LONG_LIMIT: Duration = Duration::from_secs(60 * 60);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -119,7 +119,12 @@ fn list_scenarios(options: &Options) -> Result<Vec<Scenario>> {
     let chosen =
         |name: &str| options.filters.is_empty() || options.filters.iter().any(|text| name.contains(text));
     Ok(scenarios
-        .filter(|scenario| chosen(&scenario.name) && (options.full || !scenario.needs("Soak")))
+        .filter(|scenario| {
+            chosen(&scenario.name)
+                && (options.full
+                    || options.filters.iter().any(|text| scenario.name.ends_with(text))
+                    || !scenario.needs("Long"))
+        })
         .collect())
 }
 
@@ -129,7 +134,7 @@ impl Scenario {
     }
 
     fn suits(&self, machine: &Machine) -> bool {
-        let usual_node_only = self.needs("UsualNode") || self.needs("Soak");
+        let usual_node_only = self.needs("UsualNode");
         (self.needs("Node") || usual_node_only) == machine.node.is_some()
             && (!usual_node_only || *machine == Machine::NODE)
             && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)
@@ -138,7 +143,7 @@ impl Scenario {
 
     fn run(&self, guest: &mut Guest, title: &str, verbose: bool) -> bool {
         let started = Instant::now();
-        let limit = if self.needs("Soak") { SOAK_LIMIT } else { SCENARIO_LIMIT };
+        let limit = if self.needs("Long") { LONG_LIMIT } else { SCENARIO_LIMIT };
         let mut output = String::new();
         let result = guest.run(&format!("scenarios run {}", self.name), limit, |line| match verbose {
             true => println!("    {line}"),

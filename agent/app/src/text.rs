@@ -22,7 +22,8 @@ pub fn read(path: &Path) -> io::Result<(String, Metadata)> {
     Ok((read_stream(file)?, metadata))
 }
 
-/// Reads to the end, and undoes what editors do: byte order marks and UTF-16.
+/// Reads to the end, and undoes what editors and tickets do: byte order marks, UTF-16, other line ends,
+/// no-break spaces and Markdown fences. Lines keep their numbers.
 pub fn read_stream(source: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
@@ -38,7 +39,16 @@ pub fn read_stream(source: impl Read) -> io::Result<String> {
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8_lossy(&bytes).into_owned(),
     };
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let text =
+        text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
+    if !text.trim_start().starts_with("```") {
+        return Ok(text);
+    }
+    Ok(text
+        .lines()
+        .map(|line| if line.trim_start().starts_with("```") { "" } else { line })
+        .collect::<Vec<_>>()
+        .join("\n"))
 }
 
 /// Parses TOML or YAML: by the file's extension, or else by its first line of content.
@@ -107,7 +117,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn byte_order_marks_and_utf16_are_undone() {
+    fn what_editors_and_tickets_do_is_undone() {
+        assert_eq!(read_stream("```yaml\ra:\u{a0}1\r\n```\n".as_bytes()).unwrap(), "\na: 1\n");
         assert_eq!(read_stream(&b"\xef\xbb\xbf{}"[..]).unwrap(), "{}");
         assert_eq!(read_stream(&b"\xff\xfe{\0}\0"[..]).unwrap(), "{}");
     }

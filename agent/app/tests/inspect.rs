@@ -24,7 +24,8 @@ fn inspect(files: &[&str]) -> (i32, Value, String) {
 
 #[test]
 fn a_file_that_went_through_an_editor_reads_the_same() {
-    let edited = format!("\u{feff}  {:#}\n", CPU_STATE.parse::<Value>().unwrap()).replace('\n', "\r\n");
+    let edited = format!("\u{feff}$ cat cpu_manager_state\n  {:#}\n", CPU_STATE.parse::<Value>().unwrap())
+        .replace('\n', "\r\n");
     let (code, reports, _) = inspect(&[CPU_STATE, &edited]);
     assert_eq!(code, 0);
     for report in reports.as_array().unwrap() {

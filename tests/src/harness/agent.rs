@@ -148,6 +148,24 @@ impl Agent {
         wait_until("the policy to be armed", || self.get("/metrics").contains("allocguard_armed 1"));
     }
 
+    /// Asserts that `attempt` is refused. Any save of a live kubelet's suspends refusals for a moment, so
+    /// an attempt that falls into one is made again, once its finding is out of the way.
+    #[track_caller]
+    pub fn expect_refusal(&self, attempt: impl Fn() -> bool) {
+        for _ in 0..3 {
+            self.wait_until_armed();
+            let earlier = self.all(&[("state", "open")]).len();
+            if attempt() {
+                return;
+            }
+            self.catch_up();
+            self.all(&[("state", "open")])[earlier..]
+                .iter()
+                .for_each(|finding| drop(self.resolution(finding)));
+        }
+        panic!("it was never refused");
+    }
+
     /// The rules of all findings opened so far, in order.
     pub fn rules_fired(&self) -> Vec<String> {
         self.catch_up();

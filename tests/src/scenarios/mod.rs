@@ -9,8 +9,8 @@ pub enum Need {
     CgroupV2,
     /// Linux 6.12 or later.
     NewKernel,
-    /// Runs for half an hour, under `--full` only.
-    Soak,
+    /// Left out unless `--full` or its name asks for it.
+    Long,
 }
 
 pub struct Scenario {

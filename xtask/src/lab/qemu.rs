@@ -52,6 +52,10 @@ pub fn command(machine: &Machine, accelerator: Accelerator, payload: &Path) -> R
     qemu.args(["-machine", "q35", "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
         .args(match accelerator {
             Accelerator::Kvm => ["-accel", "kvm", "-cpu", "host"],
+            // Small guests attach programs all the time, which is what `Guest::hit_emulator_bug` needs.
+            Accelerator::Emulation if machine.node.is_none() => {
+                ["-accel", "tcg,thread=single", "-cpu", "Nehalem"]
+            }
             Accelerator::Emulation => ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"],
         })
         .args(machine.hardware())

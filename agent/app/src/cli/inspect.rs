@@ -80,14 +80,19 @@ fn read(path: &Path) -> io::Result<String> {
 }
 
 fn recognise(path: &Path, content: &str) -> Result<Content> {
-    let is_json = content.trim_start().starts_with('{');
+    // A pasted file often begins with the command that printed it.
+    let is_preamble = |line: &&str| {
+        line.trim().is_empty() || ["#", "//", "$ "].iter().any(|start| line.trim_start().starts_with(start))
+    };
+    let json = &content[content.split_inclusive('\n').take_while(is_preamble).map(str::len).sum()..];
+    let is_json = json.trim_start().starts_with('{');
     let lists_workloads = |line: &str| line.trim_start_matches(['[', ' ', '"']).starts_with("workload");
     if text::content_lines(content).any(lists_workloads)
         || (is_json && content.contains("\"workloads\"") && !content.to_lowercase().contains("checksum"))
     {
         LedgerFile::parse(path, content).map(Content::LedgerFile)
     } else if is_json || content.trim().is_empty() {
-        Checkpoint::parse(content).map(Content::Checkpoint)
+        Checkpoint::parse(json).map(Content::Checkpoint)
     } else {
         bail!("it is neither a checkpoint of the kubelet nor a ledger file")
     }

@@ -64,6 +64,7 @@ impl Entry {
 
     fn normalise(&mut self) -> Result<()> {
         let name = self.name().to_owned();
+        ensure!(!name.trim().is_empty(), "a workload has an empty `name`, `unit` or `cgroup`");
         match (&mut self.cgroup, &mut self.unit) {
             (Some(path), None) => {
                 let below = ["/sys/fs/cgroup/cpuset/", "/sys/fs/cgroup/"]

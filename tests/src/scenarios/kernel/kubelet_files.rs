@@ -39,9 +39,7 @@ fn the_grace_covers_only_pools_that_the_ledger_held() {
     agent.expect_silence();
     assert!(is_refused(late.set_cpus("0-2")));
 
-    agent
-        .finding("cpu-double-pin", "lab/late/main")
-        .expect(&[("action", "refused"), ("other.name", "lab/a/main")]);
+    agent.record(&[("workload.name", "lab/late/main"), ("action", "refused"), ("other.name", "lab/a/main")]);
     agent.record(&[
         ("workload.name", "lab/late/main"),
         ("other.name", "lab/b/main"),

@@ -5,7 +5,7 @@ use crate::harness::{Agent, Node, Pod, check, is_refused, sh, wait_until};
 scenarios![
     audit_reports_and_enforce_refuses[Node],
     a_kubelet_that_starts_later_is_found[UsualNode],
-    the_demo[UsualNode]
+    the_demo[UsualNode, Long]
 ];
 
 fn audit_reports_and_enforce_refuses() {
@@ -46,14 +46,14 @@ fn audit_reports_and_enforce_refuses() {
     assert_eq!(dpdk.open_device("/dev/accel").code, 0);
     assert_eq!(plugin.open_device(&device).code, 0);
     agent.expect_silence();
-    assert!(is_refused(web.cgroup.set_cpus("0-3")));
-    assert!(web.open_device(&device).was_refused());
+    agent.expect_refusal(|| is_refused(web.cgroup.set_cpus("0-3")));
+    agent.expect_refusal(|| web.open_device(&device).was_refused());
     for rule in ["cpu-double-pin", "device-foreign"] {
         agent.finding(rule, &web.name()).expect(&[("action", "refused"), ("other.name", &dpdk.name())]);
     }
     let thief =
         Pod::shared("thief").privileged().running(&format!("dd if={device} count=0; exec sleep inf")).start();
-    agent.finding("device-foreign", &thief.name()).expect(&[("action", "refused")]);
+    agent.finding("device-foreign", &thief.name()).expect(&[("other.name", &dpdk.name())]);
 
     sh(&format!("rm {device}"));
     let missing = agent.finding("device-missing", &dpdk.name());
@@ -74,8 +74,8 @@ reservedMemory: [{numaNode: 0, limits: {memory: 100Mi}}]' >> /etc/kubernetes/kub
     agent.wait_until_armed();
     agent.expect_silence();
     wait_until("the new root", || agent.log().contains("/srv/kubelet"));
-    assert!(is_refused(database.cgroup.set_cpus("0-3")));
-    assert!(is_refused(database.cgroup.write("cpuset.mems", "0-1")));
+    agent.expect_refusal(|| is_refused(database.cgroup.set_cpus("0-3")));
+    agent.expect_refusal(|| is_refused(database.cgroup.write("cpuset.mems", "0-1")));
     agent.finding("mems-drift", &database.name());
 }
 

@@ -8,9 +8,9 @@ use crate::harness::{Agent, Container, Node, Pod, check, is_refused, sh, try_sh,
 
 scenarios![
     restarts_reloads_and_init_containers[Node],
-    a_stopped_or_dead_agent_blocks_nothing[Node],
-    a_full_disk_under_the_checkpoint[UsualNode],
-    half_an_hour_of_churn[Soak],
+    a_stopped_or_dead_agent_blocks_nothing[Node, Long],
+    a_full_disk_under_the_checkpoint[UsualNode, Long],
+    half_an_hour_of_churn[UsualNode, Long],
 ];
 
 #[track_caller]

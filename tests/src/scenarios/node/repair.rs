@@ -9,14 +9,18 @@ fn a_repair_outlasts_a_reload() {
     let dpdk = Pod::exclusive("dpdk", 2).with_device().start();
     let (cpus, unit) = (dpdk.cgroup.cpus(), dpdk.unit());
     let stored = || sh(&format!("systemctl show --value --property AllowedCPUs {unit}")).replace(' ', ",");
-    // systemd remembers a wrong value, which it writes at its next reload.
+    // Older systemd applies a scope's stored values at each reload, and newer only when one of them changes.
+    let reload = |weight: u32| {
+        sh(&format!("systemctl daemon-reload && systemctl set-property --runtime {unit} CPUWeight={weight}"))
+    };
+    // Leave systemd with a wrong value, and the file with the right one.
     sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-1"));
     dpdk.cgroup.wait_for_cpus("0-1");
     dpdk.cgroup.set_cpus(&cpus).unwrap();
     let agent = Agent::start("--mode repair");
     agent.expect_silence();
 
-    sh("systemctl daemon-reload");
+    reload(50);
     agent.finding("cpu-drift", &dpdk.name()).expect(&[
         ("action", "repaired"),
         ("actor.pid", "1"),
@@ -25,7 +29,7 @@ fn a_repair_outlasts_a_reload() {
     ]);
     wait_until("systemd to be told", || stored() == cpus);
     agent.stop();
-    sh("systemctl daemon-reload");
+    reload(60);
     assert_eq!((dpdk.open_device("/dev/accel").code, dpdk.cgroup.cpus()), (0, cpus.clone()));
 
     let agent = Agent::start("--mode enforce");

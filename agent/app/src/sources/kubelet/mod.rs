@@ -116,7 +116,7 @@ impl Kubelet {
             if let Some(process) = &mut self.process {
                 self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
                 self.config = std::mem::take(&mut process.config);
-                self.cpu_file.expected = self.config.static_cpu_policy;
+
                 self.allocatable = None;
                 tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
             }
@@ -217,12 +217,14 @@ impl Kubelet {
         let socket = Some(self.socket()).filter(|socket| socket.exists())?;
         let pods =
             pod_resources::list(&socket).await.inspect_err(|error| tracing::debug!("{error:#}")).ok()?;
-        if self.allocatable.is_none() {
+        if self.allocatable.as_ref().is_none_or(|cpus| cpus.is_empty() && self.config.static_cpu_policy) {
             self.allocatable = pod_resources::allocatable_cpus(&socket)
                 .await
                 .ok()
                 .and_then(|cpus| CpuSet::from_members(cpus).ok());
         }
+        // The API answers early. It has CPUs to offer only once the CPU manager has started, and saved.
+        self.cpu_file.expected |= self.allocatable.as_ref().is_some_and(|cpus| !cpus.is_empty());
         Some(pods)
     }
 

@@ -10,7 +10,7 @@ use super::checkpoint::Checkpoint;
 use crate::host::clock;
 use crate::text;
 
-/// A starting kubelet takes a while to write its files, and to read one that was deleted for it.
+/// Operators delete these files just before they restart the kubelet, which writes them anew.
 const PATIENCE_FOR_MISSING: Duration = Duration::from_secs(10);
 
 #[derive(Default)]

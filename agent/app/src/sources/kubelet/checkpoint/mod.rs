@@ -67,8 +67,8 @@ fn object(text: &str) -> Result<Fields> {
     if text.trim().is_empty() {
         bail!("the file is empty");
     }
-    // Tickets and chat turn indentation into no-break spaces.
-    match serde_json::from_str(&text.replace('\u{a0}', " ")) {
+
+    match serde_json::from_str(text) {
         Ok(Value::Object(fields)) => Ok(lower_case(fields)),
         Ok(_) => bail!("it is JSON, but not an object"),
         Err(error) if error.is_eof() => {
