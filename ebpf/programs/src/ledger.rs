@@ -69,9 +69,9 @@ fn ledger_deleted(context: FEntryContext) -> i32 {
 #[fentry(function = "security_inode_create")]
 fn ledger_saving(context: FEntryContext) -> i32 {
     let mut key = key_of(Address(context.arg(1)));
-    if key.name[0] == b'.' && LEDGER_FILES.get_ptr(&key).is_none() {
+    if key.name[0] == b'.' && LEDGER_FILES.get_ptr(key).is_none() {
         key.name = [0; 48];
         key.name[0] = b'.';
     }
-    make_stale_if(LEDGER_FILES.get_ptr(&key).is_some())
+    make_stale_if(LEDGER_FILES.get_ptr(key).is_some())
 }

@@ -19,8 +19,11 @@ impl Engine {
             .and_then(|(origin, cgroup)| Some((origin, cgroup, self.node.workloads.get(&origin)?)))
             .filter(|(_, _, left)| {
                 let (theirs, ours) = (&left.workload.holder, &host.workload.holder);
-                // A process that moves itself is a tool entering a container, as `nsenter --join-cgroup` does.
-                theirs.group != ours.group && (is_exclusive(theirs) || is_exclusive(ours)) && actor.pid != pid
+                // A runtime, or a tool that acts as one, moves itself or its child, or has systemd do it.
+                let is_own_doing =
+                    left.name().cgroup.as_ref().is_some_and(|path| actor.cgroup.starts_with(path));
+                let is_runtime = actor.pid == pid || actor.pid == 1 || is_own_doing;
+                theirs.group != ours.group && (is_exclusive(theirs) || is_exclusive(ours)) && !is_runtime
             });
         let Some((origin, to, left)) =
             crossing.filter(|_| !self.is_in_doubt(Resource::Cpus) && host.is_judged())
@@ -40,9 +43,7 @@ impl Engine {
             pid,
             &actor,
         );
-        // A privileged pod that starts a helper and places it there is doing what a runtime does.
-        let placed_by_own_parent = Some(&actor.cgroup) == left.name().cgroup.as_ref();
-        let possible = self.may_act_on(Resource::Cpus) && !placed_by_own_parent;
+        let possible = self.may_act_on(Resource::Cpus);
         if possible && self.mode_for(fault.rule, left) >= Mode::Repair && self.count_action(origin, now) {
             self.moves.insert(pid, PendingMove { origin, fault });
             self.effects.push(Effect::MoveBack { pid, from: workload, to });

@@ -170,6 +170,12 @@ fn a_task_that_is_moved_across_is_moved_back() {
     let mut bench = Bench::start();
     let pid = bench.s.spawn("exec sleep inf");
     let agent = Agent::start("--mode enforce");
+    // A workload that places a helper of its own is acting as a runtime.
+    let helper = bench.s.spawn("exec sleep inf");
+    assert_eq!(bench.s.run(&format!("echo {helper} > {}", bench.a.file("cgroup.procs"))).code, 0);
+    agent.expect_silence();
+    bench.s.end_process();
+
     bench.a.write("cgroup.procs", &pid.to_string()).unwrap();
     agent.finding("cpu-double-pin", "S").expect(&[
         ("action", "repaired"),

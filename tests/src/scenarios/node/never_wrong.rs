@@ -21,7 +21,7 @@ fn expect_no_refusal() {
 fn restarts_reloads_and_init_containers() {
     let agent = Agent::start("--mode enforce");
     let web = Pod::shared("web").start();
-    let app = Pod::exclusive("app", 2).with_helpers(Node::has_sidecars()).start();
+    let app = Pod::exclusive("app", 1).with_helpers(Node::has_sidecars()).start();
     Node::wait_for_pool(&web, &agent);
     let app = app.crash();
     sh("systemctl daemon-reload && systemctl restart containerd kubelet");
@@ -96,7 +96,13 @@ fn half_an_hour_of_churn() {
     while Instant::now() < end {
         round += 1;
         let names = ["a", "b", "s"].map(|kind| format!("{kind}{round}"));
-        Pod::exclusive(&names[0], 1 + round % 2).with_device().with_helpers(round % 3 == 0).submit();
+        // The node has three CPUs to give, and an init container may keep one of its own.
+        let first = if round % 3 == 0 {
+            Pod::exclusive(&names[0], 1).with_helpers(true)
+        } else {
+            Pod::exclusive(&names[0], 2)
+        };
+        first.with_device().submit();
         Pod::shared(&names[2]).privileged().submit();
         Pod::exclusive(&names[1], 1).submit();
         if round % 4 == 0 {
