@@ -80,10 +80,12 @@ fn a_full_disk_under_the_checkpoint() {
     web.cgroup.wait_for_cpus("0-3");
     assert_ne!(Node::pool(), "0-3", "the release was not saved");
     agent.expect_silence();
+
+    // The kubelet starts no pod until it can save again. Its next save then skips a pool.
+    sh("rm /var/lib/kubelet/filler");
     let _second = Pod::exclusive("second", 1).start();
-    assert!(agent.finding("ledger-unusable", "").text("message").contains("save failed"));
-    wait_until("the kubelet to narrow the pool", || web.cgroup.cpus() != "0-3");
-    assert_eq!(agent.rules_fired(), ["ledger-unusable"]);
+    Node::wait_for_pool(&web, &agent);
+    agent.expect_silence();
     expect_no_refusal();
 }
 
