@@ -202,8 +202,7 @@ impl Agent {
             ..CpuLedger::default()
         };
         let (last, saves) = self.last.take().map(|(last, saves)| (last, kubelet.saves - saves)).unzip();
-        let is_new =
-            last.as_ref().is_some_and(|last| (&last.pool, &last.exclusive) != (&cpus.pool, &cpus.exclusive));
+        let is_new = last.as_ref().is_some_and(|last| !cpus.allocates_as(last));
         let is_whole = CpuSet::union_of(file.entries.values().chain([&file.pool])) == all_cpus();
 
         cpus.follow(&last.unwrap_or_default(), saves, kubelet.modified);

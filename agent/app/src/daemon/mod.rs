@@ -202,10 +202,10 @@ impl Daemon {
 
     fn follow_switch(&mut self) {
         let is_first = !self.shared.ready.load(Ordering::Relaxed);
-        if !(is_first || self.switches.has_changed() || self.monitor.is_scan_due()) {
+        let was_touched = self.switches.has_changed();
+        if !(is_first || was_touched || self.monitor.is_scan_due()) {
             return;
         }
-        let was_touched = self.switches.has_changed();
         self.switches.follow(&switch::files());
         self.switches.settle();
         let reason = switch::reason_disarmed();

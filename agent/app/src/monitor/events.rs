@@ -16,7 +16,7 @@ impl Monitor {
         let cgroup = event.cgroup;
         let workload = self.tree.workload(cgroup);
         match &event.what {
-            Happening::LedgerTouched => gathered.ledger_touched = true,
+            Happening::LedgerTouched => self.request_ledger(),
             Happening::Created { parent, name } => {
                 if self.tree.add(cgroup, *parent, name) {
                     self.classify(cgroup, Some(event.at), gathered).await;

@@ -58,7 +58,6 @@ pub struct Monitor {
 struct Gathered {
     inputs: Vec<Input>,
     touched: BTreeSet<CgroupId>,
-    ledger_touched: bool,
 }
 
 impl Monitor {
@@ -151,9 +150,6 @@ impl Monitor {
             self.feed_all(cpusets::online_cpus().map(Input::Online));
         }
 
-        if gathered.ledger_touched {
-            self.request_ledger();
-        }
         let reading =
             if scans || self.watch.has_changed() || self.ledger_due.is_some_and(|due| due <= started) {
                 Some(self.read_ledger().await)

@@ -74,6 +74,11 @@ pub struct CpuLedger {
 }
 
 impl CpuLedger {
+    /// Whether the pool and the entries are the same, whatever is known about gaps.
+    pub fn allocates_as(&self, other: &Self) -> bool {
+        self.pool == other.pool && self.exclusive == other.exclusive
+    }
+
     /// Works out whether a pool was missed since `last`, given the number of `saves` in between, if known.
     /// Each save changes one entry or the pool, so two saves that changed no entry may hide a pool.
     /// So may too few saves, of which some must have failed.
@@ -82,8 +87,8 @@ impl CpuLedger {
             left.exclusive.keys().filter(|holder| !right.exclusive.contains_key(holder)).count()
         };
         let entry_saves = (only_in(last, self) + only_in(self, last)) as u64;
-        let is_unchanged = last.pool == self.pool && last.exclusive == self.exclusive;
-        let has_gap = saves.map_or(!is_unchanged, |saves| saves > entry_saves + 1 || saves < entry_saves);
+        let has_gap =
+            saves.map_or(!self.allocates_as(last), |saves| saves > entry_saves + 1 || saves < entry_saves);
         (self.gaps, self.gap_ended) =
             if has_gap { (last.gaps + 1, modified) } else { (last.gaps, last.gap_ended) };
     }

@@ -116,7 +116,6 @@ impl Kubelet {
             if let Some(process) = &mut self.process {
                 self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
                 self.config = std::mem::take(&mut process.config);
-
                 self.allocatable = None;
                 tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
             }
@@ -292,20 +291,18 @@ impl Kubelet {
             state.entries.iter().map(|entry| (holder(entry), entry.cpus.clone())).collect();
         let mut cpus = CpuLedger { pool: state.shared_cpus, exclusive, ..CpuLedger::default() };
         let last = self.last_cpus.take();
-        let is_new =
-            last.as_ref().is_some_and(|last| (&last.pool, &last.exclusive) != (&cpus.pool, &cpus.exclusive));
-
+        let is_new = last.as_ref().is_some_and(|last| !cpus.allocates_as(last));
         cpus.follow(&last.unwrap_or_default(), self.cpu_saves.replace(0), self.cpu_file.modified);
         let accounted =
             CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
         let lost = self.allocatable.as_ref().map(|allocatable| allocatable - &accounted).unwrap_or_default();
         let disagreement = pods.and_then(|pods| {
-            cpus.returning = agreement::returning_cpus(pods, &self.uids(), &cpus.exclusive);
-            agreement::cpu_disagreement(pods, &self.uids(), &cpus.exclusive)
+            let uids = self.uids();
+            cpus.returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive);
+            agreement::cpu_disagreement(pods, &uids, &cpus.exclusive)
         });
         self.tampered &= self.process.is_some() && (pods.is_none() || disagreement.is_some());
         // Between the two saves of one change, CPUs are nowhere. If that lasts, the second has failed.
-
         let is_behind = disagreement.is_some() || (!lost.is_empty() && !is_new);
         if std::mem::replace(&mut self.save_failed, is_behind) || is_behind {
             cpus.note_failed_save(clock::now());
