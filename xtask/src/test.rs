@@ -2,17 +2,20 @@
 
 use std::env::consts::ARCH;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Payload, guest_cargo};
+use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Payload, Special, guest_cargo};
 use crate::packages::conda;
 use crate::setup;
 use crate::shell::{Run, cargo, step, target_dir};
 
 const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
 const LONG_LIMIT: Duration = Duration::from_secs(60 * 60);
+const MAX_GUESTS: usize = 4;
+const SPECIALS: [Special; 2] = [Special::Iommu, Special::BootedDisarmed];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,37 +43,68 @@ pub fn run(options: &Options) -> Result<()> {
     lab::prepare()?;
     let payload = Payload::build()?;
     let scenarios = list_scenarios(options)?;
-    let (mut passed, mut failed) = (0, Vec::new());
-    for machine in machines(options) {
-        let mut reusable = None;
-        for scenario in scenarios.iter().filter(|scenario| scenario.suits(&machine)) {
-            let mut guest = match reusable.take() {
-                Some(guest) => guest,
-                None => machine.start(&payload).with_context(|| format!("no guest for {machine}"))?,
-            };
-            let title = format!("{} [{machine}]", scenario.name);
-            let mut is_ok = scenario.run(&mut guest, &title, options.verbose);
-            if !is_ok && guest.hit_emulator_bug() {
-                println!("That was a fault of the emulator, so the scenario runs again.");
-                guest = machine.start(&payload)?;
-                is_ok = scenario.run(&mut guest, &title, options.verbose);
-            }
-            if !is_ok {
-                failed.push(title);
-                continue;
-            }
-            passed += 1;
-            // Small-guest scenarios tidy up after themselves. A node is restored instead.
-            reusable = machine.node.is_none().then_some(guest);
-        }
+    let (nodes, small): (Vec<_>, Vec<_>) =
+        machines(options).into_iter().partition(|machine| machine.node.is_some());
+    // The cache is filled first, so that no two threads build the same entry.
+    small.iter().try_for_each(|machine| machine.prepare(&payload))?;
+    let run_on = |machine: &Machine| run_suitable(&scenarios, machine, &payload, options.verbose);
+    // An emulated small guest keeps one core busy, and a node all of them.
+    let mut results = in_parallel(&small, run_on)?;
+    for node in &nodes {
+        results.extend(run_on(node)?);
     }
-    for title in &failed {
+    let failed: Vec<_> = results.iter().filter(|(_, is_ok)| !is_ok).collect();
+    for (title, _) in &failed {
         println!("failed: {title}");
     }
-    println!("{passed} passed, {} failed", failed.len());
+    println!("{} passed, {} failed", results.len() - failed.len(), failed.len());
     ensure!(failed.is_empty(), "some scenarios failed");
-    ensure!(passed > 0, "no scenario matches");
+    ensure!(!results.is_empty(), "no scenario matches");
     Ok(())
+}
+
+/// Each scenario's title, and whether it passed.
+type Results = Vec<(String, bool)>;
+
+fn in_parallel(machines: &[Machine], run_on: impl Fn(&Machine) -> Result<Results> + Sync) -> Result<Results> {
+    let next = AtomicUsize::new(0);
+    let work = || -> Result<Vec<Results>> {
+        std::iter::from_fn(|| machines.get(next.fetch_add(1, Ordering::Relaxed))).map(&run_on).collect()
+    };
+    let cores = std::thread::available_parallelism()?.get().min(MAX_GUESTS);
+    std::thread::scope(|scope| {
+        let mut results = Results::new();
+        for thread in (0..cores).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
+            results.extend(thread.join().ok().context("a thread of the test run panicked")??.concat());
+        }
+        Ok(results)
+    })
+}
+
+fn run_suitable(
+    scenarios: &[Scenario],
+    machine: &Machine,
+    payload: &Payload,
+    verbose: bool,
+) -> Result<Results> {
+    let (mut results, mut reusable) = (Results::new(), None);
+    for scenario in scenarios.iter().filter(|scenario| scenario.suits(machine)) {
+        let mut guest = match reusable.take() {
+            Some(guest) => guest,
+            None => machine.start(payload).with_context(|| format!("no guest for {machine}"))?,
+        };
+        let title = format!("{} [{machine}]", scenario.name);
+        let mut is_ok = scenario.run(&mut guest, &title, verbose);
+        if !is_ok && guest.hit_emulator_bug() {
+            println!("That was a fault of the emulator, so the scenario runs again.");
+            guest = machine.start(payload)?;
+            is_ok = scenario.run(&mut guest, &title, verbose);
+        }
+        results.push((title, is_ok));
+        // Small-guest scenarios tidy up after themselves. A node is restored instead.
+        reusable = (is_ok && machine.node.is_none()).then_some(guest);
+    }
+    Ok(results)
 }
 
 fn lint() -> Result<()> {
@@ -100,6 +134,10 @@ fn machines(options: &Options) -> Vec<Machine> {
             Machine { node: Some(crun), bpf_lsm: false, ..Machine::NODE },
         ]);
     }
+    let small = machines.iter().filter(|machine| machine.node.is_none());
+    let special =
+        small.flat_map(|machine| SPECIALS.map(|special| Machine { special: Some(special), ..*machine }));
+    machines.extend(special.collect::<Vec<_>>());
     machines.retain(|machine| options.guest.as_ref().is_none_or(|text| machine.to_string().contains(text)));
     machines
 }
@@ -134,9 +172,11 @@ impl Scenario {
     }
 
     fn suits(&self, machine: &Machine) -> bool {
-        let usual_node_only = self.needs("UsualNode");
-        (self.needs("Node") || usual_node_only) == machine.node.is_some()
-            && (!usual_node_only || *machine == Machine::NODE)
+        let is_old = machine.node.is_some_and(|node| node.kubelet == conda::KUBELET_OLD.version);
+        self.needs.iter().any(|need| need.ends_with("Node")) == machine.node.is_some()
+            && (!self.needs("UsualNode") || *machine == Machine::NODE)
+            && (!self.needs("OldNode") || is_old)
+            && SPECIALS.into_iter().find(|special| self.needs(&format!("{special:?}"))) == machine.special
             && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)
             && (!self.needs("NewKernel") || [Kernel::V6_12, Kernel::NEWEST].contains(&machine.kernel))
     }

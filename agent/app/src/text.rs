@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
+use serde_json::error::Category;
 
 /// Far above any real state file, configuration or container bundle.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -75,6 +76,15 @@ pub fn parse_document<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T>
     })
 }
 
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| match error.classify() {
+        _ if text.trim().is_empty() => anyhow!("the file is empty"),
+        Category::Eof => anyhow!("the file is cut off at line {}, column {}", error.line(), error.column()),
+        Category::Data => error.into(),
+        _ => anyhow!("it is not valid JSON: {error}"),
+    })
+}
+
 pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     let text = if content_lines(text).next().is_none() { "{}" } else { text };
     match serde_saphyr::from_str(text) {
@@ -110,6 +120,14 @@ pub fn table(rows: &[Vec<String>]) -> String {
         padded.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
+}
+
+/// The same under a heading, with a dash for each empty cell.
+pub fn tabulate<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let dash = |cell: String| if cell.is_empty() { "-".to_owned() } else { cell };
+    let rows: Vec<Vec<String>> =
+        [heading.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(dash).into()).collect();
+    if rows.len() == 1 { "No entries.\n".to_owned() } else { table(&rows) }
 }
 
 #[cfg(test)]

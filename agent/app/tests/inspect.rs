@@ -68,3 +68,26 @@ fn both_layouts_of_the_device_checkpoint_are_decoded() {
         );
     }
 }
+
+#[test]
+fn a_claims_host_paths_come_from_the_cdi_spec_beside_it() {
+    let claim = json!({"ClaimName": "c", "PodUIDs": {"u": {}}, "DriverState": {"d": {"Devices": [{"CDIDeviceIDs": ["a.b/c=0"]}]}}});
+    let data = json!({"kind": "DRACheckpoint", "ClaimInfoStateList": [claim]}).to_string();
+    let state = json!({"Checksum": crc32fast::hash(data.as_bytes()), "Data": data}).to_string();
+    let alpha = r#"{"version":"v1","entries":[{"ClaimName":"c","PodUIDs":{"u":{}},"CDIDevices":{"d":["a.b/c=0"]}}],"checksum":7}"#;
+    let spec = "cdiVersion: 0.5.0\nkind: a.b/c\ndevices:\n- name: 0\n  containerEdits: {deviceNodes: [{path: /dev/x, hostPath: /dev/x0}]}\n\
+                containerEdits: {deviceNodes: [{path: /dev/ctl}]}\n";
+    let (code, reports, _) = inspect(&[&state, alpha, spec]);
+    assert_eq!(
+        (code, &reports[0]["checksum"], &reports[2]["kind"]),
+        (0, &json!("valid"), &json!("cdi_spec"))
+    );
+    for report in [&reports[0], &reports[1]] {
+        assert_eq!(report["claims"][0]["devices"][0]["host_paths"], json!(["/dev/x0", "/dev/ctl"]));
+    }
+    let (code, _, errors) = inspect(&[&state.replace("c=0", "c=1"), &spec.replace("a.b/c", "c")]);
+    assert!(
+        code == 1 && errors.contains("file0: its checksum") && errors.contains("file1: its kind"),
+        "{errors}"
+    );
+}

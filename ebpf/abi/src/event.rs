@@ -20,6 +20,12 @@ pub mod kind {
     pub const DEVICE_OPEN: u32 = 7;
     /// A ledger file is changing, so refusals are suspended.
     pub const LEDGER_TOUCHED: u32 = 8;
+    /// A device filter denied a task in `cgroup` device `detail`. `origin` has the kernel's access bits.
+    pub const DEVICE_DENIED: u32 = 9;
+    /// The device named `text` is being taken from its driver.
+    pub const DEVICE_UNBOUND: u32 = 10;
+    /// The pod whose cgroup is `cgroup`, named `text`, was refused its first child cgroup.
+    pub const START_HELD: u32 = 11;
 }
 
 pub const NAME_LEN: usize = 16;

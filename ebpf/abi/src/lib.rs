@@ -7,8 +7,9 @@
 
 pub mod cpulist;
 pub mod event;
+pub mod hold;
 pub mod layout;
 pub mod policy;
 
 /// Raised with every change to a map's or an event's layout: pinned maps outlive the agent.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;

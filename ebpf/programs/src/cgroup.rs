@@ -82,9 +82,10 @@ fn cgroup_started(context: BtfTracePointContext) -> i32 {
     if has_started(cgroup) {
         return 0;
     }
-    // runc executes itself through /proc/self, and may already be in the container's cgroup by then.
-    let filename = Address(context.arg(2)).follow(layout!(binprm_filename));
-    if filename.u64(0) != u64::from_ne_bytes(*b"/proc/se") && STARTED.insert(cgroup, 0, 0).is_ok() {
+    // runc executes itself through /proc/self or a descriptor, and may be in the container's cgroup by then.
+    let start = Address(context.arg(2)).follow(layout!(binprm_filename)).u64(0);
+    let is_runtime = start == u64::from_ne_bytes(*b"/proc/se") || start == u64::from_ne_bytes(*b"/dev/fd/");
+    if !is_runtime && STARTED.insert(cgroup, 0, 0).is_ok() {
         events::send(kind::CGROUP_STARTED, cgroup, 0, |_| {});
     }
     0

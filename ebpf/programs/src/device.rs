@@ -1,13 +1,14 @@
 //! Opens of managed devices, matched by number: all are reported, and foreign ones can be refused.
+//! Also what takes a device from its owner: a filter's denial, and an unbind.
 
 use allocguard_abi::event::kind;
 use allocguard_abi::policy::{
     DEVICE_GUARDED, Grant, MAX_DEVICES, MAX_GRANTS, device_key, device_number, devices,
 };
 use aya_ebpf::bindings::{BPF_DEVCG_ACC_READ, BPF_DEVCG_ACC_WRITE, BPF_DEVCG_DEV_BLOCK, BPF_F_NO_PREALLOC};
-use aya_ebpf::macros::{cgroup_device, fexit, map};
+use aya_ebpf::macros::{cgroup_device, fentry, fexit, map};
 use aya_ebpf::maps::HashMap;
-use aya_ebpf::programs::{DeviceContext, FExitContext};
+use aya_ebpf::programs::{DeviceContext, FEntryContext, FExitContext};
 
 use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent};
 use crate::{cgroup, events, ledger, maps};
@@ -40,6 +41,35 @@ fn report_open(context: &FExitContext, is_block: bool) -> i32 {
     if DEVICES.get_ptr(device).is_some() {
         let cgroup = node_id(cgroup_node(current_task()));
         events::send(kind::DEVICE_OPEN, cgroup, device, |event| events::set_result(event, returned));
+    }
+    0
+}
+
+/// Every filter's verdict passes here. No driver has major 0, so that one is always reported, for the trial.
+#[fexit(function = "devcgroup_check_permission")]
+fn device_denied(context: FExitContext) -> i32 {
+    let (is_block, major) = (context.arg::<u32>(0) & BPF_DEVCG_DEV_BLOCK != 0, context.arg(1));
+    let (access, returned) =
+        (context.arg::<u32>(3) & (BPF_DEVCG_ACC_READ | BPF_DEVCG_ACC_WRITE), context.arg(4));
+    let device = device_key(is_block, device_number(major, context.arg(2)));
+    if (returned != 0 || major == 0) && access != 0 && DEVICES.get_ptr(device).is_some() {
+        events::send(kind::DEVICE_DENIED, node_id(cgroup_node(current_task())), device, |event| {
+            event.origin = access.into();
+            events::set_result(event, returned);
+        });
+    }
+    0
+}
+
+/// Unbinding and hot-unplugging both come here, in the task that asked for them.
+#[fentry(function = "device_release_driver_internal")]
+fn device_unbound(context: FEntryContext) -> i32 {
+    let name = Address(context.arg(0)).follow(layout!(device_name));
+    // Of all devices, only a PCI function has a name like `0000:3b:02.0`.
+    if matches!(name.bytes::<11>(), [_, _, _, _, b':', _, _, b':', _, _, b'.']) {
+        events::send(kind::DEVICE_UNBOUND, 0, 0, |event| {
+            name.copy_string(&mut event.text);
+        });
     }
     0
 }

@@ -61,6 +61,15 @@ impl Address {
         value
     }
 
+    /// The bytes at this address, or zeroes.
+    #[inline(always)]
+    pub fn bytes<const N: usize>(self) -> [u8; N] {
+        let mut bytes = [0; N];
+        // SAFETY: the helper checks the source, and writes no more than the length given.
+        unsafe { generated::bpf_probe_read_kernel(bytes.as_mut_ptr().cast(), N as u32, self.0 as _) };
+        bytes
+    }
+
     /// Copies the string at this address, cut to fit. Returns its length with the terminator.
     #[inline(always)]
     pub fn copy_string(self, into: &mut [u8]) -> u64 {

@@ -20,6 +20,8 @@ mod ledger;
 #[cfg(target_arch = "bpf")]
 mod maps;
 #[cfg(target_arch = "bpf")]
+mod start;
+#[cfg(target_arch = "bpf")]
 mod written_value;
 
 /// The kernel lends its tracing helpers only to programs that declare a GPL-compatible licence.

@@ -1,13 +1,18 @@
-//! A small real device plugin. It offers the nodes in `/dev/lab` as `lab.test/accel`, and registers again
-//! whenever a starting kubelet removes its socket.
+//! A small real device plugin. `device-plugin accel` offers the nodes in `/dev/lab` as `lab.test/accel`, and
+//! `device-plugin card` offers `lab.test/card` by CDI name. It registers again whenever a starting kubelet
+//! removes its socket.
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
+use allocguard_tests::plugin_api::{
+    AllocateReply, AllocateRequest, CdiDevice, ContainerReply, ContainerRequest, Device, DeviceList, Node,
+    Registration,
+};
 use http::uri::PathAndQuery;
-use prost::Message;
-use tokio::net::UnixListener;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::net::{UnixListener, UnixStream};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::body::Body;
@@ -18,65 +23,9 @@ use tonic_prost::ProstCodec;
 use tower::service_fn;
 
 const DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
-const SOCKET: &str = "accel.sock";
-const DEVICES: [&str; 2] = ["accel0", "accel1"];
 
-#[derive(Message)]
-struct Registration {
-    #[prost(string, tag = "1")]
-    version: String,
-    #[prost(string, tag = "2")]
-    endpoint: String,
-    #[prost(string, tag = "3")]
-    resource: String,
-}
-
-#[derive(Message)]
-struct DeviceList {
-    #[prost(message, repeated, tag = "1")]
-    devices: Vec<Device>,
-}
-
-#[derive(Message)]
-struct Device {
-    #[prost(string, tag = "1")]
-    id: String,
-    #[prost(string, tag = "2")]
-    health: String,
-}
-
-#[derive(Message)]
-struct AllocateRequest {
-    #[prost(message, repeated, tag = "1")]
-    containers: Vec<ContainerRequest>,
-}
-
-#[derive(Message)]
-struct ContainerRequest {
-    #[prost(string, repeated, tag = "1")]
-    ids: Vec<String>,
-}
-
-#[derive(Message)]
-struct AllocateReply {
-    #[prost(message, repeated, tag = "1")]
-    containers: Vec<ContainerReply>,
-}
-
-#[derive(Message)]
-struct ContainerReply {
-    #[prost(message, repeated, tag = "3")]
-    nodes: Vec<Node>,
-}
-
-#[derive(Message)]
-struct Node {
-    #[prost(string, tag = "1")]
-    container_path: String,
-    #[prost(string, tag = "2")]
-    host_path: String,
-    #[prost(string, tag = "3")]
-    permissions: String,
+fn kind() -> String {
+    std::env::args().nth(1).expect("usage: device-plugin accel|card")
 }
 
 async fn allocate(request: Request<AllocateRequest>) -> Result<Response<AllocateReply>, Status> {
@@ -85,8 +34,11 @@ async fn allocate(request: Request<AllocateRequest>) -> Result<Response<Allocate
         host_path: format!("/dev/lab/{id}"),
         permissions: "rw".into(),
     };
-    let reply =
-        |container: &ContainerRequest| ContainerReply { nodes: container.ids.iter().map(node).collect() };
+    let by_name = |id: &String| CdiDevice { name: format!("lab.test/card={id}") };
+    let reply = |ContainerRequest { ids }: &ContainerRequest| match &*kind() {
+        "card" => ContainerReply { cdi_devices: ids.iter().map(by_name).collect(), ..Default::default() },
+        _ => ContainerReply { nodes: ids.iter().map(node).collect(), ..Default::default() },
+    };
     Ok(Response::new(AllocateReply { containers: request.get_ref().containers.iter().map(reply).collect() }))
 }
 
@@ -95,7 +47,9 @@ async fn answer(request: http::Request<Body>) -> Result<http::Response<Body>, In
         Some("Allocate") => Grpc::new(ProstCodec::default()).unary(service_fn(allocate), request).await,
         Some("ListAndWatch") => {
             let watch = service_fn(|_: Request<()>| async {
-                let devices = DEVICES.map(|id| Device { id: id.into(), health: "Healthy".into() }).into();
+                let devices = [0, 1]
+                    .map(|index| Device { id: format!("{}{index}", kind()), health: "Healthy".into() })
+                    .into();
                 Ok(Response::new(
                     tokio_stream::once(Ok(DeviceList { devices })).chain(tokio_stream::pending()),
                 ))
@@ -116,20 +70,60 @@ async fn register() -> Result<(), Box<dyn std::error::Error>> {
     kubelet.ready().await?;
     let registration = Registration {
         version: "v1beta1".into(),
-        endpoint: SOCKET.into(),
-        resource: "lab.test/accel".into(),
+        endpoint: format!("{}.sock", kind()),
+        resource: format!("lab.test/{}", kind()),
     };
     let method = PathAndQuery::from_static("/v1beta1.Registration/Register");
     let _: Response<()> = kubelet.unary(Request::new(registration), method, ProstCodec::default()).await?;
     Ok(())
 }
 
+/// An old kubelet sends the socket's path as the HTTP authority, which the server would reject.
+fn with_valid_authority(client: UnixStream) -> DuplexStream {
+    const HEADERS: u8 = 1;
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let ((mut requests, mut replies), (mut from_server, mut to_server)) =
+        (client.into_split(), tokio::io::split(near));
+    tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut replies).await });
+    tokio::spawn(async move {
+        let (mut preface, mut head) = ([0; 24], [0; 9]);
+        requests.read_exact(&mut preface).await?;
+        to_server.write_all(&preface).await?;
+        while requests.read_exact(&mut head).await.is_ok() {
+            let mut frame = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
+            requests.read_exact(&mut frame).await?;
+            if head[3] == HEADERS {
+                blank_authority(&mut frame);
+            }
+            to_server.write_all(&[&head, &frame[..]].concat()).await?;
+        }
+        to_server.shutdown().await
+    });
+    far
+}
+
+/// Go sends the method and the scheme by index, and then the path and the authority, each new only once.
+fn blank_authority(mut fields: &mut [u8]) {
+    loop {
+        fields = match fields {
+            [0x80..=0xff, rest @ ..] => rest,
+            [0x44 | 0x45, length, rest @ ..] => &mut rest[usize::from(*length & 0x7f)..],
+            [0x41, length, rest @ ..] => {
+                *length &= 0x7f;
+                return rest[..usize::from(*length)].fill(b'a');
+            }
+            _ => return,
+        };
+    }
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> std::io::Result<()> {
-    let socket = Path::new(DIRECTORY).join(SOCKET);
+    let socket = Path::new(DIRECTORY).join(format!("{}.sock", kind()));
     loop {
         let _ = std::fs::remove_file(&socket);
-        let incoming = UnixListenerStream::new(UnixListener::bind(&socket)?);
+        let incoming = UnixListenerStream::new(UnixListener::bind(&socket)?)
+            .map(|client| client.map(with_valid_authority));
         let server = tokio::spawn(Server::builder().serve_with_incoming(service_fn(answer), incoming));
         let mut registered = false;
         while socket.exists() {

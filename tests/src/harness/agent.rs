@@ -58,7 +58,8 @@ pub fn check(arguments: &str) -> (i32, Vec<Record>) {
 }
 
 pub struct Agent {
-    process: Child,
+    /// `None` if systemd runs it.
+    process: Option<Child>,
     /// What has been read of this run's records, and up to where.
     seen: RefCell<(Vec<Record>, u64)>,
 }
@@ -75,12 +76,28 @@ impl Agent {
         let offset = records.metadata().unwrap().len();
         let process =
             Command::new("sh").args(["-c", script]).stdout(records).stderr(append(LOG)).spawn().unwrap();
-        let mut agent = Self { process, seen: RefCell::new((Vec::new(), offset)) };
+        let mut agent = Self { process: Some(process), seen: RefCell::new((Vec::new(), offset)) };
         wait_until("/readyz", || {
-            assert_eq!(agent.process.try_wait().unwrap(), None, "the agent has ended");
+            assert_eq!(agent.process.as_mut().unwrap().try_wait().unwrap(), None, "the agent has ended");
             agent.get("/readyz").starts_with("HTTP/1.0 200")
         });
         agent
+    }
+
+    /// Has systemd run the shipped unit from the next boot on.
+    pub fn install_unit() {
+        let output = format!("[Service]\nStandardOutput=append:{RECORDS}\nStandardError=append:{LOG}\n");
+        fs::write(
+            "/etc/systemd/system/allocguard.service",
+            include_str!("../../../deploy/allocguard.service").to_owned() + &output,
+        )
+        .unwrap();
+        super::sh("systemctl enable allocguard");
+    }
+
+    pub fn of_unit() -> Self {
+        wait_until("the unit", || try_sh("systemctl is-active allocguard").code == 0);
+        Self { process: None, seen: RefCell::default() }
     }
 
     pub fn forget_earlier_runs() {
@@ -90,7 +107,7 @@ impl Agent {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.id()
+        self.process.as_ref().unwrap().id()
     }
 
     pub fn get(&self, path: &str) -> String {
@@ -195,7 +212,7 @@ impl Agent {
     /// Ends it as a service manager would.
     pub fn stop(mut self) {
         self.signal(Signal::SIGTERM);
-        assert!(self.process.wait().unwrap().success());
+        assert!(self.process.take().unwrap().wait().unwrap().success());
     }
 
     pub fn kill(self) {}
@@ -203,7 +220,9 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        if let Some(process) = &mut self.process {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
     }
 }

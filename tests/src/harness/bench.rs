@@ -11,10 +11,14 @@ use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh};
 fn reset() {
     Agent::forget_earlier_runs();
     sh(
-        "allocguard unload; rm -rf /run/allocguard /run/containerd /etc/allocguard /var/lib/kubelet; mkdir -p /etc/allocguard",
+        "allocguard unload; rm -rf /run/allocguard /run/containerd /etc/allocguard /var/lib/kubelet /var/log/pods /etc/cdi; mkdir -p /etc/allocguard",
     );
+    super::hardware::reset();
     let root = Cgroup::existing("").directory();
-    try_sh(&format!("find {} -mindepth 1 -depth -type d -exec rmdir {{}} +", root.display()));
+    try_sh(&format!(
+        "find {} /sys/fs/cgroup/devices -mindepth 1 -depth -type d -exec rmdir {{}} +",
+        root.display()
+    ));
     if !is_v1() {
         Cgroup::existing("").write("cgroup.subtree_control", "-cpuset").unwrap();
     }
@@ -67,7 +71,7 @@ impl FakeKubelet {
     /// Returns it with the containers `lab/a/main` and `lab/s/main`.
     pub fn start() -> (Self, Cgroup, Cgroup) {
         reset();
-        fs::create_dir_all("/var/lib/kubelet").unwrap();
+        fs::create_dir_all("/var/lib/kubelet/device-plugins").unwrap();
         let mut kubelet = Self { containers: 0 };
         kubelet.save("0-1", &[("a", "main", "2-3")]);
         sh(&format!("touch -d '2001-01-01 00:00' {}", Self::STATE));
@@ -75,11 +79,15 @@ impl FakeKubelet {
         (kubelet, a, s)
     }
 
+    pub fn uid(pod: &str) -> String {
+        format!("00000000-0000-0000-0000-{pod:0>12}")
+    }
+
     /// Entries are pod, container and CPUs. The kubelet accepts a checksum of zero in this format.
     pub fn save(&self, pool: &str, entries: &[(&str, &str, &str)]) {
         let mut pods = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (pod, container, cpus) in entries {
-            pods.entry(format!("uid-{pod}")).or_default().insert(container, cpus);
+            pods.entry(Self::uid(pod)).or_default().insert(container, cpus);
         }
         replace_file(
             Self::STATE,
@@ -100,9 +108,14 @@ impl FakeKubelet {
             "io.kubernetes.cri.container-name": name,
         });
         fs::create_dir_all(&bundle).unwrap();
-        let config = json!({"annotations": annotations, "linux": {"resources": {"cpu": {"cpus": cpus}}}});
+        // Only pod `a` asks for whole CPUs, and only pod `plugin` mounts the plugins' folder.
+        let cpu = json!({"cpus": cpus, "shares": if pod == "a" { 2048 } else { 2 }});
+        let mounts =
+            json!([{"source": if pod == "plugin" { "/var/lib/kubelet/device-plugins" } else { "/etc" }}]);
+        let config =
+            json!({"annotations": annotations, "mounts": mounts, "linux": {"resources": {"cpu": cpu}}});
         fs::write(format!("{bundle}/config.json"), config.to_string()).unwrap();
-        format!("/kubepods/poduid-{pod}/{id}")
+        format!("/kubepods/pod{}/{id}", Self::uid(pod))
     }
 
     pub fn container(&mut self, pod: &str, name: &str, cpus: &str) -> Cgroup {

@@ -92,7 +92,12 @@ impl Cgroup {
     }
 
     fn entering(&self, script: &str) -> String {
-        format!("echo $$ > {} && {script}", self.file("cgroup.procs"))
+        let directories =
+            [self.directory(), self.devices_directory()].into_iter().filter(|directory| directory.exists());
+        directories
+            .map(|directory| format!("echo $$ > {}/cgroup.procs && ", directory.display()))
+            .collect::<String>()
+            + script
     }
 
     pub fn run(&self, script: &str) -> Ran {
@@ -108,6 +113,16 @@ impl Cgroup {
         self.adopt(
             Command::new("sh").args(["-c", &self.entering(&script.replace("exec sleep", "exec /bin/sleep"))]),
         )
+    }
+
+    /// Replaces its process by one with a `/dev` of its own, which has these paths, majors and minors.
+    pub fn restart_with_nodes(&mut self, nodes: &[(&str, u32, u32)]) -> u32 {
+        let make = |(path, major, minor): &(&str, u32, u32)| {
+            format!("mkdir -p $(dirname {path}); mknod {path} c {major} {minor}; ")
+        };
+        let nodes: String = [("/dev/null", 1, 3)].iter().chain(nodes).map(make).collect();
+        self.end_process();
+        self.spawn(&format!("exec unshare -m sh -c 'mount -t tmpfs none /dev; {nodes}exec sleep inf'"))
     }
 
     /// The same for a command that enters the cgroup by itself.

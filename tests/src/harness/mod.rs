@@ -3,6 +3,9 @@
 mod agent;
 mod bench;
 mod cgroup;
+mod device_filter;
+mod device_ledger;
+mod hardware;
 mod node;
 
 use std::fs;
@@ -12,6 +15,8 @@ use std::time::{Duration, Instant};
 pub use self::agent::{Agent, Record, check};
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, is_refused, is_v1};
+pub use self::device_ledger::{Grant, write_cdi_spec};
+pub use self::hardware::{Function, Gpus};
 pub use self::node::{Container, Node, Pod};
 
 /// Only a failing scenario waits this long.
@@ -100,5 +105,5 @@ pub fn print_logs() {
         "--- records ---\n{recent}--- agent log ---\n{}",
         try_sh(&format!("tail -n 60 {}", agent::LOG)).stdout
     );
-    println!("--- journal ---\n{}", try_sh("journalctl --no-pager --lines=30 | cut -c 1-400").stdout);
+    println!("--- journal ---\n{}", try_sh("journalctl --no-pager | grep -v -e 'node status' -e 'network not ready' | tail -n 30 | cut -c 1-300").stdout);
 }

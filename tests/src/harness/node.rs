@@ -9,6 +9,7 @@ use super::{Cgroup, Ran, is_v1, make_devices, replace_file, sh, try_sh, wait_for
 
 const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task/k8s.io";
 const PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+const REBOOTS: &str = "/var/lib/reboots";
 
 /// A static pod with one container, `main`, that sleeps.
 pub struct Pod {
@@ -44,8 +45,12 @@ impl Pod {
         self.with("securityContext", json!({"privileged": true}))
     }
 
-    pub fn with_device(mut self) -> Self {
-        self.spec["containers"][0]["resources"]["limits"]["lab.test/accel"] = json!(1);
+    pub fn with_device(self) -> Self {
+        self.with_resource("accel")
+    }
+
+    pub fn with_resource(mut self, kind: &str) -> Self {
+        self.spec["containers"][0]["resources"]["limits"][format!("lab.test/{kind}")] = json!(1);
         self
     }
 
@@ -124,6 +129,14 @@ impl Container {
         self.cgroup.path.rsplit('/').next().unwrap()
     }
 
+    /// Older systemd applies a scope's stored values at each reload, and newer only when one of them changes.
+    pub fn reload_unit(&self, new_weight: u32) {
+        sh(&format!(
+            "systemctl daemon-reload && systemctl set-property --runtime {} CPUWeight={new_weight}",
+            self.unit()
+        ));
+    }
+
     pub fn exec(&self, command: &str) -> Ran {
         static EXECS: AtomicU32 = AtomicU32::new(0);
         let exec = EXECS.fetch_add(1, Ordering::Relaxed);
@@ -146,6 +159,13 @@ impl Container {
         wait_for("the container to restart", || Self::find(&self.pod).filter(|new| new.id != self.id))
     }
 
+    /// Kills all of its pod's processes, the sandbox's first.
+    pub fn kill_pod(&self) {
+        let pod = self.cgroup.directory().parent().unwrap().display().to_string();
+        try_sh(&format!("kill -9 $(find {pod} -name cgroup.procs | xargs cat | sort -n)"));
+        wait_until("the container to end", || Self::find(&self.pod).is_none_or(|found| found.id != self.id));
+    }
+
     pub fn delete(self) {
         fs::remove_file(format!("/etc/kubernetes/manifests/{}.json", self.pod)).unwrap();
         wait_until("the container to go", || !self.cgroup.directory().exists());
@@ -158,13 +178,51 @@ impl Node {
     /// Starts the device plugin, as a pod, and waits until the kubelet has its devices.
     pub fn start_device_plugin() -> Container {
         make_devices();
-        let pod = Pod::shared("plugin").privileged().running("exec /usr/local/bin/device-plugin");
+        let pod = Pod::shared("plugin").privileged().running("exec /usr/local/bin/device-plugin accel");
         let plugin = pod.mounting(&[PLUGINS, "/usr/local/bin"]).start();
-        let checkpoint = format!("{PLUGINS}/kubelet_internal_checkpoint");
-        wait_until("the plugin to register", || {
-            fs::read_to_string(&checkpoint).is_ok_and(|file| file.contains("accel1"))
-        });
+        wait_until("the plugin to register", || Self::checkpoint().contains("accel1"));
         plugin
+    }
+
+    fn checkpoint() -> String {
+        fs::read_to_string(format!("{PLUGINS}/kubelet_internal_checkpoint")).unwrap_or_default()
+    }
+
+    /// Runs the plugin of this kind on the host, and waits until the kubelet has saved its list anew.
+    pub fn run_plugin(kind: &str) {
+        let saved = || {
+            fs::metadata(format!("{PLUGINS}/kubelet_internal_checkpoint"))
+                .and_then(|file| file.modified())
+                .ok()
+        };
+        let before = saved();
+        sh(&format!("systemd-run --collect --unit plugin-{kind} /usr/local/bin/device-plugin {kind}"));
+        wait_until("the plugin to register", || {
+            saved() != before && Self::checkpoint().contains(&format!("{kind}1"))
+        });
+    }
+
+    pub fn stop_plugin(kind: &str) {
+        sh(&format!("systemctl stop plugin-{kind}"));
+    }
+
+    /// Makes the nodes in `/dev/lab`, now and at each boot.
+    pub fn install_devices() {
+        make_devices();
+        let nodes = "d /dev/lab\nc /dev/lab/accel0 0600 - - - 4:60\nc /dev/lab/accel1 0600 - - - 4:61\n";
+        fs::write("/etc/tmpfiles.d/lab.conf", nodes).unwrap();
+    }
+
+    /// How often [`Self::reboot`] has been called.
+    pub fn reboots() -> usize {
+        fs::read(REBOOTS).map_or(0, |marks| marks.len())
+    }
+
+    /// When the scenario returns, the guest is reset as by a power cut, and the scenario runs again.
+    pub fn reboot() {
+        fs::write(REBOOTS, ".".repeat(Self::reboots() + 1)).unwrap();
+        sh("ln -sf ../kubelet.service /etc/systemd/system/multi-user.target.wants/");
+        println!("@@reboot");
     }
 
     /// The shared pool, by the kubelet's checkpoint.

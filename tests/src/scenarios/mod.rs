@@ -6,7 +6,13 @@ pub enum Need {
     Node,
     /// The node guest with the newest kubelet, systemd's cgroup driver and runc.
     UsualNode,
+    /// The node guest with kubelet 1.23.
+    OldNode,
     CgroupV2,
+    /// A small guest with a virtual IOMMU.
+    Iommu,
+    /// A small guest with `allocguard.disarm` among its boot arguments.
+    BootedDisarmed,
     /// Linux 6.12 or later.
     NewKernel,
     /// Left out unless `--full` or its name asks for it.
@@ -38,15 +44,22 @@ macro_rules! scenarios {
 
 mod kernel {
     pub mod cpusets;
+    pub mod device_owners;
+    pub mod device_reach;
     pub mod devices;
+    pub mod gpus;
+    pub mod holds;
     pub mod kubelet_files;
     pub mod lifecycle;
+    pub mod pci;
     pub mod repair;
     pub mod staleness;
     pub mod ways_round;
 }
 
 mod node {
+    pub mod devices;
+    pub mod holds;
     pub mod main_job;
     pub mod never_wrong;
     pub mod repair;
@@ -57,12 +70,19 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::lifecycle::ALL,
         kernel::cpusets::ALL,
         kernel::devices::ALL,
+        kernel::device_owners::ALL,
+        kernel::device_reach::ALL,
+        kernel::pci::ALL,
+        kernel::gpus::ALL,
+        kernel::holds::ALL,
         kernel::staleness::ALL,
         kernel::repair::ALL,
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
         node::main_job::ALL,
         node::repair::ALL,
+        node::devices::ALL,
+        node::holds::ALL,
         node::never_wrong::ALL,
     ];
     modules.into_iter().flatten().collect()

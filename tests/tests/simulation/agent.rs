@@ -147,16 +147,10 @@ impl Agent {
     }
 
     fn feed(&mut self, input: Input, kernel: &Kernel) {
-        let (policy, others): (Vec<_>, Vec<_>) = self
-            .engine
-            .step(input, kernel.now)
-            .into_iter()
-            .partition(|effect| matches!(effect, Effect::Policy(_)));
-        self.effects.extend(policy);
-        for effect in others {
+        for effect in self.engine.step(input, kernel.now) {
             match effect {
                 Effect::Finding(finding) => self.findings.push(finding),
-                Effect::Write { .. } => self.effects.push_back(effect),
+                Effect::Policy(_) | Effect::Write { .. } => self.effects.push_back(effect),
                 _ => {}
             }
         }

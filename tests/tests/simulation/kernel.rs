@@ -58,7 +58,7 @@ impl Programs {
                     guard.cpus.permitted.iter().map(|set| fingerprint(set.words())).collect();
                 self.rules.insert(cgroup, SetRule::new(&permitted, guard.cpus.only_protected));
             }
-            PolicyChange::Devices(_) => {}
+            PolicyChange::Devices(_) | PolicyChange::Holds(_) => {}
         }
     }
 

@@ -1,8 +1,7 @@
 //! A running guest. Its first serial port is the console; on the second, `lab-commands` takes orders.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -14,10 +13,12 @@ use nix::sys::signal::Signal;
 use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 use tempfile::TempDir;
 
-use super::qemu::option_value;
+use super::qemu::{Monitor, option_value};
 
 const READY: &str = "@@ready";
 const EXIT: &str = "@@exit ";
+/// A command that prints this is run again after a reboot.
+const REBOOT: &str = "@@reboot";
 
 pub struct Guest {
     qemu: Child,
@@ -74,14 +75,30 @@ impl Guest {
     pub fn run(&mut self, command: &str, limit: Duration, mut on_line: impl FnMut(&str)) -> Result<bool> {
         writeln!(self.input, "{command}")?;
         let deadline = Instant::now() + limit;
+        let mut wants_reboot = false;
         while let Some(line) = self.next_line(deadline)? {
             match line.split_once(EXIT) {
+                Some(_) if std::mem::take(&mut wants_reboot) => {
+                    self.reboot(limit)?;
+                    writeln!(self.input, "{command}")?;
+                }
+                None if line == REBOOT => wants_reboot = true,
                 Some((_, status)) => return Ok(status == "0"),
                 None if line == READY => {}
                 None => on_line(&line),
             }
         }
         bail!("`{command}` did not end within {limit:?}\n{}", self.logs())
+    }
+
+    /// Any other reset is a crash, and ends the guest.
+    fn reboot(&mut self, limit: Duration) -> Result<()> {
+        let mut monitor = Monitor::connect(&self.files.path().join("qmp"))?;
+        monitor.ask(r#"{"execute":"set-action","arguments":{"reboot":"reset"}}"#)?;
+        writeln!(self.input, "sync; echo b > /proc/sysrq-trigger")?;
+        monitor.wait_for("RESET")?;
+        self.wait_until_ready(limit)?;
+        monitor.ask(r#"{"execute":"set-action","arguments":{"reboot":"shutdown"}}"#).map(drop)
     }
 
     pub(super) fn run_ok(&mut self, command: &str, limit: Duration) -> Result<()> {
@@ -139,17 +156,10 @@ impl Guest {
 
     /// Writes the guest's memory to `file`, relative to QEMU's working folder, and ends the guest.
     pub(super) fn save(mut self, file: &str) -> Result<()> {
-        let mut monitor = UnixStream::connect(self.files.path().join("qmp"))?;
-        let mut replies = BufReader::new(monitor.try_clone()?).lines();
-        let mut ask = |request: &str| -> Result<String> {
-            writeln!(monitor, "{request}")?;
-            let is_reply =
-                |line: &String| line.starts_with(r#"{"return""#) || line.starts_with(r#"{"error""#);
-            let reply = replies.by_ref().map_while(Result::ok).find(is_reply).context("QEMU hung up")?;
-            ensure!(!reply.starts_with(r#"{"error""#) && !reply.contains("failed"), "QEMU answered {reply}");
-            Ok(reply)
-        };
-        ask(r#"{"execute":"qmp_capabilities"}"#)?;
+        let mut monitor = Monitor::connect(&self.files.path().join("qmp"))?;
+        let mut ask = |request: &str| monitor.ask(request);
+        // The emulator can miss writes to memory that it has already sent.
+        ask(r#"{"execute":"stop"}"#)?;
         ask(r#"{"execute":"migrate-set-parameters","arguments":{"max-bandwidth":10000000000}}"#)?;
         ask(&format!(r#"{{"execute":"migrate","arguments":{{"uri":"exec:cat >{file}"}}}}"#))?;
         while !ask(r#"{"execute":"query-migrate"}"#)?.contains(r#""status": "completed""#) {
@@ -158,6 +168,20 @@ impl Guest {
         ask(r#"{"execute":"quit"}"#)?;
         self.qemu.wait()?;
         Ok(())
+    }
+
+    /// Lets a saved guest run on, once its memory is loaded.
+    pub(super) fn resume(&mut self, limit: Duration) -> Result<()> {
+        let deadline = Instant::now() + limit;
+        while Instant::now() < deadline && self.qemu.try_wait()?.is_none() {
+            if let Ok(mut monitor) = Monitor::connect(&self.files.path().join("qmp"))
+                && !monitor.ask(r#"{"execute":"query-status"}"#)?.contains("inmigrate")
+            {
+                return monitor.ask(r#"{"execute":"cont"}"#).map(drop);
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+        bail!("the saved guest was not loaded\n{}", self.logs())
     }
 
     /// Whether the guest died of a race in QEMU: with several threads, the emulator can run a stale copy of

@@ -9,7 +9,17 @@ use anyhow::{Context, Result};
 use crate::packages::debian::Index;
 use crate::shell::{Run, cached, keyed, program};
 
-const MODULES: [&str; 6] = ["virtio_pci", "virtio_blk", "crc32c", "ext4", "overlay", "brd"];
+const MODULES: [&str; 9] = [
+    "virtio_pci",
+    "virtio_blk",
+    "crc32c",
+    "ext4",
+    "overlay",
+    "brd",
+    "vfio-pci",
+    "vfio_iommu_type1",
+    "pci-stub",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kernel {

@@ -35,17 +35,32 @@ impl Node {
         Self { kubelet: conda::KUBELET_NEW.version, cgroup_driver: "systemd", runtime: "runc" };
 }
 
+/// What only a few scenarios want of a small guest. They name it as one of their needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Special {
+    Iommu,
+    BootedDisarmed,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Machine {
     pub kernel: Kernel,
     pub cgroups: Cgroups,
     pub bpf_lsm: bool,
     pub node: Option<Node>,
+    pub special: Option<Special>,
 }
 
 impl Machine {
-    pub const SMALL: Self = Self { kernel: Kernel::V6_12, cgroups: Cgroups::V2, bpf_lsm: true, node: None };
+    pub const SMALL: Self =
+        Self { kernel: Kernel::V6_12, cgroups: Cgroups::V2, bpf_lsm: true, node: None, special: None };
     pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
+
+    /// Fetches and builds what a small guest of this kind needs.
+    pub fn prepare(&self, payload: &Payload) -> Result<()> {
+        qemu::accelerator(payload.disk())?;
+        initramfs::build(self.kernel).map(drop)
+    }
 
     /// Brings a guest up, with the payload's binaries on its `PATH`.
     pub fn start(&self, payload: &Payload) -> Result<Guest> {
@@ -58,6 +73,9 @@ impl Machine {
                 qemu.current_dir(saved).args(["-incoming", "exec:cat memory"]);
             }
             let mut guest = Guest::launch(qemu)?;
+            if saved.is_some() {
+                guest.resume(SMALL_BOOT)?;
+            }
             guest.wait_until_ready(SMALL_BOOT)?;
             guest.run_ok("tar -xf /dev/vda -C /usr/local/bin", SMALL_BOOT)?;
             Ok(guest)
@@ -91,13 +109,19 @@ impl Machine {
         })
     }
 
-    /// Four CPUs on two NUMA nodes.
+    /// Four CPUs on two NUMA nodes. A small guest also has two PCI functions that no driver claims.
     pub(super) fn hardware(&self) -> Vec<String> {
         let megabytes = if self.node.is_some() { 768 } else { 384 };
         let mut args = format!("-smp 4,sockets=2,cores=2 -m {}", 2 * megabytes);
         for (node, cpus) in ["0-1", "2-3"].iter().enumerate() {
             args += &format!(" -object memory-backend-ram,id=ram{node},size={megabytes}M");
             args += &format!(" -numa node,nodeid={node},cpus={cpus},memdev=ram{node}");
+        }
+        if self.special == Some(Special::Iommu) {
+            args += " -device intel-iommu";
+        }
+        if self.node.is_none() {
+            args += " -device pci-testdev,addr=0x10 -device pci-testdev,addr=0x11";
         }
         args.split(' ').map(str::to_owned).collect()
     }
@@ -109,6 +133,11 @@ impl Machine {
         if self.bpf_lsm {
             args += ",bpf";
         }
+        args += match self.special {
+            Some(Special::Iommu) => " intel_iommu=on",
+            Some(Special::BootedDisarmed) => " allocguard.disarm",
+            None => "",
+        };
         if self.cgroups == Cgroups::V1 {
             args += " lab.cgroups=v1 systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
         }

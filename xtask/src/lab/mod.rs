@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 
 pub use self::guest::Guest;
 pub use self::kernel::Kernel;
-pub use self::machine::{Cgroups, Machine, Node};
+pub use self::machine::{Cgroups, Machine, Node, Special};
 pub use self::payload::{Payload, guest_cargo};
 use crate::packages::host;
 

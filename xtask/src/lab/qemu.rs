@@ -1,12 +1,14 @@
-//! The QEMU command line, and whether KVM works here.
+//! QEMU's command line and monitor, and whether KVM works here.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use super::{Guest, Machine, initramfs};
 use crate::shell::{Run, cached, keyed, program, step};
@@ -75,4 +77,30 @@ pub fn add_disk(qemu: &mut Command, file: &Path, options: &str) {
 /// A path inside a comma-separated option.
 pub fn option_value(path: &Path) -> String {
     path.display().to_string().replace(',', ",,")
+}
+
+pub struct Monitor(BufReader<UnixStream>);
+
+impl Monitor {
+    pub fn connect(socket: &Path) -> Result<Self> {
+        let mut monitor = Self(BufReader::new(UnixStream::connect(socket)?));
+        monitor.0.get_ref().set_read_timeout(Some(Duration::from_secs(300)))?;
+        monitor.ask(r#"{"execute":"qmp_capabilities"}"#)?;
+        Ok(monitor)
+    }
+
+    pub fn ask(&mut self, request: &str) -> Result<String> {
+        writeln!(self.0.get_mut(), "{request}")?;
+        let reply = self.find(|line| line.starts_with(r#"{"return""#) || line.starts_with(r#"{"error""#))?;
+        ensure!(!reply.starts_with(r#"{"error""#) && !reply.contains("failed"), "QEMU answered {reply}");
+        Ok(reply)
+    }
+
+    pub fn wait_for(&mut self, event: &str) -> Result<()> {
+        self.find(|line| line.contains(event)).map(drop)
+    }
+
+    fn find(&mut self, wanted: impl FnMut(&String) -> bool) -> Result<String> {
+        (&mut self.0).lines().map_while(Result::ok).find(wanted).context("QEMU hung up")
+    }
 }

@@ -22,6 +22,9 @@ struct ContainerReply {
 
 #[derive(Message)]
 pub struct Container {
+    /// In nanoseconds since 1970.
+    #[prost(uint64, tag = "4")]
+    pub created_at: u64,
     #[prost(btree_map = "string, string", tag = "12")]
     pub labels: BTreeMap<String, String>,
     #[prost(message, optional, tag = "16")]
@@ -48,6 +51,8 @@ struct SandboxReply {
 
 #[derive(Message)]
 pub struct Sandbox {
+    #[prost(uint64, tag = "4")]
+    pub created_at: u64,
     #[prost(btree_map = "string, string", tag = "7")]
     pub labels: BTreeMap<String, String>,
 }

@@ -42,18 +42,19 @@ pub struct Devices {
 }
 
 #[derive(Message)]
-struct AllocatableReply {
+pub struct Allocatable {
+    /// Those that their plugins report healthy to this kubelet.
+    #[prost(message, repeated, tag = "1")]
+    pub devices: Vec<Devices>,
     #[prost(uint64, repeated, tag = "2")]
-    cpu_ids: Vec<u64>,
+    pub cpu_ids: Vec<u64>,
 }
 
 pub async fn list(socket: &Path) -> Result<Vec<Pod>> {
     Ok(grpc::call::<_, ListReply>(socket, "/v1.PodResourcesLister/List", ()).await?.pods)
 }
 
-/// The CPUs that the kubelet may hand out, whether or not it has.
-pub async fn allocatable_cpus(socket: &Path) -> Result<Vec<u64>> {
-    Ok(grpc::call::<_, AllocatableReply>(socket, "/v1.PodResourcesLister/GetAllocatableResources", ())
-        .await?
-        .cpu_ids)
+/// What the kubelet may hand out, whether or not it has.
+pub async fn allocatable(socket: &Path) -> Result<Allocatable> {
+    grpc::call(socket, "/v1.PodResourcesLister/GetAllocatableResources", ()).await
 }

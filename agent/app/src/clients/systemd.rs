@@ -1,14 +1,20 @@
-//! A unit's cpuset properties, through `systemctl`. That is on every machine that has systemd, and a
+//! A unit's cpuset and device properties, through `systemctl`. That is on every machine that has systemd, and a
 //! D-Bus client would cost more memory than this rare use deserves.
 
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::time::Duration;
 
-use allocguard_core::model::{CpuSet, Resource};
+use allocguard_core::model::{CpuSet, DeviceKind, Permissions, Resource};
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The kind, the major, the minor unless it is any, and the access.
+pub type DeviceRule = (DeviceKind, u32, Option<u32>, Permissions);
 
 /// The unit whose cgroup this is, if systemd manages it.
 pub fn unit_of(cgroup_path: &str) -> Option<&str> {
@@ -20,12 +26,23 @@ pub fn unit_of(cgroup_path: &str) -> Option<&str> {
         .then_some(unit)
 }
 
+/// Lets the units that are ordered after a `Type=notify` agent start.
+pub fn notify_ready() -> io::Result<()> {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match socket.as_encoded_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name)?,
+        None => SocketAddr::from_pathname(&socket)?,
+    };
+    UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address).map(drop)
+}
+
 fn property(resource: Resource) -> &'static str {
     if resource == Resource::Cpus { "AllowedCPUs" } else { "AllowedMemoryNodes" }
 }
 
 async fn systemctl(arguments: &[&str]) -> Result<String> {
-    let run = Command::new("systemctl").args(arguments).kill_on_drop(true).output();
+    let run =
+        Command::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").kill_on_drop(true).output();
     let output = tokio::time::timeout(TIMEOUT, run)
         .await
         .context("systemctl hangs")?
@@ -38,9 +55,31 @@ pub async fn allowed(unit: &str, resource: Resource) -> Result<CpuSet> {
     Ok(systemctl(&["show", "--value", "--property", property(resource), "--", unit]).await?.parse()?)
 }
 
-/// Lasts until the unit or the machine stops.
-pub async fn set_allowed(unit: &str, resource: Resource, value: &CpuSet) -> Result<()> {
-    systemctl(&["set-property", "--runtime", "--", unit, &format!("{}={value}", property(resource))])
-        .await
-        .map(drop)
+pub fn assignment(resource: Resource, value: &CpuSet) -> String {
+    format!("{}={value}", property(resource))
+}
+
+/// Lasts until the unit or the machine stops. Any change makes systemd rebuild the unit's device filter, so
+/// the `devices` that are to get through are added to it in the same step.
+pub async fn set_properties(unit: &str, mut assignments: Vec<String>, devices: &[DeviceRule]) -> Result<()> {
+    let stored = systemctl(&["show", "--property", "DevicePolicy,DeviceAllow", "--", unit]).await?;
+    // A unit with neither has no filter, and the first rule would give it one.
+    let has_filter = stored.lines().any(|line| !["DevicePolicy=auto", "DeviceAllow=", ""].contains(&line));
+    for (kind, major, minor, how) in devices.iter().filter(|_| has_filter) {
+        let kind = if *kind == DeviceKind::Char { "char" } else { "block" };
+        let name =
+            minor.map_or_else(|| format!("{kind}-{major}"), |minor| format!("/dev/{kind}/{major}:{minor}"));
+        let rule = format!("DeviceAllow={name} {how}");
+        if !stored.lines().any(|line| line.starts_with(&rule)) {
+            assignments.push(rule);
+        }
+    }
+    if assignments.is_empty() {
+        return Ok(());
+    }
+    let arguments: Vec<_> = ["set-property", "--runtime", "--", unit]
+        .into_iter()
+        .chain(assignments.iter().map(String::as_str))
+        .collect();
+    systemctl(&arguments).await.map(drop)
 }

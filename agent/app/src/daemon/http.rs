@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::{Request, Response, StatusCode, header};
@@ -20,13 +19,9 @@ const MAX_CLIENTS: usize = 32;
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub struct Shared {
-    pub ready: AtomicBool,
-    pub metrics: Metrics,
-}
-
-/// Runs on the main loop's thread, so any answer also shows that the loop is not stuck.
-pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
+/// Starts once the agent is ready, and runs on the main loop's thread. So any answer shows both that the agent
+/// is ready and that the loop is not stuck.
+pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
     let clients = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(permit) = clients.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
@@ -34,10 +29,10 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let shared = shared.clone();
+        let metrics = metrics.clone();
         tokio::spawn(async move {
             let service =
-                service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&request, &shared))));
+                service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&request, &metrics))));
             let connection = http1::Builder::new()
                 .keep_alive(false)
                 .half_close(true)
@@ -49,12 +44,9 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) {
     }
 }
 
-fn answer(request: &Request<Incoming>, shared: &Shared) -> Response<Full<Bytes>> {
+fn answer(request: &Request<Incoming>, metrics: &Metrics) -> Response<Full<Bytes>> {
     let (status, kind, body) = match request.uri().path() {
-        "/metrics" => (StatusCode::OK, OPEN_METRICS, shared.metrics.render()),
-        "/readyz" if !shared.ready.load(Ordering::Relaxed) => {
-            (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "starting\n".to_owned())
-        }
+        "/metrics" => (StatusCode::OK, OPEN_METRICS, metrics.render()),
         "/readyz" | "/healthz" => (StatusCode::OK, "text/plain", "ok\n".to_owned()),
         _ => (StatusCode::NOT_FOUND, "text/plain", "not found\n".to_owned()),
     };

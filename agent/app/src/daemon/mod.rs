@@ -1,5 +1,6 @@
 //! The agent: starting, waiting for something to happen, making a round, and stopping.
 
+pub mod handover;
 mod http;
 pub mod lock;
 pub mod switch;
@@ -8,7 +9,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use allocguard_core::engine::Input;
 use allocguard_core::model::{CpuSet, Mode};
@@ -18,7 +18,9 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::handover::Starts;
 use crate::audit::{Body, Metrics, Status, Stream};
+use crate::clients::systemd;
 use crate::host::cgroups::Hierarchy;
 use crate::host::{clock, processes};
 use crate::kernel::pins::{self, Pinned};
@@ -46,10 +48,12 @@ fn create_run_dir() -> Result<()> {
 struct Daemon {
     monitor: Monitor,
     stream: Stream,
-    shared: Arc<http::Shared>,
+    metrics: Arc<Metrics>,
     pinned: Option<Pinned>,
     switches: Watch,
     disarmed: bool,
+    /// As last saved.
+    starts: Starts,
     /// The CPUs that the agent was started on, and those of them that it keeps to now.
     allowed_cpus: CpuSet,
     own_cpus: CpuSet,
@@ -64,7 +68,10 @@ pub async fn run(settings: &Settings) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen on {address}; see --listen"))?;
     let mut daemon = Daemon::start(settings, is_root).await?;
-    tokio::spawn(http::serve(listener, daemon.shared.clone()));
+    tokio::spawn(http::serve(listener, daemon.metrics.clone()));
+    if let Err(error) = systemd::notify_ready() {
+        tracing::warn!("cannot tell systemd that the agent is ready: {error}");
+    }
 
     let readable = |source: &dyn AsFd| {
         // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
@@ -84,6 +91,7 @@ pub async fn run(settings: &Settings) -> Result<()> {
             () = wake(Some(&files)) => {}
             () = wake(Some(&switches)) => {}
             () = tokio::time::sleep(pause) => {}
+            Some(result) = daemon.monitor.access_repairs.join_next() => daemon.monitor.feed_all(result),
             answer = daemon.monitor.units.next_answer() => {
                 let right = daemon.monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());
                 daemon.monitor.units.act_on(answer, right);
@@ -127,14 +135,17 @@ impl Daemon {
             .collect();
         let mut monitor = Monitor::new(settings, settings.engine(), hierarchy, kernel)?;
         monitor.inherit(unread, narrowed::load());
+        let starts = handover::load(Starts::FILE);
+        monitor.recall(&starts);
         let allowed_cpus = processes::affinity(std::process::id().cast_signed()).unwrap_or_default();
         let mut daemon = Self {
             monitor,
             stream: Stream::start(settings.node_name(), std::io::stdout())?,
-            shared: Arc::new(http::Shared { ready: false.into(), metrics: Metrics::new() }),
+            metrics: Metrics::new().into(),
             pinned,
             switches: Watch::new()?,
             disarmed: false,
+            starts,
             own_cpus: allowed_cpus.clone(),
             allowed_cpus,
         };
@@ -154,7 +165,6 @@ impl Daemon {
             Status::Ready,
             format!("allocguard is ready, and takes allocations from {source}."),
         );
-        daemon.shared.ready.store(true, Ordering::Relaxed);
         Ok(daemon)
     }
 
@@ -179,14 +189,19 @@ impl Daemon {
         }
         if let Some(kernel) = &mut self.monitor.kernel {
             kernel.flush_log();
-            if kernel.prove_cpusets() {
-                self.report_coverage(Status::Coverage, "The cpuset hooks have now been tried.".to_owned());
+            if kernel.prove_cpusets() | kernel.prove_unbinds() {
+                self.report_coverage(Status::Coverage, "More hooks have now been tried.".to_owned());
             }
+        }
+        let starts = self.monitor.starts();
+        if starts != self.starts {
+            let _ = handover::save(Starts::FILE, &starts).inspect_err(|error| tracing::warn!("{error:#}"));
+            self.starts = starts;
         }
         self.stay_off_exclusive_cpus();
         self.stream.report_losses();
         let armed = self.monitor.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed());
-        self.shared.metrics.set_state(self.monitor.engine.mode(), armed, self.monitor.workload_count());
+        self.metrics.set_state(self.monitor.engine.mode(), armed, self.monitor.workload_count());
     }
 
     fn stay_off_exclusive_cpus(&mut self) {
@@ -201,9 +216,8 @@ impl Daemon {
     }
 
     fn follow_switch(&mut self) {
-        let is_first = !self.shared.ready.load(Ordering::Relaxed);
         let was_touched = self.switches.has_changed();
-        if !(is_first || was_touched || self.monitor.is_scan_due()) {
+        if !(was_touched || self.monitor.is_scan_due()) {
             return;
         }
         self.switches.follow(&switch::files());
@@ -244,9 +258,9 @@ impl Daemon {
             if let Body::Agent { message, .. } = &body {
                 tracing::info!("{message}");
             }
-            self.shared.metrics.count(&body);
+            self.metrics.count(&body);
             if !self.stream.send(&body) {
-                self.shared.metrics.count_lost("stdout", 1);
+                self.metrics.count_lost("stdout", 1);
             }
         }
     }

@@ -21,6 +21,8 @@ pub struct Hierarchy {
     pub prefix: &'static str,
     /// Where cgroup v2 is mounted, with or without controllers.
     pub unified: Option<PathBuf>,
+    /// Where cgroup v1's devices controller is mounted.
+    pub devices: Option<PathBuf>,
 }
 
 impl Hierarchy {
@@ -30,13 +32,16 @@ impl Hierarchy {
         mounts.sort_by_key(|mount| (mount.root.len(), !mount.mount_point.starts_with("/sys/fs/cgroup")));
         let unified =
             mounts.iter().find(|mount| mount.fs_type == "cgroup2").map(|mount| mount.mount_point.clone());
-        let v1 = mounts
-            .iter()
-            .find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key("cpuset"));
-        let Some(v1) = v1 else {
+        let v1_with = |controller: &str| {
+            mounts
+                .iter()
+                .find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key(controller))
+        };
+        let devices = v1_with("devices").map(|mount| mount.mount_point.clone());
+        let Some(v1) = v1_with("cpuset") else {
             let root =
                 unified.clone().context("no cgroup file system is mounted; mount one on /sys/fs/cgroup")?;
-            return Ok(Self { root, id: 0, prefix: "cpuset.", unified });
+            return Ok(Self { root, id: 0, prefix: "cpuset.", unified, devices });
         };
         let memberships = myself.cgroups().context("cannot read /proc/self/cgroup")?.0;
         let own = memberships.iter().find(|entry| entry.controllers.iter().any(|name| name == "cpuset"));
@@ -46,6 +51,7 @@ impl Hierarchy {
             id: own.context("no cpuset hierarchy")?.hierarchy,
             prefix,
             unified,
+            devices,
         })
     }
 

@@ -1,6 +1,7 @@
 //! Time since boot, which neither steps nor pauses.
 
 use std::fs::Metadata;
+use std::time::SystemTime;
 
 use allocguard_core::model::Time;
 use nix::time::{ClockId, clock_gettime};
@@ -9,7 +10,16 @@ pub fn now() -> Time {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map(Time::from).unwrap_or_default()
 }
 
-/// When a file was last modified. A time in the future counts as now.
+/// The date of the boot, by the clock as it is now set.
+pub fn booted() -> SystemTime {
+    SystemTime::now().checked_sub(now()).unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+/// A date before the boot counts as the boot, and one in the future as now.
+pub fn from_date(date: SystemTime) -> Time {
+    now().saturating_sub(date.elapsed().unwrap_or_default())
+}
+
 pub fn modified(metadata: &Metadata) -> Time {
-    now().saturating_sub(metadata.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default())
+    metadata.modified().map_or_else(|_| now(), from_date)
 }

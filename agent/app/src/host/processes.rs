@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use allocguard_core::model::{Actor, CpuSet, DeviceNumber};
+use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
 use procfs::process::Process;
-
-use super::devices::number_of;
 
 /// Whether this is a container's own process, as opposed to the runtime that is still building it.
 pub fn is_workload(pid: i32) -> bool {
@@ -72,9 +70,12 @@ fn device_behind(link: &std::path::Path) -> Option<DeviceNumber> {
             status,
         )
     };
-    let is_device =
-        result == 0 && matches!(u32::from(status.stx_mode) & libc::S_IFMT, libc::S_IFCHR | libc::S_IFBLK);
-    is_device.then(|| number_of(&fs::metadata(link).ok()?))?
+    let kind = match (result, u32::from(status.stx_mode) & libc::S_IFMT) {
+        (0, libc::S_IFCHR) => DeviceKind::Char,
+        (0, libc::S_IFBLK) => DeviceKind::Block,
+        _ => return None,
+    };
+    Some(DeviceNumber { kind, major: status.stx_rdev_major, minor: status.stx_rdev_minor })
 }
 
 /// The CPUs that one thread may run on.

@@ -13,10 +13,13 @@ pub enum Capability {
     CpusetWrites,
     CharDeviceOpens,
     BlockDeviceOpens,
+    DeviceDenials,
+    DeviceUnbinds,
     /// The kernel notices by itself that a ledger file has changed.
     LedgerSignal,
     CpusetRefusal,
     DeviceRefusal,
+    StartHolds,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -41,6 +44,9 @@ impl Capability {
             Self::CharDeviceOpens | Self::BlockDeviceOpens => {
                 "foreign opens are found only while the device stays open"
             }
+            Self::DeviceDenials => "a revoked device is found only by the next scan",
+            Self::DeviceUnbinds => "a device that is unbound or unplugged is found without who did it",
+            Self::StartHolds => "a pod that starts before its device plugin is reported, not held",
             Self::LedgerSignal => "nothing is refused",
             Self::CpusetRefusal => "bad writes are repaired, not refused",
             Self::DeviceRefusal => "foreign opens are reported, not refused",

@@ -6,11 +6,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use allocguard_abi::cpulist::{Masks, Parser};
 use allocguard_abi::event::{self, Event, TEXT_LEN, kind};
 use allocguard_abi::policy::split_device_key;
-use allocguard_core::model::{Actor, CgroupId, CpuSet, DeviceKind, DeviceNumber, Outcome, Resource, Time};
+use allocguard_core::model::{
+    Actor, CgroupId, CpuSet, DeviceKind, DeviceNumber, Outcome, Permissions, Resource, Time,
+};
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{MapData, RingBuf};
 use bytemuck::Zeroable;
+
+use crate::host::devices::program::{READ, WRITE};
 
 /// So that a flood cannot keep the agent from its ledger and its timers. More than the ring holds.
 const MAX_BATCH: usize = 2048;
@@ -27,12 +31,28 @@ pub struct KernelEvent {
 
 #[derive(Debug, PartialEq)]
 pub enum Happening {
-    Write { resource: Resource, text: String, value: Option<CpuSet> },
-    Created { parent: CgroupId, name: String },
+    Write {
+        resource: Resource,
+        text: String,
+        value: Option<CpuSet>,
+    },
+    Created {
+        parent: CgroupId,
+        name: String,
+    },
     Removed,
-    Moved { pid: u32, origin: CgroupId, affinity: CpuSet },
+    Moved {
+        pid: u32,
+        origin: CgroupId,
+        affinity: CpuSet,
+    },
     Started,
     Opened(DeviceNumber),
+    Denied(DeviceNumber, Permissions),
+    /// With the device's name.
+    Unbound(String),
+    /// With the name of the pod's cgroup.
+    Held(String),
     LedgerTouched,
 }
 
@@ -43,6 +63,7 @@ pub struct Events {
     backlog: VecDeque<KernelEvent>,
     /// As the kernel numbers this process, which a PID namespace hides.
     pub(super) own_pid: u32,
+    pub(super) has_seen_unbind: bool,
     pub(super) map: MapData,
 }
 
@@ -57,13 +78,21 @@ impl Events {
     pub(super) fn from_map(map: MapData, cpu_count: u32) -> Result<Self> {
         let copy = MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?;
         let ring = RingBuf::try_from(aya::maps::Map::RingBuf(copy)).context("cannot map the ring buffer")?;
-        Ok(Self { ring, cpu_count, backlog: VecDeque::new(), own_pid: std::process::id(), map })
+        Ok(Self {
+            ring,
+            cpu_count,
+            backlog: VecDeque::new(),
+            own_pid: std::process::id(),
+            has_seen_unbind: false,
+            map,
+        })
     }
 
     fn next(&mut self) -> Option<KernelEvent> {
         loop {
             let raw = bytemuck::try_pod_read_unaligned(&self.ring.next()?);
             if let Some(event) = raw.ok().and_then(|raw| decode(&raw, self.cpu_count)) {
+                self.has_seen_unbind |= matches!(event.what, Happening::Unbound(_));
                 return Some(event);
             }
         }
@@ -88,7 +117,7 @@ impl Events {
     /// Drops the opens so far, which can only be of the trial's devices.
     pub(super) fn forget_opens(&mut self) {
         self.pick(|_| false);
-        self.backlog.retain(|event| !matches!(event.what, Happening::Opened(_)));
+        self.backlog.retain(|event| !matches!(event.what, Happening::Opened(_) | Happening::Denied(..)));
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -120,6 +149,9 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
             value: parsed.map(|parser| CpuSet::from_words(parser.words)),
         }
     };
+    let (is_block, major, minor) = split_device_key(raw.detail);
+    let device =
+        DeviceNumber { kind: if is_block { DeviceKind::Block } else { DeviceKind::Char }, major, minor };
     let what = match raw.kind {
         kind::CPUS_WRITE => write(Resource::Cpus, cpu_count),
         kind::MEMS_WRITE => write(Resource::Mems, 1024),
@@ -141,14 +173,13 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
             }
         }
         kind::CGROUP_STARTED => Happening::Started,
-        kind::DEVICE_OPEN => {
-            let (is_block, major, minor) = split_device_key(raw.detail);
-            Happening::Opened(DeviceNumber {
-                kind: if is_block { DeviceKind::Block } else { DeviceKind::Char },
-                major,
-                minor,
-            })
+        kind::DEVICE_OPEN => Happening::Opened(device),
+        kind::DEVICE_DENIED => {
+            let has = |bit| raw.origin & u64::from(bit) != 0;
+            Happening::Denied(device, Permissions { read: has(READ), write: has(WRITE) })
         }
+        kind::DEVICE_UNBOUND => Happening::Unbound(text(&raw.text)),
+        kind::START_HELD => Happening::Held(text(&raw.text)),
         kind::LEDGER_TOUCHED => Happening::LedgerTouched,
         _ => return None,
     };

@@ -8,7 +8,7 @@ mod modify_return;
 pub mod pins;
 mod policy;
 mod programs;
-mod sys;
+pub mod sys;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -24,6 +24,7 @@ use aya_log::EbpfLogger;
 pub use self::capability::{Capability, Coverage, Status};
 pub use self::events::{Events, Happening, KernelEvent};
 pub use self::policy::Policy;
+pub use self::programs::DEVICE_GUARD;
 use self::programs::Loaded;
 pub use self::trial::open_trial_device;
 use crate::host::cgroups::Hierarchy;

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use allocguard_abi::cpulist::{CPU_MASKS, Masks, fingerprint};
 use allocguard_abi::event::counter;
+use allocguard_abi::hold;
 use allocguard_abi::policy::{self, Control, Grant, LedgerFile, SetRule, Workload, devices};
 use allocguard_core::model::{
-    CgroupId, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard,
+    CgroupId, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard, Time,
 };
 use anyhow::{Context, Result};
 use aya::Ebpf;
@@ -34,6 +36,7 @@ pub struct Policy {
     devices: HashMap<MapData, u64, u32>,
     grants: HashMap<MapData, Plain<Grant>, u32>,
     ledger_files: HashMap<MapData, Plain<LedgerFile>, u32>,
+    holds: HashMap<MapData, hold::Key, u64>,
     lease: Duration,
     losses_reported: u64,
     /// Copies of what is in the maps, so that only differences are written.
@@ -41,6 +44,7 @@ pub struct Policy {
     installed_devices: BTreeMap<DeviceNumber, bool>,
     installed_grants: BTreeMap<CgroupId, BTreeSet<DeviceNumber>>,
     installed_files: BTreeSet<LedgerFile>,
+    installed_holds: BTreeSet<hold::Key>,
     /// A write failed and could not be made harmless, so the maps are never armed again.
     is_broken: bool,
 }
@@ -70,12 +74,14 @@ impl Policy {
             devices: take(ebpf, "DEVICES")?,
             grants: take(ebpf, "GRANTS")?,
             ledger_files: take(ebpf, "LEDGER_FILES")?,
+            holds: take(ebpf, "HOLDS")?,
             lease,
             losses_reported: 0,
             installed_control: Control::zeroed(),
             installed_devices: BTreeMap::new(),
             installed_grants: BTreeMap::new(),
             installed_files: BTreeSet::new(),
+            installed_holds: BTreeSet::new(),
             is_broken: false,
         })
     }
@@ -123,6 +129,7 @@ impl Policy {
             }
             PolicyChange::Workload(cgroup, guard) => self.set_workload(cgroup, guard),
             PolicyChange::Devices(devices) => self.set_devices(devices),
+            PolicyChange::Holds(holds) => self.set_holds(&holds),
         };
         self.check(result);
     }
@@ -195,6 +202,22 @@ impl Policy {
             )?;
         }
         self.installed_devices = devices;
+        Ok(())
+    }
+
+    /// A hold that does not fit is left out, and its pod starts.
+    fn set_holds(&mut self, holds: &BTreeMap<Arc<str>, Time>) -> Result<(), MapError> {
+        let keyed = holds
+            .iter()
+            .flat_map(|(uid, until)| hold::keys(uid).into_iter().flatten().map(move |key| (key, until)));
+        let wanted: BTreeMap<_, _> = keyed.collect();
+        let mut lifted = self.installed_holds.extract_if(.., |key| !wanted.contains_key(key));
+        lifted.try_for_each(|key| self.holds.remove(&key))?;
+        for (key, until) in wanted {
+            if self.holds.insert(key, until.as_nanos() as u64, 0).is_ok() {
+                self.installed_holds.insert(key);
+            }
+        }
         Ok(())
     }
 

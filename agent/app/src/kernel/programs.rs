@@ -12,8 +12,10 @@ use super::Capability::{self, *};
 use super::{Coverage, Status, modify_return, sys};
 use crate::host::cgroups::Hierarchy;
 
+pub const DEVICE_GUARD: &str = "device_guard";
+
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 14] = [
+const PROGRAMS: [(&str, &str, Capability); 17] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
@@ -22,12 +24,15 @@ const PROGRAMS: [(&str, &str, Capability); 14] = [
     ("cpuset_written", "cpuset_write_resmask", CpusetWrites),
     ("char_opened", "chrdev_open", CharDeviceOpens),
     ("block_opened", "blkdev_open", BlockDeviceOpens),
+    ("device_denied", "devcgroup_check_permission", DeviceDenials),
+    ("device_unbound", "device_release_driver_internal", DeviceUnbinds),
     ("ledger_replaced", "d_move", LedgerSignal),
     ("ledger_renamed", "security_inode_rename", LedgerSignal),
     ("ledger_deleted", "security_inode_unlink", LedgerSignal),
     ("ledger_saving", "security_inode_create", LedgerSignal),
     ("cpuset_guard", "file_permission", CpusetRefusal),
-    ("device_guard", "the root cgroup", DeviceRefusal),
+    (DEVICE_GUARD, "the root cgroup", DeviceRefusal),
+    ("start_guard", "inode_mkdir", StartHolds),
 ];
 
 pub struct Loaded {
@@ -43,6 +48,7 @@ pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, modes: &Mod
     let is_wanted = |capability| match capability {
         CpusetRefusal => modes.enforces_cpusets(),
         DeviceRefusal => modes.enforces_devices(),
+        StartHolds => modes.holds_starts(),
         LedgerSignal => modes.enforces_cpusets() || modes.enforces_devices(),
         _ => true,
     };

@@ -7,7 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use aya_obj::Function;
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
+use aya_obj::generated::{
+    BPF_F_ALLOW_MULTI, BPF_F_REPLACE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info, bpf_prog_type,
+};
 use nix::libc;
 
 /// # Safety
@@ -101,4 +103,83 @@ pub fn load_modify_return(function: &Function, btf: BorrowedFd, target: u32) -> 
                 .for_each(|(slot, byte)| *slot = byte as _);
         })
     }
+}
+
+/// The ids of the device programs on a cgroup: all that apply to it if `effective`, or else its own.
+pub fn device_programs(cgroup: BorrowedFd, effective: bool) -> io::Result<Vec<u32>> {
+    let mut ids = vec![0_u32; 256];
+    // SAFETY: `ids` outlives the call, and its length is stored with it.
+    unsafe {
+        bpf(bpf_cmd::BPF_PROG_QUERY, |attributes| {
+            attributes.query.__bindgen_anon_1.target_fd = raw(cgroup);
+            attributes.query.attach_type = bpf_attach_type::BPF_CGROUP_DEVICE as u32;
+            attributes.query.query_flags = effective.into();
+            attributes.query.prog_ids = ids.as_mut_ptr() as u64;
+            attributes.query.__bindgen_anon_2.prog_cnt = ids.len() as u32;
+        })
+    }?;
+    ids.retain(|id| *id != 0);
+    Ok(ids)
+}
+
+pub fn program_by_id(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: no pointer is stored.
+    unsafe {
+        bpf_descriptor(bpf_cmd::BPF_PROG_GET_FD_BY_ID, |attributes| {
+            attributes.__bindgen_anon_6.__bindgen_anon_1.prog_id = id
+        })
+    }
+}
+
+/// A program's name, and its instructions unless the kernel hides them or they are over the `limit`.
+pub fn read_program(program: BorrowedFd, limit: usize) -> io::Result<(String, Vec<u64>)> {
+    let ask = |instructions: &mut [u64]| {
+        // SAFETY: `bpf_prog_info` is plain integers. It and `instructions` outlive the call, and the
+        // length of each is stored with it.
+        unsafe {
+            let mut info: bpf_prog_info = std::mem::zeroed();
+            info.xlated_prog_len = size_of_val(instructions) as u32;
+            info.xlated_prog_insns = instructions.as_mut_ptr() as u64;
+            bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
+                attributes.info.bpf_fd = raw(program);
+                attributes.info.info_len = size_of::<bpf_prog_info>() as u32;
+                attributes.info.info = &raw mut info as u64;
+            })
+            .map(|_| info)
+        }
+    };
+    let info = ask(&mut [])?;
+    let length = info.xlated_prog_len as usize / size_of::<u64>();
+    let mut instructions = vec![0; if length <= limit { length } else { 0 }];
+    ask(&mut instructions)?;
+    Ok((
+        info.name.iter().take_while(|byte| **byte != 0).map(|byte| char::from(*byte as u8)).collect(),
+        instructions,
+    ))
+}
+
+/// Loads `instructions` and puts them in the place of the device program `old`, in one step.
+pub fn replace_device_program(cgroup: BorrowedFd, old: BorrowedFd, instructions: &[u64]) -> io::Result<()> {
+    // SAFETY: the instructions and the licence outlive the call; one is counted and the other terminated.
+    let new = unsafe {
+        bpf_descriptor(bpf_cmd::BPF_PROG_LOAD, |attributes| {
+            let load = &mut attributes.__bindgen_anon_3;
+            load.prog_type = bpf_prog_type::BPF_PROG_TYPE_CGROUP_DEVICE as u32;
+            load.insns = instructions.as_ptr() as u64;
+            load.insn_cnt = instructions.len() as u32;
+            load.license = c"Dual MIT/GPL".as_ptr() as u64;
+        })
+    }?;
+    // SAFETY: no pointer is stored.
+    let attached = unsafe {
+        bpf(bpf_cmd::BPF_PROG_ATTACH, |attributes| {
+            let attach = &mut attributes.__bindgen_anon_5;
+            attach.__bindgen_anon_1.target_fd = raw(cgroup);
+            attach.attach_bpf_fd = new.as_raw_fd().cast_unsigned();
+            attach.attach_type = bpf_attach_type::BPF_CGROUP_DEVICE as u32;
+            attach.attach_flags = BPF_F_ALLOW_MULTI | BPF_F_REPLACE;
+            attach.replace_bpf_fd = raw(old);
+        })
+    };
+    attached.map(drop)
 }

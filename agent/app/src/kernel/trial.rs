@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use allocguard_core::model::{
     CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, Guard, Outcome, PolicyChange, Resource, SetGuard,
@@ -17,7 +18,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::{Capability, Happening, Kernel, KernelEvent, Status, programs};
-use crate::host::cgroups;
+use crate::host::{cgroups, clock};
 use crate::sources::{TEMPORARIES, WatchedFile};
 
 const CGROUP_PREFIX: &str = "allocguard-trial-";
@@ -25,6 +26,7 @@ const CGROUP_PREFIX: &str = "allocguard-trial-";
 const CHAR_DEVICE: DeviceNumber = DeviceNumber { kind: DeviceKind::Char, major: 1, minor: 7 };
 /// No driver can have major 0, so the open fails, after it has passed the hook.
 const BLOCK_DEVICE: DeviceNumber = DeviceNumber { kind: DeviceKind::Block, major: 0, minor: 1 };
+const POD_UID: &str = "allocguard-trial-of-holding-a-start";
 /// Where the trial mounts a file system that only its own thread sees.
 const SCRATCH: &str = "/sys/fs/bpf";
 
@@ -46,7 +48,7 @@ impl TrialCgroup {
             if pid.is_some_and(|pid| {
                 !Path::new("/proc").join(pid).exists() || pid == std::process::id().to_string()
             }) {
-                let _ = fs::remove_dir(&directory);
+                remove_tree(&directory);
             }
         }
         let directory = root.join(format!("{CGROUP_PREFIX}{}", std::process::id()));
@@ -67,8 +69,13 @@ impl TrialCgroup {
 
 impl Drop for TrialCgroup {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.directory);
+        remove_tree(&self.directory);
     }
+}
+
+fn remove_tree(directory: &Path) {
+    cgroups::children(directory).iter().for_each(|(_, child)| remove_tree(child));
+    let _ = fs::remove_dir(directory);
 }
 
 fn seen(events: &[KernelEvent], what: &str, test: impl Fn(&KernelEvent) -> bool) -> Result<()> {
@@ -90,13 +97,27 @@ impl Kernel {
         self.policy.apply(PolicyChange::Devices(devices));
         self.try_on_scratch_files();
         self.policy.apply(PolicyChange::Arm(self.policy.generation().unwrap_or(0)));
-        if let Err(error) = self.try_cgroups() {
+        if let Err(error) = self.try_cgroups().and_then(|()| self.try_holds()) {
             self.note_untried(&format!("{error:#}"));
         }
         self.policy.apply(PolicyChange::Devices(BTreeMap::new()));
         self.prove_cpusets();
         self.policy.apply(PolicyChange::Disarm);
         self.events.forget_opens();
+        if self.is_waiting(Capability::DeviceUnbinds) {
+            let why =
+                "it cannot be tried without taking a device from its driver; the first unbind proves it";
+            self.coverage.insert(Capability::DeviceUnbinds, Status::Waiting(why.to_owned()));
+        }
+    }
+
+    /// Returns whether the coverage changed.
+    pub fn prove_unbinds(&mut self) -> bool {
+        let is_proof = self.events.has_seen_unbind && self.is_waiting(Capability::DeviceUnbinds);
+        if is_proof {
+            self.conclude(Capability::DeviceUnbinds, "an unbind was seen", Ok(()));
+        }
+        is_proof
     }
 
     fn is_waiting(&self, capability: Capability) -> bool {
@@ -104,7 +125,9 @@ impl Kernel {
     }
 
     fn note_untried(&mut self, why: &str) {
-        for status in self.coverage.values_mut().filter(|status| matches!(status, Status::Waiting(_))) {
+        let triable =
+            self.coverage.iter_mut().filter(|(capability, _)| **capability != Capability::DeviceUnbinds);
+        for (_, status) in triable.filter(|(_, status)| matches!(status, Status::Waiting(_))) {
             *status = Status::Waiting(why.to_owned());
         }
     }
@@ -154,11 +177,40 @@ impl Kernel {
             Ok(())
         });
         self.conclude(Capability::LedgerSignal, "a saved file made the policy stale", signal);
-        let events = self
-            .events
-            .pick(|event| matches!(event.what, Happening::Opened(BLOCK_DEVICE) | Happening::LedgerTouched));
+        let events = self.events.pick(|event| {
+            matches!(
+                event.what,
+                Happening::Opened(BLOCK_DEVICE)
+                    | Happening::Denied(BLOCK_DEVICE, _)
+                    | Happening::LedgerTouched
+            )
+        });
         let opened = seen(&events, "an open", |event| event.what == Happening::Opened(BLOCK_DEVICE));
         self.conclude(Capability::BlockDeviceOpens, "an open was seen", opened);
+        let checked = seen(&events, "a verdict", |event| matches!(event.what, Happening::Denied(..)));
+        self.conclude(Capability::DeviceDenials, "a filter's verdict was seen", checked);
+    }
+
+    fn try_holds(&mut self) -> Result<()> {
+        if !self.is_waiting(Capability::StartHolds) {
+            return Ok(());
+        }
+        let cgroup = TrialCgroup::create(&self.hierarchy.root)?;
+        let pod = cgroup.directory.join(format!("pod{POD_UID}"));
+        fs::create_dir(&pod)?;
+        let mut starts = |until, name| {
+            self.policy.apply(PolicyChange::Holds([(POD_UID.into(), until)].into()));
+            fs::create_dir(pod.join(name)).is_ok()
+        };
+        let later = clock::now() + Duration::from_secs(3600);
+        let outcomes = [starts(later, "held"), starts(clock::now(), "expired"), starts(later, "second")];
+        self.policy.apply(PolicyChange::Holds(BTreeMap::new()));
+        let result = match outcomes {
+            [false, true, true] => Ok(()),
+            _ => Err(anyhow!("the hook attached, but did not refuse exactly the held start")),
+        };
+        self.conclude(Capability::StartHolds, "a start was held, and the hold expired", result);
+        Ok(())
     }
 
     fn try_cgroups(&mut self) -> Result<()> {

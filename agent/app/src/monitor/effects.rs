@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use allocguard_core::engine::{Effect, Input, Purpose};
-use allocguard_core::model::{CgroupId, CpuSet, Resource};
+use allocguard_core::model::{CgroupId, CpuSet, Resource, Time};
 
 use super::Monitor;
 use crate::audit::{Body, Status};
@@ -25,10 +25,7 @@ impl Monitor {
             {
                 self.save_narrowed(&effects);
             }
-            // The policy goes first, so that the kernel does not refuse the agent's own writes.
-            let (policy, others): (Vec<_>, Vec<_>) =
-                effects.into_iter().partition(|effect| matches!(effect, Effect::Policy(_)));
-            for effect in policy.into_iter().chain(others) {
+            for effect in effects {
                 inputs.extend(self.carry_out(effect));
             }
         }
@@ -52,8 +49,10 @@ impl Monitor {
                 return Some(self.write(cgroup, resource, &value, purpose));
             }
             Effect::CheckUnit(cgroup, resource) => {
-                self.units.check((cgroup, resource), &self.tree.path(cgroup))
+                self.units.check((cgroup, resource), &self.hierarchy, &self.tree.path(cgroup))
             }
+            Effect::RestoreAccess(cgroup, nodes) => self.restore_access(cgroup, nodes),
+            Effect::ScanDescriptors => self.next_descriptor_scan = Time::ZERO,
             Effect::MoveBack { pid, from, to } => {
                 let [from, to] = [from, to]
                     .map(|id| self.tree.live.get(&id).map(|cgroup| self.hierarchy.directory(&cgroup.path)));

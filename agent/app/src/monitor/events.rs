@@ -16,7 +16,7 @@ impl Monitor {
         let cgroup = event.cgroup;
         let workload = self.tree.workload(cgroup);
         match &event.what {
-            Happening::LedgerTouched => self.request_ledger(),
+            Happening::LedgerTouched | Happening::Unbound(_) | Happening::Held(_) => self.request_ledger(),
             Happening::Created { parent, name } => {
                 if self.tree.add(cgroup, *parent, name) {
                     self.classify(cgroup, Some(event.at), gathered).await;
@@ -55,7 +55,7 @@ impl Monitor {
                     }
                 }
             }
-            Happening::Write { .. } => {}
+            Happening::Write { .. } | Happening::Denied(..) => {}
         }
         gathered.inputs.extend(self.input_for(event, true));
     }
@@ -79,7 +79,15 @@ impl Monitor {
                         .into(),
                 ))
             }
-            Happening::Opened(device) => Some(Input::Open(DeviceOpen { workload, device, outcome, actor })),
+            Happening::Opened(device) => {
+                Some(Input::Open(DeviceOpen { at, workload, device, outcome, actor }))
+            }
+            Happening::Denied(device, wanted) => Some(Input::Denied(workload?, device, wanted)),
+            // A kernel thread has no executable.
+            Happening::Unbound(name) => {
+                Some(Input::Unbound(name, Some(actor).filter(|actor| !actor.executable.is_empty())))
+            }
+            Happening::Held(pod) => Some(Input::Held(pod, at)),
             Happening::Moved { pid, origin, .. } => {
                 let from = self.tree.workload(origin).map(|left| (left, origin));
                 Some(Input::Moved(TaskMove { pid, workload: workload?, from, actor }))
@@ -91,6 +99,8 @@ impl Monitor {
     /// What happened while no agent ran. The ledger before its last change is unknown, so of what is older
     /// than that only the refusals are findings: the kernel judged those by the ledger of their time.
     pub(super) fn replay_inherited(&mut self, ledger_changed_at: Time) {
+        let holds = std::mem::take(&mut self.inherited_holds);
+        self.feed_all(holds);
         for event in std::mem::take(&mut self.inherited) {
             let judged = event.outcome == Outcome::Refused || event.at > ledger_changed_at;
             let input = self.input_for(event, judged);

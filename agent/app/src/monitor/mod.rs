@@ -1,6 +1,7 @@
 //! One round of looking at the node and feeding the engine, in the order that the engine requires.
 //! `run` makes a round whenever something happens; `check` makes them without a kernel side.
 
+mod devices;
 mod effects;
 mod events;
 mod workloads;
@@ -11,19 +12,20 @@ use std::time::Duration;
 use allocguard_core::engine::{self, Engine, Input};
 use allocguard_core::model::{CgroupId, CpuSet, Time};
 use anyhow::Result;
+use tokio::task::JoinSet;
 
 use crate::audit::Body;
+use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
 use crate::host::{clock, cpusets};
 use crate::kernel::{Kernel, KernelEvent};
 use crate::repair::narrowed::Narrowed;
 use crate::repair::units::Units;
 use crate::settings::Settings;
+use crate::sources::devices::declared_stock;
 use crate::sources::{Reading, Source, Watch};
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
-/// Looking at every descriptor of every workload is the costliest scan, and opens are seen as events.
-const DESCRIPTOR_INTERVAL: Duration = Duration::from_secs(60);
 /// The kubelet's rate limit is shared with every other client of PodResources.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_UNVOUCHED: Duration = Duration::from_secs(1);
@@ -35,6 +37,8 @@ pub struct Monitor {
     pub kernel: Option<Kernel>,
     pub hierarchy: Hierarchy,
     pub units: Units,
+    /// Each ends with the input that tells its result.
+    pub access_repairs: JoinSet<Input>,
     settings: Settings,
     tree: Tree,
     /// The workloads' cgroups, and what is kept about each between readings.
@@ -45,6 +49,7 @@ pub struct Monitor {
     narrowed: Narrowed,
     /// Events from an earlier agent's programs, to be fed once the first scan is in.
     inherited: Vec<KernelEvent>,
+    inherited_holds: Vec<Input>,
     next_scan: Time,
     next_descriptor_scan: Time,
     ledger_due: Option<Time>,
@@ -74,12 +79,14 @@ impl Monitor {
             kernel,
             hierarchy,
             units: Units::default(),
+            access_repairs: JoinSet::new(),
             settings: settings.clone(),
             tree: Tree::default(),
             workloads: BTreeMap::new(),
             unnamed: BTreeSet::new(),
             narrowed: Narrowed::new(),
             inherited: Vec::new(),
+            inherited_holds: Vec::new(),
             next_scan: Time::ZERO,
             next_descriptor_scan: Time::ZERO,
             ledger_due: None,
@@ -92,6 +99,22 @@ impl Monitor {
     /// Takes over from an earlier agent. Call this before the first round.
     pub fn inherit(&mut self, events: Vec<KernelEvent>, narrowed: Narrowed) {
         (self.inherited, self.narrowed) = (events, narrowed);
+    }
+
+    /// Takes in what earlier agents have seen of device plugins. Call this before the first round.
+    pub fn recall(&mut self, starts: &Starts) {
+        if let Some(first_ready) = self.source.first_ready() {
+            first_ready.clone_from(&starts.first_ready);
+        }
+        self.inherited_holds =
+            starts.held_since.iter().map(|(uid, since)| Input::Held(uid.to_string(), *since)).collect();
+    }
+
+    pub fn starts(&mut self) -> Starts {
+        Starts {
+            first_ready: self.source.first_ready().cloned().unwrap_or_default(),
+            held_since: self.engine.held_since().clone(),
+        }
     }
 
     pub fn is_scan_due(&self) -> bool {
@@ -168,10 +191,10 @@ impl Monitor {
         }
         self.feed_all(states);
         self.replay_inherited(changed_at.unwrap_or_default());
-        self.feed_all([Input::CaughtUp(started)]);
+        self.feed_all([Input::CaughtUp(started), Input::Booted(clock::booted())]);
         self.settle();
 
-        self.scan_descriptors(scans, &due);
+        self.look_at_devices(scans, &due);
         if scans || !self.narrowed.is_empty() {
             self.save_narrowed(&[]);
         }
@@ -195,7 +218,10 @@ impl Monitor {
             kernel.policy.generation()
         });
         let at = clock::now();
-        let reading = self.source.read(&mut self.watch).await;
+        let mut reading = self.source.read(&mut self.watch).await;
+        if let Some(devices) = &mut reading.ledger.devices.value {
+            devices.stock.extend(declared_stock(&self.settings.managed_devices));
+        }
         self.ledger_read_at = clock::now();
         self.ledger_due = (!reading.vouched).then_some(self.ledger_read_at + RETRY_UNVOUCHED);
         let confirmed = Input::Confirmed { at, generation: generation.filter(|_| reading.vouched) };

@@ -6,7 +6,7 @@ use allocguard_core::engine::Input;
 use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Time};
 use anyhow::Result;
 
-use super::{DESCRIPTOR_INTERVAL, Gathered, Monitor};
+use super::{Gathered, Monitor};
 use crate::host::{cgroups, clock, processes};
 use crate::sources::Recognition;
 
@@ -107,29 +107,8 @@ impl Monitor {
         })
     }
 
-    pub(super) fn scan_descriptors(&mut self, scans: bool, due: &[CgroupId]) {
-        let all = scans && self.engine.manages_devices() && self.next_descriptor_scan <= clock::now();
-        if all {
-            self.next_descriptor_scan = clock::now() + DESCRIPTOR_INTERVAL;
-        }
-        let candidates = if scans { self.workloads.keys().copied().collect() } else { due.to_vec() };
-        let chosen: Vec<_> =
-            candidates.into_iter().filter(|id| all || self.engine.watches_descriptors(*id)).collect();
-        for id in &chosen {
-            let path = self.tree.path(*id);
-            let held =
-                processes::open_devices(&self.own_processes(*id), |device| self.engine.is_managed(device));
-            let held =
-                held.into_iter().filter_map(|(device, pid)| Some((device, processes::describe(pid, &path)?)));
-            self.feed_all([Input::Descriptors(*id, held.collect())]);
-        }
-        if !chosen.is_empty() {
-            self.settle();
-        }
-    }
-
     /// A ledger file can list one workload inside another, whose processes are then not the outer one's.
-    fn own_processes(&self, id: CgroupId) -> Vec<i32> {
+    pub(super) fn own_processes(&self, id: CgroupId) -> Vec<i32> {
         let in_cgroup = |id| cgroups::processes(&self.hierarchy.directory(&self.tree.path(id)));
         let mut pids = in_cgroup(id);
         if self.source.names_by_ledger() {

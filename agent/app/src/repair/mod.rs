@@ -1,5 +1,6 @@
 //! The only code that changes the node.
 
+pub mod access;
 pub mod narrowed;
 pub mod units;
 

@@ -4,17 +4,15 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use allocguard_core::model::{CgroupId, CpuSet, Resource};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::daemon::run_file;
+use crate::daemon::handover;
 use crate::host::cgroups::Hierarchy;
 use crate::settings::Settings;
 use crate::sources::{Source, Watch};
-use crate::text;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -24,19 +22,14 @@ pub struct Entry {
 
 pub type Narrowed = BTreeMap<CgroupId, Entry>;
 
-fn file() -> PathBuf {
-    run_file("narrowed.json")
-}
+const FILE: &str = "narrowed.json";
 
 pub fn load() -> Narrowed {
-    text::read(&file()).ok().and_then(|(content, _)| serde_json::from_str(&content).ok()).unwrap_or_default()
+    handover::load(FILE)
 }
 
 pub fn save(narrowed: &Narrowed) -> Result<()> {
-    let temporary = file().with_extension("new");
-    let saved =
-        fs::write(&temporary, serde_json::to_vec(narrowed)?).and_then(|()| fs::rename(&temporary, file()));
-    saved.with_context(|| format!("cannot write {}", file().display()))
+    handover::save(FILE, narrowed)
 }
 
 /// Gives each cgroup what its orchestrator believes it has, so that its later updates add up again.

@@ -10,12 +10,15 @@ use anyhow::Result;
 use tokio::task::JoinSet;
 
 use crate::clients::systemd;
+use crate::host::cgroups::Hierarchy;
+use crate::host::devices::filter::Place;
 
 type Key = (CgroupId, Resource);
 
 pub struct Answer {
     pub key: Key,
     unit: String,
+    filters: Place,
     stored: Result<CpuSet>,
     /// How often the property has been set in this check.
     attempts: u32,
@@ -31,24 +34,28 @@ pub struct Units {
 }
 
 impl Units {
-    pub fn check(&mut self, key: Key, cgroup_path: &str) {
-        match (self.busy.get_mut(&key), systemd::unit_of(cgroup_path)) {
+    pub fn check(&mut self, key: Key, hierarchy: &Hierarchy, cgroup_path: &str) {
+        // On cgroup v1 systemd leaves cpusets alone.
+        match (self.busy.get_mut(&key), systemd::unit_of(cgroup_path).filter(|_| !hierarchy.is_v1())) {
             (Some(again), _) => *again = true,
-            (None, Some(unit)) => self.ask(key, unit.to_owned(), None, 0),
+            (None, Some(unit)) => {
+                self.ask(key, (unit.to_owned(), Place::of(hierarchy, cgroup_path)), None, 0)
+            }
             (None, None) => {}
         }
     }
 
-    fn ask(&mut self, key: Key, unit: String, set_first: Option<CpuSet>, attempts: u32) {
+    fn ask(&mut self, key: Key, (unit, filters): (String, Place), set_first: Option<CpuSet>, attempts: u32) {
         self.busy.insert(key, false);
         self.tasks.spawn(async move {
             let stored = async {
                 if let Some(value) = set_first {
-                    systemd::set_allowed(&unit, key.1, &value).await?;
+                    let assignments = vec![systemd::assignment(key.1, &value)];
+                    systemd::set_properties(&unit, assignments, &filters.read().allowed()).await?;
                 }
                 systemd::allowed(&unit, key.1).await
             };
-            Answer { key, stored: stored.await, unit, attempts }
+            Answer { key, stored: stored.await, unit, filters, attempts }
         });
     }
 
@@ -64,13 +71,17 @@ impl Units {
 
     /// `right` are the values that systemd may hold now, the preferred one first. Every change is read
     /// back and compared again, so one that the ledger has overtaken is redone.
-    pub fn act_on(&mut self, Answer { key, unit, stored, attempts }: Answer, right: Option<Vec<CpuSet>>) {
+    pub fn act_on(
+        &mut self,
+        Answer { key, unit, filters, stored, attempts }: Answer,
+        right: Option<Vec<CpuSet>>,
+    ) {
         let again = self.busy.remove(&key).unwrap_or(false);
         match (stored, right) {
             (Err(error), _) => tracing::warn!("the repair of {unit} may not outlast a reload: {error:#}"),
-            (Ok(_), _) if again => self.ask(key, unit, None, attempts),
+            (Ok(_), _) if again => self.ask(key, (unit, filters), None, attempts),
             (Ok(stored), Some(right)) if !right.contains(&stored) && attempts < MAX_ATTEMPTS => {
-                self.ask(key, unit, right.into_iter().next(), attempts + 1);
+                self.ask(key, (unit, filters), right.into_iter().next(), attempts + 1);
             }
             _ => {}
         }

@@ -1,5 +1,7 @@
 //! Settings. A flag wins over its `ALLOCGUARD_*` variable, and that over the configuration file.
 
+mod infrastructure;
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,6 +13,7 @@ use clap::builder::BoolishValueParser;
 use serde::de::{IntoDeserializer, value};
 use serde::{Deserialize, Deserializer};
 
+use crate::sources::cdi;
 use crate::text;
 
 const DEFAULT_FILES: [&str; 2] = ["/etc/allocguard/config.toml", "/etc/allocguard/config.yaml"];
@@ -72,9 +75,29 @@ pub struct Settings {
     #[serde(alias = "action-limit")]
     action_limit: Option<usize>,
 
-    /// Pods that may open any device, as NAMESPACE/POD; a final * matches any ending
+    /// Pods that may open any device, as NAMESPACE/POD with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
     #[arg(long, env = "ALLOCGUARD_INFRASTRUCTURE", value_name = "PATTERN", value_delimiter = ',')]
     infrastructure: Vec<String>,
+
+    /// Device nodes that count as managed even while nobody has them; a final * matches any ending
+    #[arg(long, env = "ALLOCGUARD_MANAGED_DEVICES", value_name = "PATH", value_delimiter = ',')]
+    #[serde(alias = "managed-devices")]
+    pub managed_devices: Vec<String>,
+
+    /// In enforce, also refuse managed devices that are allocated to nobody [default: false]
+    #[arg(long, env = "ALLOCGUARD_REFUSE_UNALLOCATED", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "refuse-unallocated")]
+    refuse_unallocated: Option<bool>,
+
+    /// In enforce, how long a pod's start may be held for its device plugin [default: 5m]
+    #[arg(long, env = "ALLOCGUARD_LONGEST_HOLD", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(alias = "longest-hold", deserialize_with = "duration")]
+    longest_hold: Option<Duration>,
+
+    /// Folders of CDI specs, of which a later one wins [default: /etc/cdi,/var/run/cdi]
+    #[arg(long, env = "ALLOCGUARD_CDI_DIRS", value_name = "DIR", value_delimiter = ',')]
+    #[serde(alias = "cdi-dirs")]
+    cdi_dirs: Vec<PathBuf>,
 
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "ALLOCGUARD_LOG_LEVEL", value_name = "LEVEL")]
@@ -97,6 +120,10 @@ pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Dur
     humantime::parse_duration(&text).map(Some).map_err(invalid)
 }
 
+fn list_or<T>(list: Vec<T>, other: Vec<T>) -> Vec<T> {
+    if list.is_empty() { other } else { list }
+}
+
 impl Settings {
     /// Fills what the command line left open from the configuration file.
     pub fn load(self) -> Result<Self> {
@@ -112,11 +139,13 @@ impl Settings {
             lease >= Duration::from_secs(10) && lease.as_secs() <= 366 * 86_400,
             "lease must be from 10s to a year"
         );
-        for pattern in &settings.infrastructure {
-            ensure!(
-                pattern.contains('/'),
-                "infrastructure pattern {pattern:?} is not of the form NAMESPACE/POD"
-            );
+        ensure!(
+            settings.longest_hold.is_none_or(|hold| (10..=86_400).contains(&hold.as_secs())),
+            "longest_hold must be from 10s to a day"
+        );
+        settings.infrastructure.iter().try_for_each(|pattern| infrastructure::validate(pattern))?;
+        for path in &settings.managed_devices {
+            ensure!(path.starts_with('/'), "managed device {path:?} is not an absolute path");
         }
         settings.log_level()?;
         Ok(settings)
@@ -141,11 +170,11 @@ impl Settings {
             narrow_early: self.narrow_early.or(file.narrow_early),
             shared_cpus: self.shared_cpus.or(file.shared_cpus),
             action_limit: self.action_limit.or(file.action_limit),
-            infrastructure: if self.infrastructure.is_empty() {
-                file.infrastructure
-            } else {
-                self.infrastructure
-            },
+            infrastructure: list_or(self.infrastructure, file.infrastructure),
+            managed_devices: list_or(self.managed_devices, file.managed_devices),
+            refuse_unallocated: self.refuse_unallocated.or(file.refuse_unallocated),
+            longest_hold: self.longest_hold.or(file.longest_hold),
+            cdi_dirs: list_or(self.cdi_dirs, file.cdi_dirs),
             log_level: self.log_level.or(file.log_level),
             overrides: file.overrides,
         }
@@ -163,12 +192,18 @@ impl Settings {
             narrow_early: self.narrow_early.unwrap_or(default.narrow_early),
             shared_cpus: self.shared_cpus.clone().unwrap_or_default(),
             action_limit: self.action_limit.unwrap_or(default.action_limit),
+            refuse_unallocated: self.refuse_unallocated.unwrap_or(default.refuse_unallocated),
+            longest_hold: self.longest_hold.unwrap_or(default.longest_hold),
             id_prefix: format!("{:x}", started.as_millis()),
         }
     }
 
     pub fn listen(&self) -> SocketAddr {
         self.listen.unwrap_or(DEFAULT_LISTEN.into())
+    }
+
+    pub fn cdi_dirs(&self) -> Vec<PathBuf> {
+        list_or(self.cdi_dirs.clone(), cdi::DEFAULT_FOLDERS.map(PathBuf::from).into())
     }
 
     pub fn lease(&self) -> Duration {
@@ -190,10 +225,7 @@ impl Settings {
 
     pub fn is_infrastructure(&self, name: &WorkloadName) -> bool {
         let (Some(namespace), Some(pod)) = (&name.namespace, &name.pod) else { return false };
-        let full = format!("{namespace}/{pod}");
-        self.infrastructure.iter().any(|pattern| {
-            pattern.strip_suffix('*').map_or(*pattern == full, |start| full.starts_with(start))
-        })
+        self.infrastructure.iter().any(|pattern| infrastructure::matches(pattern, namespace, pod))
     }
 }
 

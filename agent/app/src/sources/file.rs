@@ -5,13 +5,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allocguard_core::model::{
-    CpuLedger, CpuSet, DeviceAllocation, Doubt, Holder, Ledger, Part, Workload, WorkloadName,
+    CpuLedger, CpuSet, DeviceAllocation, DeviceLedger, Doubt, Holder, Ledger, Part, Time, Workload,
+    WorkloadName,
 };
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::devices::{Handout, Resolver};
 use super::{Reading, Recognition, Watch};
-use crate::host::{clock, cpusets, devices};
+use crate::host::devices::sysfs;
+use crate::host::{clock, cpusets};
 use crate::{settings, text};
 
 const VERSION: u32 = 1;
@@ -84,9 +87,28 @@ impl Entry {
                 "`{key}` of workload {name:?} is empty; leave it out"
             );
         }
-        match self.devices.iter().find(|path| !path.starts_with('/')) {
-            Some(path) => bail!("device {path:?} of workload {name:?} is not an absolute path"),
+        match self
+            .devices
+            .iter()
+            .find(|device| !device.starts_with('/') && sysfs::pci_address(device).is_none())
+        {
+            Some(device) => bail!(
+                "device {device:?} of workload {name:?} is neither an absolute path nor a PCI address such as 0000:3b:02.0"
+            ),
             None => Ok(()),
+        }
+    }
+
+    fn allocation(&self, resolver: &mut Resolver) -> DeviceAllocation {
+        let (paths, names): (Vec<_>, _) =
+            self.devices.iter().map(String::as_str).partition(|device| device.starts_with('/'));
+        let nodes = paths.into_iter().map(|path| [path, path, ""]).collect();
+        DeviceAllocation {
+            holder: self.holder(),
+            resource: "ledger file".to_owned(),
+            ids: self.devices.iter().filter_map(|device| sysfs::pci_address(device)).collect(),
+            standing: true,
+            ..resolver.resolve(&Handout { nodes, names, ..Handout::default() })
         }
     }
 }
@@ -110,7 +132,7 @@ impl LedgerFile {
         Ok(file)
     }
 
-    fn ledger(&self, online: &CpuSet, nodes: &mut devices::Nodes) -> Ledger {
+    fn ledger(&self, online: &CpuSet, changed_at: Time, resolver: &mut Resolver) -> Ledger {
         let sets = |pick: fn(&Entry) -> &Option<CpuSet>| {
             self.workloads.iter().filter_map(move |entry| Some((entry.holder(), pick(entry).clone()?)))
         };
@@ -121,19 +143,13 @@ impl LedgerFile {
         };
         cpus.pool =
             self.shared_cpus.clone().unwrap_or_else(|| online - &CpuSet::union_of(cpus.exclusive.values()));
-        nodes.begin_pass();
-        let allocation = |entry: &Entry| DeviceAllocation {
-            holder: entry.holder(),
-            resource: "ledger file".to_owned(),
-            nodes: entry.devices.iter().map(|path| nodes.look_up(path)).collect(),
-            standing: true,
-        };
+        resolver.begin_pass();
+        let with_devices = self.workloads.iter().filter(|entry| !entry.devices.is_empty());
+        let allocations = with_devices.map(|entry| entry.allocation(resolver)).collect();
         Ledger {
             cpus: Part::trusted(cpus),
             mems: Part::trusted(sets(|entry| &entry.mems).collect()),
-            devices: Part::trusted(
-                self.workloads.iter().filter(|entry| !entry.devices.is_empty()).map(allocation).collect(),
-            ),
+            devices: Part::trusted(DeviceLedger { allocations, stock: Vec::new(), changed_at }),
             grace: self.grace.unwrap_or(DEFAULT_GRACE),
             ..Ledger::default()
         }
@@ -146,12 +162,12 @@ pub struct FileSource {
     file: Option<LedgerFile>,
     /// Every CPU seen online, so that hotplug does not look like a change of the pool.
     cpus: CpuSet,
-    nodes: devices::Nodes,
+    resolver: Resolver,
 }
 
 impl FileSource {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, file: None, cpus: CpuSet::default(), nodes: Default::default() }
+        Self { path, file: None, cpus: CpuSet::default(), resolver: Resolver::new(Vec::new()) }
     }
 
     /// The file, its target if it is a link, and the link that a ConfigMap volume swaps.
@@ -166,8 +182,9 @@ impl FileSource {
         let read = text::read(&self.path).map_err(anyhow::Error::from);
         match read.and_then(|(content, metadata)| Ok((LedgerFile::parse(&self.path, &content)?, metadata))) {
             Ok((file, metadata)) => {
-                let ledger = self.file.insert(file).ledger(&self.cpus, &mut self.nodes);
-                Reading { ledger, vouched: true, changed_at: clock::modified(&metadata) }
+                let changed_at = clock::modified(&metadata);
+                let ledger = self.file.insert(file).ledger(&self.cpus, changed_at, &mut self.resolver);
+                Reading { ledger, vouched: true, changed_at }
             }
             Err(error) => {
                 let doubt = Doubt::new(self.path.display(), format!("{error:#}"));
@@ -215,8 +232,9 @@ mod tests {
     fn toml_and_yaml_give_the_same_ledger() {
         let toml = "[[workload]]\nunit = \"dpdk\"\ncpus = \"2,3\"\nmems = 0\n[[workload]]\ncgroup = \"/sys/fs/cgroup/web/\"\n";
         let yaml = "workloads:\n- unit: dpdk.service\n  cpus: 2-3\n  mems: [0]\n- cgroup: web\n";
-        let [toml, yaml] = [toml, yaml]
-            .map(|text| parse(text).unwrap().ledger(&"0-3".parse().unwrap(), &mut Default::default()));
+        let [toml, yaml] = [toml, yaml].map(|text| {
+            parse(text).unwrap().ledger(&"0-3".parse().unwrap(), Time::ZERO, &mut Resolver::new(Vec::new()))
+        });
         assert_eq!(toml, yaml);
         assert_eq!(toml.cpus.value.unwrap().pool.to_string(), "0-1");
     }

@@ -1,9 +1,12 @@
 //! The authorities. Each yields a ledger, names for cgroups, and the files that make the ledger stale.
 
+pub mod cdi;
+pub mod devices;
 pub mod file;
 pub mod kubelet;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use allocguard_core::model::{CpuSet, Ledger, Time, Workload};
@@ -77,6 +80,14 @@ impl Source {
     pub fn forget(&mut self, cgroup_path: &str) {
         if let Self::Kubelet(kubelet) = self {
             kubelet.forget(cgroup_path);
+        }
+    }
+
+    /// By resource, when its plugin was first seen ready. An agent passes this on to the next.
+    pub fn first_ready(&mut self) -> Option<&mut BTreeMap<String, Time>> {
+        match self {
+            Self::Kubelet(kubelet) => Some(&mut kubelet.readiness.first_ready),
+            Self::File(_) => None,
         }
     }
 

@@ -1,38 +1,36 @@
-//! Judging a workload's cpuset as it stands, and putting it right.
+//! Judging a workload's cpuset as it stands.
 
 use std::time::Duration;
 
 use super::findings::Scope;
 use super::history::Standing;
 use super::node::Tracked;
-use super::{Effect, Engine, Purpose};
-use crate::model::{
-    Action, CgroupId, CgroupState, CpuSet, Event, EventKind, Fault, Listing, Mode, Resource, Role, Rule, Time,
-};
+use super::repairs::PendingWrite;
+use super::{Effect, Engine};
+use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Resource, Time};
 use crate::rules::cpu::{self, Cause, Misplacement};
 
 /// For a new cgroup to get its first value, and for hotplug to finish.
 const SETTLE: Duration = Duration::from_secs(2);
-const RETRY_FAILED_WRITE: Duration = Duration::from_secs(30);
 
-/// A write that has been asked for, with the faults that it is to end.
-pub struct PendingWrite {
-    value: CpuSet,
-    faults: Vec<Fault>,
-    times: u64,
-}
-
-enum Verdict {
+pub(super) enum Verdict {
     /// There is nothing to compare with, or nothing running.
     NotJudged,
     Right,
     /// Not what the ledger says now, for a legitimate reason.
-    Behind {
-        proven: bool,
-    },
+    Behind(Reason),
     /// The file is right and its effect is not.
     Overridden,
     Wrong,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Reason {
+    /// No update is to come: the orchestrator leaves it alone, or the value is allocguard's own.
+    Lasting,
+    EarlierValue,
+    /// A value that the ledger may have held while nobody looked.
+    PossibleValue,
 }
 
 impl Engine {
@@ -57,7 +55,7 @@ impl Engine {
     }
 
     /// What the file asks for. An empty one asks for whatever the parent has.
-    fn value_of(tracked: &Tracked, resource: Resource) -> &CpuSet {
+    pub(super) fn value_of(tracked: &Tracked, resource: Resource) -> &CpuSet {
         let file = tracked.state.file(resource);
         if file.configured.is_empty() { &file.effective } else { &file.configured }
     }
@@ -75,10 +73,7 @@ impl Engine {
             return;
         }
         match placement.history.standing(&value, &ignored, at) {
-            Standing::Current | Standing::Earlier => {
-                placement.history.reached(&value, &ignored, at);
-                placement.delivered = Some(value);
-            }
+            Standing::Current | Standing::Earlier => placement.deliver(&value, &ignored, at),
             _ if is_initial && placement.delivered.is_none() => placement.delivered = Some(value),
             _ => {}
         }
@@ -103,9 +98,9 @@ impl Engine {
                 Verdict::Right
             }
             Standing::Current => Verdict::Overridden,
-            _ if is_left_alone || placement.ours.is_some() => Verdict::Behind { proven: true },
-            Standing::Earlier => Verdict::Behind { proven: true },
-            Standing::Possible => Verdict::Behind { proven: false },
+            _ if is_left_alone || placement.ours.is_some() => Verdict::Behind(Reason::Lasting),
+            Standing::Earlier => Verdict::Behind(Reason::EarlierValue),
+            Standing::Possible => Verdict::Behind(Reason::PossibleValue),
             Standing::Never => Verdict::Wrong,
         }
     }
@@ -152,7 +147,7 @@ impl Engine {
         let placement = tracked.placement_mut(resource);
         placement.suspect_since = None;
         placement.ancestor_writer = None;
-        placement.undecided = matches!(verdict, Verdict::Behind { proven: false });
+        placement.undecided = matches!(verdict, Verdict::Behind(Reason::PossibleValue));
         if resource == Resource::Mems {
             return Vec::new();
         }
@@ -163,6 +158,13 @@ impl Engine {
         if matches!(verdict, Verdict::Right) && self.promises.contradictory && !victims.is_empty() {
             // It holds what the ledger says, and the ledger is wrong.
             return self.misplacement(cgroup, resource, value, Cause::Unknown);
+        }
+        // A double pin that restores an earlier pool looks the same, until the grace is over.
+        if matches!(verdict, Verdict::Behind(Reason::EarlierValue))
+            && !victims.is_empty()
+            && let Some(tracked) = self.node.workloads.get_mut(&cgroup)
+        {
+            tracked.placement_mut(resource).undecided = true;
         }
         self.set_window(cgroup, victims.into_iter().map(|(owner, _)| owner).collect(), now);
         self.follow_pool_early(cgroup, verdict, now);
@@ -274,138 +276,6 @@ impl Engine {
         let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
         Misplacement { workload: tracked.name(), resource, expected: range.target(), observed, cause }
             .faults(&victims)
-    }
-
-    /// Closes the window in which a shared workload still covers newly exclusive CPUs. From then on the
-    /// workload follows the pool, since the kubelet sends nothing when the pool returns to what it last sent.
-    fn follow_pool_early(&mut self, cgroup: CgroupId, verdict: &Verdict, now: Time) {
-        let Some(tracked) = self.node.workloads.get(&cgroup) else { return };
-        let placement = tracked.placement(Resource::Cpus);
-        let Some(pool) = self.ledger.cpus.usable().map(|cpus| &cpus.pool & &self.node.online) else { return };
-        let is_shared =
-            tracked.workload.role == Role::Ordinary && !self.entitled.contains_key(&tracked.workload.holder);
-        if !is_shared
-            || matches!(verdict, Verdict::NotJudged)
-            || now < placement.no_write_before
-            || !self.may_act_on(Resource::Cpus)
-        {
-            return;
-        }
-        let value = Self::value_of(tracked, Resource::Cpus);
-        let enabled =
-            self.settings.narrow_early && self.mode_for(Rule::CpuDoublePin, tracked) >= Mode::Repair;
-        // A deleted pod's container may be on CPUs that were its own.
-        let covers_exclusive = matches!(verdict, Verdict::Behind { .. })
-            && (value - &self.node.ignored).intersects(&self.node.exclusive)
-            && (tracked.listing != Listing::Departed || placement.found.is_none());
-        let target = match (placement.ours.is_some(), enabled) {
-            (true, false) => placement.delivered.clone().unwrap_or(pool),
-            (true, true) => pool,
-            (false, true) if covers_exclusive => pool,
-            _ => return,
-        };
-        if target != *value && !target.is_empty() {
-            self.request_write(
-                cgroup,
-                Resource::Cpus,
-                PendingWrite { value: target, faults: Vec::new(), times: 0 },
-            );
-        }
-    }
-
-    pub(super) fn adopt_narrowing(&mut self, cgroup: CgroupId, value: CpuSet) {
-        if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
-            tracked.placement_mut(Resource::Cpus).ours = Some(value);
-            self.dirty.insert(cgroup);
-        }
-    }
-
-    fn request_write(&mut self, cgroup: CgroupId, resource: Resource, write: PendingWrite) {
-        let purpose = if write.faults.is_empty() { Purpose::FollowPool } else { Purpose::Repair };
-        self.effects.push(Effect::Write { cgroup, resource, value: write.value.clone(), purpose });
-        if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
-            tracked.placement_mut(resource).write_pending = Some(write);
-        }
-    }
-
-    pub(super) fn on_not_written(&mut self, cgroup: CgroupId, resource: Resource) {
-        let Some(placement) =
-            self.node.workloads.get_mut(&cgroup).map(|tracked| tracked.placement_mut(resource))
-        else {
-            return;
-        };
-        if let (Some(dropped), Some(write)) = (placement.write_pending.take(), &mut placement.wrong_write) {
-            write.unreported += dropped.times;
-        }
-        self.dirty.insert(cgroup);
-    }
-
-    pub(super) fn on_wrote(
-        &mut self,
-        cgroup: CgroupId,
-        resource: Resource,
-        state: Option<CgroupState>,
-        now: Time,
-    ) {
-        let ignored = self.ignored_for(resource);
-        let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
-        let (name, is_exclusive) =
-            (tracked.name().clone(), self.entitled.contains_key(&tracked.workload.holder));
-        let placement = tracked.placement_mut(resource);
-        let Some(PendingWrite { value, faults, times }) = placement.write_pending.take() else { return };
-        let is_repair = !faults.is_empty();
-        let file = state.as_ref().map(|state| state.file(resource));
-        let stuck = file.is_some_and(|file| file.configured == value);
-        let took_effect = file.is_some_and(|file| &file.effective - &ignored == &value - &ignored);
-        let verified = stuck && (took_effect || !is_repair);
-        // A different value in the read-back is another writer's, which is judged next like any other.
-        if file.is_none() || (stuck && !verified) {
-            placement.no_write_before = now + RETRY_FAILED_WRITE;
-            self.timers.insert((placement.no_write_before, Some(cgroup)));
-        }
-        if file.is_some() {
-            placement.wrong_write = None;
-            placement.restorer = None;
-            placement.last_writer = placement.last_writer.take().map(|(actor, _)| (actor, true));
-            let follows_pool = resource == Resource::Cpus
-                && !is_exclusive
-                && self.ledger.cpus.usable().is_some_and(|cpus| !cpus.pool_is_a_limit);
-            placement.own_write = follows_pool.then(|| (now, value.clone()));
-            placement.ours = Some(value.clone())
-                .filter(|value| follows_pool && placement.delivered.as_ref() != Some(value));
-        }
-        if let Some(state) = state.clone() {
-            self.observe(cgroup, state, now);
-        }
-        self.dirty.insert(cgroup);
-        let action = if verified { Action::Repaired } else { Action::None };
-        for fault in faults {
-            self.findings.strike(Scope::Cpuset(cgroup, resource), fault.with_action(action), times, now);
-        }
-        if is_repair && state.is_some() {
-            self.effects.push(Effect::CheckUnit(cgroup, resource));
-        } else if verified {
-            let message = format!("allocguard set {name} to CPUs {value}, ahead of its orchestrator.");
-            let event = Event {
-                observed: Some(value.to_string()),
-                ..Event::new(EventKind::PoolApplied, message, Some(&name))
-            };
-            self.effects.push(Effect::Event(event));
-        }
-    }
-
-    /// The values that systemd may hold for this cgroup, the one to set first. `None` if it is to be left alone.
-    pub fn unit_values(&self, cgroup: CgroupId, resource: Resource, now: Time) -> Option<Vec<CpuSet>> {
-        let tracked =
-            self.node.workloads.get(&cgroup).filter(|_| self.may_act_on(resource) && !self.is_suspended())?;
-        let placement = tracked.placement(resource);
-        let current = placement.history.current()?.target().clone();
-        Some(
-            [current]
-                .into_iter()
-                .chain(placement.history.open(now).map(|range| range.target().clone()))
-                .collect(),
-        )
     }
 
     fn judge_cpu_health(&mut self, cgroup: CgroupId, now: Time) {

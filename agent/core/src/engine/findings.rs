@@ -16,17 +16,29 @@ const MEMORY: Duration = Duration::from_secs(900);
 pub enum Scope {
     Ledger,
     DeviceNodes,
+    Holds,
     Cpuset(CgroupId, Resource),
     /// A workload's CPUs, apart from the value of its file.
     CpuHealth(CgroupId),
     Tasks(CgroupId),
     Descriptors(CgroupId),
+    /// A workload's own devices, as it sees them.
+    Reach(CgroupId),
+    Start(CgroupId),
 }
 
 impl Scope {
-    pub fn all_of(cgroup: CgroupId) -> [Self; 5] {
+    pub fn all_of(cgroup: CgroupId) -> [Self; 7] {
         let [cpus, mems] = Resource::BOTH.map(|resource| Self::Cpuset(cgroup, resource));
-        [cpus, mems, Self::CpuHealth(cgroup), Self::Tasks(cgroup), Self::Descriptors(cgroup)]
+        [
+            cpus,
+            mems,
+            Self::CpuHealth(cgroup),
+            Self::Tasks(cgroup),
+            Self::Descriptors(cgroup),
+            Self::Reach(cgroup),
+            Self::Start(cgroup),
+        ]
     }
 }
 

@@ -77,7 +77,11 @@ impl Engine {
 
     fn guarded_devices(&self) -> BTreeMap<DeviceNumber, bool> {
         let trusted = self.ledger.devices.doubt.is_none();
-        self.node.devices.iter().map(|(number, device)| (*number, trusted && device.is_exclusive())).collect()
+        self.devices
+            .managed
+            .iter()
+            .map(|(number, device)| (*number, trusted && self.is_refusable(device)))
+            .collect()
     }
 
     /// Exclusive CPUs that no shared workload can rightly be given. Between sweeps this only shrinks.
@@ -102,7 +106,7 @@ impl Engine {
         let guards_devices = self.mode_for(Rule::DeviceForeign, tracked) == Mode::Enforce
             && !self.may_open_any_device(tracked);
         let granted =
-            self.node.devices.iter().filter(|(number, device)| self.is_granted(tracked, **number, device));
+            self.devices.managed.iter().filter(|(number, device)| self.is_granted(tracked, **number, device));
         Some(Guard {
             cpus: self.set_guard(tracked, Resource::Cpus, now).unwrap_or_default(),
             mems: self.set_guard(tracked, Resource::Mems, now).unwrap_or_default(),

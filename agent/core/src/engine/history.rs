@@ -105,7 +105,8 @@ impl History {
         }
     }
 
-    /// Notes that the cgroup was given `value`, and so is past everything before it.
+    /// Notes that the cgroup went from another value to `value`, and so is past everything before it. One
+    /// that merely holds a value may have held it all along, while the pool left it and came back.
     pub fn reached(&mut self, value: &CpuSet, ignored: &CpuSet, at: Time) {
         let Some((position, _)) = self.find(value, ignored, at) else { return };
         // A write that was in flight has taken it back, so it is no longer past these.

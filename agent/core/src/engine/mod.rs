@@ -11,6 +11,7 @@ mod guards;
 mod history;
 mod node;
 mod promises;
+mod repairs;
 mod restraint;
 mod tasks;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod windows;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
 
 use self::findings::{Findings, Scope, earliest};
 use self::history::History;
@@ -26,8 +28,9 @@ pub use self::history::IN_FLIGHT;
 use self::node::{Node, Tracked};
 use self::restraint::Breaker;
 use crate::model::{
-    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNumber, DeviceOpen, Event, Finding, Holder,
-    Ledger, Mode, Modes, PolicyChange, Resource, Role, Rule, TaskMove, Time, Workload,
+    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event, Finding,
+    Holder, Ledger, Mode, Modes, NodeView, Permissions, PolicyChange, Resource, Role, Rule, TaskMove, Time,
+    Workload, WorkloadName,
 };
 
 #[derive(Clone, Debug)]
@@ -39,6 +42,9 @@ pub struct Settings {
     pub shared_cpus: CpuSet,
     /// Acting on more workloads than this at once drops the engine to `audit`.
     pub action_limit: usize,
+    /// In `enforce`, also refuse managed devices that are allocated to nobody.
+    pub refuse_unallocated: bool,
+    pub longest_hold: Duration,
     /// Makes finding ids unique to this run.
     pub id_prefix: String,
 }
@@ -46,13 +52,23 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let (modes, shared_cpus) = Default::default();
-        Self { modes, narrow_early: true, shared_cpus, action_limit: 8, id_prefix: "0".to_owned() }
+        Self {
+            modes,
+            narrow_early: true,
+            shared_cpus,
+            action_limit: 8,
+            refuse_unallocated: false,
+            longest_hold: Duration::from_secs(300),
+            id_prefix: "0".to_owned(),
+        }
     }
 }
 
 #[derive(Clone, Debug)]
 pub enum Input {
     Online(CpuSet),
+    /// The date at [`Time::ZERO`], which changes when the clock is set.
+    Booted(SystemTime),
     Ledger(Box<Ledger>),
     /// The authority agreed with the last ledger, in a look that began at `at`. `generation` is the
     /// kernel's, read before that look.
@@ -68,6 +84,16 @@ pub enum Input {
     /// Someone wrote to a cgroup above this workload.
     AncestorWritten(CgroupId, Resource, Actor),
     Open(DeviceOpen),
+    /// A device filter has turned down an open by this workload.
+    Denied(CgroupId, DeviceNumber, Permissions),
+    /// The device of this name is being taken from its driver, by a process or by the kernel.
+    Unbound(String, Option<Actor>),
+    /// A pod's start was refused at this time. The text ends in the pod's UID.
+    Held(String, Time),
+    /// A look at [`Engine::nodes_to_inspect`].
+    Inspected(CgroupId, Vec<NodeView>),
+    /// Whether the devices of an [`Effect::RestoreAccess`] can now be opened.
+    AccessRestored(CgroupId, bool),
     Moved(TaskMove),
     /// The managed devices that a workload's processes have open.
     Descriptors(CgroupId, Vec<(DeviceNumber, Actor)>),
@@ -114,6 +140,10 @@ pub enum Effect {
         from: CgroupId,
         to: CgroupId,
     },
+    /// Let the workload open these nodes again, and answer with [`Input::AccessRestored`].
+    RestoreAccess(CgroupId, Vec<DeviceNode>),
+    /// Devices have changed hands, so a descriptor that was in order may no longer be.
+    ScanDescriptors,
     /// A verdict waits for a reading of this cgroup that begins no earlier than this.
     Observe(CgroupId, Time),
     /// A verdict waits for the authority's word: answer with [`Input::Confirmed`].
@@ -132,6 +162,7 @@ pub enum Purpose {
 pub struct Engine {
     settings: Settings,
     ledger: Ledger,
+    booted: SystemTime,
     caught_up: Time,
     confirmed_at: Option<Time>,
     /// The generation for which `ledger` is confirmed.
@@ -142,6 +173,7 @@ pub struct Engine {
     pool: History,
     promises: promises::Memory,
     node: Node,
+    devices: devices::Devices,
     findings: Findings,
     kernel: guards::Installed,
     windows: windows::Windows,
@@ -163,6 +195,7 @@ impl Engine {
             findings: Findings::new(settings.id_prefix.clone()),
             settings,
             ledger: Ledger::default(),
+            booted: SystemTime::UNIX_EPOCH,
             caught_up: Time::ZERO,
             confirmed_at: None,
             generation: None,
@@ -170,6 +203,7 @@ impl Engine {
             pool: History::default(),
             promises: Default::default(),
             node: Node::default(),
+            devices: Default::default(),
             kernel: Default::default(),
             windows: Default::default(),
             moves: BTreeMap::new(),
@@ -186,6 +220,7 @@ impl Engine {
     pub fn step(&mut self, input: Input, now: Time) -> Vec<Effect> {
         match input {
             Input::Online(online) => self.set_online(online),
+            Input::Booted(date) => self.booted = date,
             Input::Ledger(ledger) => self.set_ledger(*ledger, now),
             Input::Confirmed { at, generation } => self.confirm(at, generation),
             Input::Workload(cgroup, workload) => self.track(cgroup, *workload, now),
@@ -196,6 +231,11 @@ impl Engine {
                 self.on_ancestor_write(cgroup, resource, actor)
             }
             Input::Open(open) => self.on_open(open, now),
+            Input::Denied(cgroup, device, wanted) => self.on_denied(cgroup, device, wanted, now),
+            Input::Unbound(name, actor) => self.on_unbound(name, actor, now),
+            Input::Held(pod, at) => self.on_held(&pod, at),
+            Input::Inspected(cgroup, views) => self.on_inspected(cgroup, views, now),
+            Input::AccessRestored(cgroup, works) => self.on_access_restored(cgroup, works, now),
             Input::Moved(moved) => self.on_move(moved, now),
             Input::Descriptors(cgroup, descriptors) => self.on_descriptors(cgroup, descriptors),
             Input::Wrote { cgroup, resource, state } => self.on_wrote(cgroup, resource, state, now),
@@ -206,7 +246,10 @@ impl Engine {
             Input::CaughtUp(at) => self.caught_up = at,
             Input::Tick => self.tick(now),
         }
-        std::mem::take(&mut self.effects)
+        let mut effects = std::mem::take(&mut self.effects);
+        // The policy goes first, so that the kernel does not refuse the agent's own writes.
+        effects.sort_by_key(|effect| !matches!(effect, Effect::Policy(_)));
+        effects
     }
 
     /// When the next [`Input::Tick`] is needed, if nothing happens before.
@@ -232,7 +275,8 @@ impl Engine {
             |tracked: &&Tracked| Resource::BOTH.iter().any(|resource| tracked.placement(*resource).undecided);
         let workloads =
             self.node.workloads.values().filter(waiting).map(|tracked| tracked.name().to_string());
-        workloads.chain(self.promises.unreported_doubts()).collect()
+        let devices = self.suspects_a_device().then(|| "a device".to_owned());
+        workloads.chain(self.promises.unreported_doubts()).chain(devices).collect()
     }
 
     /// Whether grace periods are standing still, because nothing is there to apply the ledger.
@@ -245,6 +289,10 @@ impl Engine {
         if self.is_suspended() { Mode::Audit } else { self.settings.modes.default }
     }
 
+    pub fn name_of(&self, cgroup: CgroupId) -> Option<&WorkloadName> {
+        self.node.workloads.get(&cgroup).map(|tracked| &**tracked.name())
+    }
+
     pub fn online_cpus(&self) -> &CpuSet {
         &self.node.online
     }
@@ -254,11 +302,11 @@ impl Engine {
     }
 
     pub fn is_managed(&self, device: DeviceNumber) -> bool {
-        self.node.devices.contains_key(&device)
+        self.devices.managed.contains_key(&device)
     }
 
     pub fn manages_devices(&self) -> bool {
-        !self.node.devices.is_empty()
+        !self.devices.managed.is_empty()
     }
 
     /// Whether a finding about this workload lasts for as long as it keeps some descriptor.
@@ -309,6 +357,7 @@ impl Engine {
             Some(tracked) if tracked.workload.holder == workload.holder => tracked.workload = workload,
             _ => {
                 self.forget(cgroup, now);
+                self.recall_entitlement(&workload);
                 let tracked = self.begin_tracking(workload, now);
                 self.node.insert(cgroup, tracked);
             }
@@ -376,7 +425,7 @@ impl Engine {
         workload.manages_devices
             || workload.role == Role::Sandbox
             || self.entitled.contains_key(&workload.holder)
-            || self.promises.holds_devices(&workload.holder.group)
+            || self.devices.concern(&workload.holder.group)
     }
 
     fn wake_at(&mut self, at: Time, cgroup: Option<CgroupId>) {
@@ -392,13 +441,15 @@ impl Engine {
         let sweep = std::mem::take(&mut self.all_dirty);
         if sweep {
             self.index_ledger(now);
-            self.index_devices(now);
+            self.index_devices();
+            self.judge_devices(now);
             self.dirty = self.node.workloads.keys().copied().collect();
         }
         let dirty = std::mem::take(&mut self.dirty);
         for cgroup in &dirty {
             self.judge_cpusets(*cgroup, now);
             self.judge_descriptors(*cgroup, now);
+            self.judge_start(*cgroup, now);
         }
         self.update_kernel(&dirty, sweep, now);
         self.effects.extend(self.findings.take_changes(now).into_iter().map(Effect::Finding));

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::devices::WorkloadDevices;
 use super::history::History;
 use super::restraint::Fight;
 use crate::model::{
-    Actor, CgroupId, CgroupState, CpuSet, DeviceNumber, Guard, Holder, Listing, Resource, Role, Time,
-    Workload, WorkloadName,
+    Actor, CgroupId, CgroupState, CpuSet, Guard, Holder, Listing, Resource, Role, Time, Workload,
+    WorkloadName,
 };
 
 /// A write that the ledger does not account for.
@@ -41,11 +42,20 @@ pub struct Placement {
     pub wrong_write: Option<WrongWrite>,
     /// Since when the file, or its effect, has looked wrong.
     pub suspect_since: Option<Time>,
-    pub write_pending: Option<super::cpusets::PendingWrite>,
+    pub write_pending: Option<super::repairs::PendingWrite>,
     pub no_write_before: Time,
     pub fight: Fight,
     /// There is no verdict yet, though there is something to judge.
     pub undecided: bool,
+}
+
+impl Placement {
+    /// Takes note of a right value that came from others.
+    pub fn deliver(&mut self, value: &CpuSet, ignored: &CpuSet, at: Time) {
+        if self.delivered.replace(value.clone()).is_some_and(|before| before != *value) {
+            self.history.reached(value, ignored, at);
+        }
+    }
 }
 
 pub struct Tracked {
@@ -55,9 +65,7 @@ pub struct Tracked {
     pub running_since: Time,
     pub listing: Listing,
     placements: [Placement; 2],
-    /// It keeps these after the ledger drops them: a deleted pod uses its devices until it is killed.
-    pub ever_granted: BTreeSet<DeviceNumber>,
-    pub descriptors: Vec<(DeviceNumber, Actor)>,
+    pub devices: WorkloadDevices,
     /// What the kernel was last told.
     pub guard: Option<Guard>,
 }
@@ -71,8 +79,7 @@ impl Tracked {
             running_since: now,
             listing: Listing::Unknown,
             placements: Default::default(),
-            ever_granted: BTreeSet::new(),
-            descriptors: Vec::new(),
+            devices: Default::default(),
             guard: None,
         }
     }
@@ -94,19 +101,6 @@ impl Tracked {
     }
 }
 
-/// A device that is allocated to something alive.
-pub struct ManagedDevice {
-    pub host_path: String,
-    pub holders: Vec<Holder>,
-}
-
-impl ManagedDevice {
-    /// A node that several pods were given is shared by design, and so never refused.
-    pub fn is_exclusive(&self) -> bool {
-        self.holders.windows(2).all(|pair| pair[0].group == pair[1].group)
-    }
-}
-
 #[derive(Default)]
 pub struct Node {
     pub workloads: BTreeMap<CgroupId, Tracked>,
@@ -119,7 +113,6 @@ pub struct Node {
     /// The running workloads to which each exclusive CPU belongs.
     pub owners: BTreeMap<u32, Vec<CgroupId>>,
     pub owners_stale: bool,
-    pub devices: BTreeMap<DeviceNumber, ManagedDevice>,
 }
 
 impl Node {
@@ -155,19 +148,14 @@ impl Node {
 
     /// A name for a holder, also when it has no cgroup yet.
     pub fn name_of(&self, holder: &Holder) -> Arc<WorkloadName> {
-        if let Some(tracked) = self.find(holder) {
+        if let Some(tracked) = self.find(holder).filter(|tracked| tracked.workload.role != Role::Sandbox) {
             return tracked.name().clone();
         }
         let sibling = self.members(&holder.group).next().map(|(_, sibling)| &**sibling.name());
         Arc::new(match sibling {
-            Some(WorkloadName { namespace: Some(namespace), pod: Some(pod), pod_uid, .. }) => WorkloadName {
-                name: format!("{namespace}/{pod}/{}", holder.member),
-                namespace: Some(namespace.clone()),
-                pod: Some(pod.clone()),
-                container: Some(holder.member.to_string()),
-                pod_uid: pod_uid.clone(),
-                ..WorkloadName::default()
-            },
+            Some(WorkloadName { namespace: Some(namespace), pod: Some(pod), .. }) => {
+                WorkloadName::of_pod(namespace, pod, holder)
+            }
             _ => WorkloadName { name: holder.group.to_string(), ..WorkloadName::default() },
         })
     }

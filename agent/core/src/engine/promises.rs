@@ -1,7 +1,6 @@
 //! Following the ledger: what each workload is promised, and whether the ledger can be believed.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use super::Engine;
 use super::findings::Scope;
@@ -19,16 +18,11 @@ pub struct Memory {
     pub contradictory: bool,
     /// The last readable CPU ledger.
     last_cpus: Option<CpuLedger>,
-    device_groups: BTreeSet<Arc<str>>,
 }
 
 impl Memory {
     pub fn unreported_doubts(&self) -> impl Iterator<Item = String> {
         self.doubts.iter().filter(|(_, (_, reported))| !reported).map(|(file, _)| file.clone())
-    }
-
-    pub fn holds_devices(&self, group: &str) -> bool {
-        self.device_groups.contains(group)
     }
 }
 
@@ -62,8 +56,7 @@ impl Engine {
         self.generation = None;
         self.ledger_confirmed = false;
         self.all_dirty = true;
-        let allocations = self.ledger.devices.value.iter().flatten();
-        self.promises.device_groups = allocations.map(|allocation| allocation.holder.group.clone()).collect();
+        self.index_grants();
         let gap = self.follow_pool(now);
         self.update_ignored();
         let mut workloads = std::mem::take(&mut self.node.workloads);
@@ -154,6 +147,19 @@ impl Engine {
         self.promises.last_cpus.as_ref()?.exclusive.get(holder)
     }
 
+    /// A container that was created on just the CPUs that it asked for had an entry, whether or not this run
+    /// has seen it. A pool of that size is no such sign.
+    pub(super) fn recall_entitlement(&mut self, workload: &Workload) {
+        let is_own = |cpus: &&CpuSet| {
+            workload.whole_cpus == Some(cpus.iter().count())
+                && self.promises.last_cpus.is_some()
+                && self.pool.open(Time::ZERO).all(|pool| pool.least != **cpus)
+        };
+        if let Some(cpus) = workload.initial_cpus.as_ref().filter(is_own) {
+            self.entitled.entry(workload.holder.clone()).or_insert_with(|| cpus.clone());
+        }
+    }
+
     pub(super) fn begin_tracking(&self, workload: Workload, now: Time) -> Tracked {
         let mut tracked = Tracked::new(workload.clone(), now);
         if workload.role == Role::Ordinary && !self.entitled.contains_key(&workload.holder) {
@@ -220,7 +226,7 @@ impl Engine {
         self.judge_ledger(now);
     }
 
-    fn update_listings(&mut self) {
+    pub(super) fn update_listings(&mut self) {
         let (Some(roster), Some(at), true) = (&self.ledger.roster, self.confirmed_at, self.ledger_confirmed)
         else {
             return;

@@ -20,9 +20,7 @@ impl Engine {
             .filter(|(_, _, left)| {
                 let (theirs, ours) = (&left.workload.holder, &host.workload.holder);
                 // A runtime, or a tool that acts as one, moves itself or its child, or has systemd do it.
-                let is_own_doing =
-                    left.name().cgroup.as_ref().is_some_and(|path| actor.cgroup.starts_with(path));
-                let is_runtime = actor.pid == pid || actor.pid == 1 || is_own_doing;
+                let is_runtime = actor.pid == pid || actor.pid == 1 || left.name().encloses(&actor.cgroup);
                 theirs.group != ours.group && (is_exclusive(theirs) || is_exclusive(ours)) && !is_runtime
             });
         let Some((origin, to, left)) =

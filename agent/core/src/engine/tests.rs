@@ -119,19 +119,28 @@ impl Node {
     }
 
     fn give_gpu(&mut self, pods: &[&str]) {
-        let nodes = vec![DeviceNode { host_path: "/dev/nvidia0".into(), number: Some(GPU), present: true }];
+        let nodes = vec![DeviceNode {
+            host_path: "/dev/nvidia0".into(),
+            number: Some(GPU),
+            present: true,
+            ..Default::default()
+        }];
         let allocation = |pod: &&str| DeviceAllocation {
             holder: Holder::new(pod, "main"),
             resource: "gpu".into(),
             nodes: nodes.clone(),
-            standing: false,
+            ..Default::default()
         };
-        self.ledger.devices = Part::trusted(pods.iter().map(allocation).collect());
+        self.ledger.devices = Part::trusted(DeviceLedger {
+            allocations: pods.iter().map(allocation).collect(),
+            ..Default::default()
+        });
         self.wait(0);
     }
 
     fn open_gpu(&mut self, cgroup: CgroupId) {
         self.feed(Input::Open(DeviceOpen {
+            at: self.now,
             workload: Some(cgroup),
             device: GPU,
             outcome: Outcome::Done,
@@ -163,6 +172,7 @@ fn the_kubelets_window_is_an_event_until_it_outlasts_two_periods() {
         let mut node = Node::new(Mode::Audit);
         node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
         node.start(OTHER, "b", "main", "1");
+        assert_eq!(node.engine.undecided(), ["s"], "`check` must wait for the verdict");
         node.wait(lag);
         node.write(S, "0");
         assert_eq!(node.opened(), findings);
@@ -207,6 +217,17 @@ fn a_listed_pod_without_its_entry_has_lost_it() {
     let mut node = Node::new(Mode::Enforce);
     node.allocate("0-3", &[], &["a", "s"]);
     assert_eq!((node.opened(), node.has_written()), (vec![Rule::EntitlementLost], false));
+}
+
+#[test]
+fn a_listed_pod_whose_device_entry_is_gone_has_lost_it() {
+    let mut node = Node::new(Mode::Enforce);
+    node.give_gpu(&["a"]);
+    node.wait(5);
+    assert_eq!(node.opened(), []);
+    node.give_gpu(&[]);
+    node.wait(1);
+    assert_eq!(node.opened(), [Rule::EntitlementLost]);
 }
 
 #[test]
@@ -284,7 +305,7 @@ fn a_flapping_fault_is_one_finding() {
 #[test]
 fn a_device_with_several_holders_is_watched_and_never_guarded() {
     let mut node = Node::new(Mode::Enforce);
-    let guarded = |node: &Node| node.engine.node.devices.get(&GPU).map(|device| device.is_exclusive());
+    let guarded = |node: &Node| node.engine.devices.managed.get(&GPU).map(|device| device.is_exclusive());
     node.give_gpu(&["a", "ended"]);
     assert_eq!(guarded(&node), Some(true));
     node.give_gpu(&["a", "s"]);

@@ -77,8 +77,7 @@ impl Engine {
         placement.last_writer = Some((write.actor.clone(), is_right));
         placement.found = None;
         if is_right {
-            placement.history.reached(value, &ignored, write.at);
-            placement.delivered = Some(value.clone());
+            placement.deliver(value, &ignored, write.at);
             placement.restorer = Some(write.actor.clone());
             // Read late, it may be a write that allocguard has since overwritten.
             let overwritten =

@@ -20,6 +20,9 @@ pub enum Rule {
     LedgerUnusable,
     WriterFight,
     DeviceMissing,
+    DeviceMismatch,
+    DeviceNotReady,
+    DeviceRevoked,
     DeviceForeign,
 }
 
@@ -36,7 +39,11 @@ impl Rule {
     pub fn subject(self) -> Subject {
         match self {
             Self::MemsDrift => Subject::Memory,
-            Self::DeviceMissing | Self::DeviceForeign => Subject::Device,
+            Self::DeviceMissing
+            | Self::DeviceMismatch
+            | Self::DeviceNotReady
+            | Self::DeviceRevoked
+            | Self::DeviceForeign => Subject::Device,
             Self::LedgerConflict | Self::LedgerUnusable => Subject::Ledger,
             _ => Subject::Cpu,
         }
@@ -65,8 +72,10 @@ pub enum Action {
     None,
     Refused,
     Repaired,
+    Held,
     WouldRefuse,
     WouldRepair,
+    WouldHold,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -90,6 +99,9 @@ pub struct Fault {
     pub actor: Option<Actor>,
     pub expected: Option<String>,
     pub observed: Option<String>,
+    /// When a hold ends at the latest, in RFC 3339.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<String>,
     /// Tells apart faults of one rule and one workload: the owner, the device or the file.
     #[serde(skip)]
     pub about: String,
@@ -107,6 +119,7 @@ impl Fault {
             actor: None,
             expected: None,
             observed: None,
+            until: None,
             about: String::new(),
         }
     }
@@ -131,6 +144,10 @@ impl Fault {
         Self { expected: Some(expected.to_string()), observed: Some(observed.to_string()), ..self }
     }
 
+    pub fn with_severity(self, severity: Severity) -> Self {
+        Self { severity, ..self }
+    }
+
     pub fn with_action(self, action: Action) -> Self {
         Self { action, ..self }
     }
@@ -152,6 +169,8 @@ pub enum EventKind {
     CpusetWrite,
     TaskMove,
     DeviceOpen,
+    /// Part of an allocation cannot be checked.
+    DeviceUnchecked,
     /// A new exclusive workload shared its CPUs until the others were moved off.
     SharedWindow,
     /// allocguard moved a shared workload ahead of the kubelet, or undid that.

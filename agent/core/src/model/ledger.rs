@@ -3,17 +3,24 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{CpuSet, DeviceAllocation, Holder, Time, WorkloadName};
+use super::{CpuSet, DeviceAllocation, DeviceLedger, Holder, Time, WorkloadName};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub cpus: Part<CpuLedger>,
     pub mems: Part<BTreeMap<Holder, CpuSet>>,
-    pub devices: Part<Vec<DeviceAllocation>>,
+    pub devices: Part<DeviceLedger>,
     pub roster: Option<Roster>,
     pub reconciler: Reconciler,
     /// How long the authority may take to bring a cgroup in line with a change.
     pub grace: Duration,
+}
+
+impl Ledger {
+    /// The device allocations, in doubt or not.
+    pub fn allocations(&self) -> &[DeviceAllocation] {
+        self.devices.value.as_ref().map_or(&[], |devices| &devices.allocations)
+    }
 }
 
 /// One subject of a ledger. With neither a value nor a doubt, nothing of the kind is promised.

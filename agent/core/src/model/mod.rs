@@ -10,7 +10,10 @@ mod policy;
 mod workload;
 
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};
-pub use self::device::{DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber};
+pub use self::device::{
+    DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, NodeView, Outage,
+    Passage, Permissions,
+};
 pub use self::finding::{Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject};
 pub use self::ledger::{CpuLedger, Doubt, Ledger, Listing, Part, Reconciler, Roster};
 pub use self::mode::{Mode, Modes, Override};

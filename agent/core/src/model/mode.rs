@@ -46,6 +46,16 @@ impl Modes {
             .any(|rule| self.of(*rule, None) == Mode::Enforce)
     }
 
+    pub fn holds_starts(&self) -> bool {
+        self.of(Rule::DeviceNotReady, None) == Mode::Enforce
+    }
+
+    /// The mode for a workload that may be in any namespace.
+    pub fn mildest_of(&self, rule: Rule) -> Mode {
+        let namespaces = self.overrides.iter().map(|entry| entry.namespace.as_deref());
+        namespaces.map(|namespace| self.of(rule, namespace)).fold(self.default, Mode::min)
+    }
+
     pub fn enforces_devices(&self) -> bool {
         self.of(Rule::DeviceForeign, None) == Mode::Enforce
     }

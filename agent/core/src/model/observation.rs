@@ -78,6 +78,7 @@ pub struct CpusetWrite {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct DeviceOpen {
+    pub at: Time,
     /// `None` for a host process.
     pub workload: Option<CgroupId>,
     pub device: DeviceNumber,

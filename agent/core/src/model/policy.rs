@@ -1,8 +1,9 @@
 //! What the kernel is to watch and refuse.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use super::{CgroupId, CpuSet, DeviceNumber};
+use super::{CgroupId, CpuSet, DeviceNumber, Time};
 
 /// Which values one cpuset file accepts. With nothing permitted, it accepts all.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,6 +44,8 @@ pub enum PolicyChange {
     Workload(CgroupId, Option<Guard>),
     /// The devices to watch, and whether a foreign open of each is refused.
     Devices(BTreeMap<DeviceNumber, bool>),
+    /// The pods that may not start, by UID, and until when. This holds whether or not the policy is armed.
+    Holds(BTreeMap<Arc<str>, Time>),
     /// Refuse, for as long as the kernel's generation is this one, and renew the lease.
     Arm(u64),
 }

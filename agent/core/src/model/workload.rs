@@ -12,7 +12,7 @@ use super::{CpuSet, DeviceNumber, Resource, Time};
 pub struct CgroupId(pub u64);
 
 /// To whom a ledger makes a promise. It survives a container's restart, unlike the cgroup.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Holder {
     /// The pod UID. Members of one group are never foreign to each other.
     pub group: Arc<str>,
@@ -45,6 +45,27 @@ pub struct WorkloadName {
     pub cgroup: Option<String>,
 }
 
+impl WorkloadName {
+    /// For a holder that has no cgroup to be named from.
+    pub fn of_pod(namespace: &str, pod: &str, holder: &Holder) -> Self {
+        let container = Some(holder.member.to_string()).filter(|member| !member.is_empty());
+        Self {
+            name: [namespace, pod].into_iter().chain(container.as_deref()).collect::<Vec<_>>().join("/"),
+            namespace: Some(namespace.to_owned()),
+            pod: Some(pod.to_owned()),
+            container,
+            pod_uid: Some(holder.group.to_string()),
+            ..Self::default()
+        }
+    }
+
+    /// Whether `cgroup` is this workload's, or nested in it.
+    pub fn encloses(&self, cgroup: &str) -> bool {
+        let rest = self.cgroup.as_ref().and_then(|own| cgroup.strip_prefix(own));
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+}
+
 impl fmt::Display for WorkloadName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
@@ -71,6 +92,8 @@ pub struct Workload {
     /// What the orchestrator asked the runtime for.
     pub initial_cpus: Option<CpuSet>,
     pub initial_mems: Option<CpuSet>,
+    /// How many CPUs it asked for, if that request is of the kind that gets exclusive ones.
+    pub whole_cpus: Option<usize>,
     pub initial_devices: Vec<DeviceNumber>,
     /// A device plugin or declared infrastructure, whose whole group may open any device.
     pub manages_devices: bool,
@@ -85,6 +108,7 @@ impl Workload {
             created_at: Time::ZERO,
             initial_cpus: None,
             initial_mems: None,
+            whole_cpus: None,
             initial_devices: Vec::new(),
             manages_devices: false,
         }
@@ -95,5 +119,16 @@ impl Workload {
             Resource::Cpus => self.initial_cpus.as_ref(),
             Resource::Mems => self.initial_mems.as_ref(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_longer_name_is_not_a_nested_cgroup() {
+        let name = WorkloadName { cgroup: Some("/lab/s".into()), ..WorkloadName::default() };
+        assert_eq!(["/lab/s", "/lab/s/a", "/lab/s2"].map(|path| name.encloses(path)), [true, true, false]);
     }
 }

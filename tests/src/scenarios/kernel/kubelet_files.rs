@@ -13,6 +13,7 @@ scenarios![
     a_lost_entry_is_reported_and_never_moved,
     a_ledger_that_contradicts_itself_is_not_acted_on,
     a_damaged_checkpoint_is_never_read_as_empty,
+    a_half_saved_checkpoint_is_a_finding_only_if_it_stays,
     a_container_keeps_its_name_after_its_deletion,
 ];
 
@@ -72,6 +73,9 @@ fn a_lost_entry_is_reported_and_never_moved() {
     kubelet.save("0-3", &[]);
     s.set_cpus("0-3").unwrap();
     agent.finding("entitlement-lost", "lab/a/main").expect(&[("expected", "2-3")]);
+    agent.kill();
+    let agent = Agent::start("--mode enforce");
+    agent.finding("entitlement-lost", "lab/a/main").expect(&[("expected", "2-3")]);
     assert_eq!(a.cpus(), "2-3");
     drop(a);
     let _a = kubelet.container("a", "main", "0-3");
@@ -113,6 +117,22 @@ fn a_damaged_checkpoint_is_never_read_as_empty() {
     assert_eq!(agent.rules_fired(), ["ledger-unusable"]);
 }
 
+fn a_half_saved_checkpoint_is_a_finding_only_if_it_stays() {
+    let (kubelet, a, s) = FakeKubelet::start();
+    let agent = Agent::start("--mode enforce --narrow-early false");
+    kubelet.save("0", &[("a", "main", "2-3")]);
+    kubelet.save("0", &[("a", "main", "2-3"), ("b", "main", "1")]);
+    s.set_cpus("0").unwrap();
+    agent.expect_silence();
+
+    agent.kill();
+    kubelet.save("0-1", &[]);
+    let agent = Agent::start("--mode enforce");
+    assert!(agent.finding("ledger-unusable", "").text("message").contains("CPUs 2-3 are neither"));
+    s.set_cpus("0-3").unwrap();
+    assert_eq!((agent.rules_fired().len(), a.cpus(), s.cpus()), (1, "2-3".into(), "0-3".into()));
+}
+
 fn a_container_keeps_its_name_after_its_deletion() {
     let (_kubelet, _a, s) = FakeKubelet::start();
     let agent = Agent::start("");
@@ -122,6 +142,10 @@ fn a_container_keeps_its_name_after_its_deletion() {
     sh("rm -r /run/containerd");
     agent.signal(Signal::SIGCONT);
     let finding = agent.finding("cpu-double-pin", "lab/s/main");
-    finding.expect(&[("workload.namespace", "lab"), ("workload.pod", "s"), ("workload.pod_uid", "uid-s")]);
+    finding.expect(&[
+        ("workload.namespace", "lab"),
+        ("workload.pod", "s"),
+        ("workload.pod_uid", &FakeKubelet::uid("s")),
+    ]);
     agent.resolution(&finding);
 }

@@ -14,6 +14,8 @@ scenarios![
     audit_after_enforce_leaves_no_hot_hook,
     disarm_arm_and_unload_need_no_agent,
     a_marker_file_keeps_a_running_agent_disarmed,
+    a_boot_argument_keeps_the_agent_disarmed[BootedDisarmed],
+    programs_of_another_layout_version_are_disarmed_and_replaced,
     a_second_agent_is_told_who_holds_the_lock,
     the_agent_stays_off_exclusive_cpus,
 ];
@@ -29,7 +31,11 @@ fn doctor_proves_every_capability() {
     let report: Value = serde_json::from_str(&ran.stdout).unwrap_or_else(|_| panic!("{ran:?}"));
     let checks = report["checks"].as_array().unwrap();
     assert!(
-        ran.code == 0 && checks.len() == 10 && checks.iter().all(|check| check["status"] == "proven"),
+        ran.code == 0
+            && checks.len() == 13
+            && checks
+                .iter()
+                .all(|check| (check["status"] == "proven") != (check["name"] == "device-unbinds")),
         "{}\n{}",
         ran.stdout,
         ran.stderr
@@ -138,6 +144,30 @@ fn a_marker_file_keeps_a_running_agent_disarmed() {
     sh("rm /etc/allocguard/disarmed");
     bench.s.wait_for_cpus("0-1");
     agent.wait_until_armed();
+    assert!(is_refused(bench.s.set_cpus("0-3")));
+}
+
+fn a_boot_argument_keeps_the_agent_disarmed() {
+    let bench = Bench::start();
+    let agent = Agent::start("--mode enforce");
+    assert!(try_sh("allocguard arm").stderr.contains("boot argument"));
+    bench.s.set_cpus("0-3").unwrap();
+    agent.finding("cpu-double-pin", "S").expect(&[("action", "would-refuse")]);
+    assert_eq!((bench.s.open_device(Bench::CHAR_DEVICE).code, bench.s.cpus()), (0, "0-3".into()));
+}
+
+fn programs_of_another_layout_version_are_disarmed_and_replaced() {
+    let bench = Bench::start();
+    Agent::start("--mode enforce").kill();
+    sh("cd /sys/fs/bpf/allocguard && mv v* v999-1-1 && allocguard disarm");
+    bench.s.set_cpus("0-3").unwrap();
+    bench.s.set_cpus("0-1").unwrap();
+    sh("allocguard arm");
+
+    let agent = Agent::start("--mode enforce");
+    assert!(!pinned().contains("v999"));
+    // Their events are of an unknown form, and so are not read.
+    agent.expect_silence();
     assert!(is_refused(bench.s.set_cpus("0-3")));
 }
 

@@ -7,6 +7,7 @@ scenarios![
     repairs_stop_at_a_writer_that_fights_back,
     acting_on_many_workloads_drops_to_audit,
     narrowing_is_undone_also_by_the_next_agent,
+    narrowing_is_undone_with_no_agent,
 ];
 
 fn wrong_cpus_and_memory_nodes_are_put_back() {
@@ -76,4 +77,17 @@ fn narrowing_is_undone_also_by_the_next_agent() {
     let agent = Agent::start("");
     s.wait_for_cpus("0-1");
     agent.expect_silence();
+}
+
+fn narrowing_is_undone_with_no_agent() {
+    for command in ["disarm", "unload"] {
+        let (kubelet, _a, s) = FakeKubelet::start();
+        let agent = Agent::start("--mode repair");
+        kubelet.save("0", &[("a", "main", "2-3"), ("b", "main", "1")]);
+        s.wait_for_cpus("0");
+        agent.kill();
+        kubelet.save("0-1", &[("a", "main", "2-3")]);
+        sh(&format!("allocguard {command}"));
+        assert_eq!(s.cpus(), "0-1");
+    }
 }

@@ -1,6 +1,6 @@
 //! The main job, beside a real kubelet, containerd and device plugin.
 
-use crate::harness::{Agent, Node, Pod, check, is_refused, sh, wait_until};
+use crate::harness::{Agent, Node, Pod, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
     audit_reports_and_enforce_refuses[Node],
@@ -18,8 +18,11 @@ fn audit_reports_and_enforce_refuses() {
     assert_eq!(dpdk.open_device("/dev/accel").code, 0);
     assert_eq!(plugin.open_device(&device).code, 0);
     agent.expect_silence();
-    sh(
-        "allocguard inspect /var/lib/kubelet/*_manager_state /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint 2>&1 | grep -c 'checksum valid' | grep -x 3",
+    let files =
+        "/var/lib/kubelet/*_manager_state /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint";
+    assert_eq!(
+        sh(&format!("allocguard inspect {files}")).matches("checksum valid").count(),
+        sh(&format!("ls {files}")).lines().count()
     );
 
     sh(&format!("/bin/echo 0-3 > {}", web.cgroup.file("cpuset.cpus")));
@@ -32,6 +35,9 @@ fn audit_reports_and_enforce_refuses() {
     ]);
     let (code, findings) = check("");
     assert_eq!((code, findings[0].text("other.name")), (1, dpdk.name()));
+    let hide_bundles = "mount -t tmpfs none /run/containerd/io.containerd.runtime.v2.task";
+    let named_by_runtime = try_sh(&format!("unshare -m sh -c '{hide_bundles} && allocguard check'"));
+    assert!(named_by_runtime.stdout.contains(&dpdk.name()), "{named_by_runtime:?}");
     web.cgroup.set_cpus(&pool).unwrap();
     agent.resolution(&finding);
     assert_eq!(web.open_device(&device).code, 0);

@@ -4,11 +4,12 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Agent, Container, Node, Pod, check, is_refused, sh, try_sh, wait_until};
+use crate::harness::{Agent, Cgroup, Container, Node, Pod, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
     restarts_reloads_and_init_containers[Node],
     a_stopped_or_dead_agent_blocks_nothing[Node, Long],
+    a_starved_agent_blocks_nothing[UsualNode, Long],
     a_full_disk_under_the_checkpoint[UsualNode, Long],
     half_an_hour_of_churn[UsualNode, Long],
 ];
@@ -59,6 +60,28 @@ fn a_stopped_or_dead_agent_blocks_nothing() {
     web.cgroup.wait_for_cpus("0-3");
     let agent = Agent::start("--mode enforce");
     assert!(agent.rules_fired().len() <= 1, "only the test's own write was refused");
+    expect_no_refusal();
+}
+
+fn a_starved_agent_blocks_nothing() {
+    Node::start_device_plugin();
+    let web = Pod::shared("web").start();
+    let agent = Agent::start("--mode enforce");
+    agent.wait_until_armed();
+    // A thousandth of a CPU, the least that the kernel gives.
+    let cage = Cgroup::create("/cage");
+    cage.write("cpu.max", "1000 1000000").unwrap();
+    cage.write("cgroup.procs", &agent.pid().to_string()).unwrap();
+    for name in ["first", "second"] {
+        let pod = Pod::exclusive(name, 2).with_device().start();
+        assert_eq!(pod.open_device("/dev/accel").code, 0);
+        web.cgroup.wait_for_cpus(&Node::pool());
+        pod.delete();
+    }
+    assert!(!cage.read("cpu.stat").contains("nr_throttled 0"));
+    cage.write("cpu.max", "max").unwrap();
+    web.cgroup.wait_for_cpus("0-3");
+    agent.expect_silence();
     expect_no_refusal();
 }
 

@@ -9,18 +9,31 @@ fn a_repair_outlasts_a_reload() {
     let dpdk = Pod::exclusive("dpdk", 2).with_device().start();
     let (cpus, unit) = (dpdk.cgroup.cpus(), dpdk.unit());
     let stored = || sh(&format!("systemctl show --value --property AllowedCPUs {unit}")).replace(' ', ",");
-    // Older systemd applies a scope's stored values at each reload, and newer only when one of them changes.
-    let reload = |weight: u32| {
-        sh(&format!("systemctl daemon-reload && systemctl set-property --runtime {unit} CPUWeight={weight}"))
+    // Leaves systemd with a wrong value, and the file with the right one.
+    let mislead_systemd = || {
+        sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-1"));
+        dpdk.cgroup.wait_for_cpus("0-1");
+        dpdk.cgroup.set_cpus(&cpus).unwrap();
     };
-    // Leave systemd with a wrong value, and the file with the right one.
-    sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-1"));
-    dpdk.cgroup.wait_for_cpus("0-1");
-    dpdk.cgroup.set_cpus(&cpus).unwrap();
+    mislead_systemd();
+    dpdk.cgroup.allow_only_terminals(&[60, 61, 62]);
+    let agent = Agent::start("--mode repair");
+    dpdk.cgroup.set_cpus("0").unwrap();
+    wait_until("systemd to be told", || stored() == cpus);
+    agent.stop();
+    dpdk.reload_unit(40);
+    assert_eq!(
+        dpdk.cgroup.open_device("/dev/tty62").code,
+        0,
+        "a rule that systemd did not know of was dropped"
+    );
+    assert!(dpdk.cgroup.open_device("/dev/tty63").was_refused());
+
+    mislead_systemd();
     let agent = Agent::start("--mode repair");
     agent.expect_silence();
 
-    reload(50);
+    dpdk.reload_unit(50);
     agent.finding("cpu-drift", &dpdk.name()).expect(&[
         ("action", "repaired"),
         ("actor.pid", "1"),
@@ -29,7 +42,7 @@ fn a_repair_outlasts_a_reload() {
     ]);
     wait_until("systemd to be told", || stored() == cpus);
     agent.stop();
-    reload(60);
+    dpdk.reload_unit(60);
     assert_eq!((dpdk.open_device("/dev/accel").code, dpdk.cgroup.cpus()), (0, cpus.clone()));
 
     let agent = Agent::start("--mode enforce");

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use allocguard_core::model::Time;
 use anyhow::{Context, Result};
 use procfs::process::Process;
 use serde_json::Value;
@@ -155,6 +156,10 @@ impl KubeletProcess {
         Process::new(self.pid)
             .and_then(|process| process.stat())
             .is_ok_and(|stat| stat.starttime == self.start_time && stat.state != 'Z')
+    }
+
+    pub fn started(&self) -> Time {
+        Time::from_millis(self.start_time.saturating_mul(1000) / procfs::ticks_per_second().max(1))
     }
 
     pub fn root(&self) -> PathBuf {

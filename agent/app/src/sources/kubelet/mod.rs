@@ -1,28 +1,31 @@
 //! The kubelet as the authority: its state files, checked against its PodResources API.
 
 mod agreement;
+mod allocations;
 pub mod checkpoint;
+mod device_part;
 mod discovery;
 mod naming;
+mod readiness;
 mod state_file;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use allocguard_core::model::{
-    CpuLedger, CpuSet, DeviceAllocation, Doubt, Holder, Ledger, Part, Reconciler, Roster, WorkloadName,
+    CpuLedger, CpuSet, Doubt, Holder, Ledger, Part, Reconciler, Role, Roster, Workload,
 };
 use anyhow::{Result, ensure};
 
-use self::checkpoint::{Checkpoint, CpuState, DeviceState, MemoryState};
+use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState};
 use self::discovery::{Config, DEFAULT_ROOT, KubeletProcess};
 use self::naming::ContainerCgroup;
 use self::state_file::StateFile;
+use super::devices::Resolver;
 use super::{Reading, Recognition, TEMPORARIES, Watch};
 use crate::clients::cri;
 use crate::clients::pod_resources::{self, Pod};
-use crate::host::{clock, devices};
+use crate::host::clock;
 use crate::settings::Settings;
 
 /// How often a read starts again because a file changed in the middle of it.
@@ -39,6 +42,7 @@ pub struct Kubelet {
     cpu_file: StateFile,
     memory_file: StateFile,
     device_file: StateFile,
+    dra_file: StateFile,
     last_cpus: Option<CpuLedger>,
     /// Saves of the CPU file since `last_cpus`, or `None` if they could not be counted.
     cpu_saves: Option<u64>,
@@ -50,14 +54,17 @@ pub struct Kubelet {
     roster: Option<Roster>,
     reconciler: Option<Reconciler>,
     /// By container id.
-    names: BTreeMap<String, Arc<WorkloadName>>,
-    nodes: devices::Nodes,
+    containers: BTreeMap<String, Workload>,
+    resolver: Resolver,
+    stock: allocations::Stock,
+    pub readiness: readiness::Readiness,
 }
 
 struct Files {
     cpus: Part<CpuState>,
     mems: Part<MemoryState>,
     devices: Part<DeviceState>,
+    claims: Part<DraState>,
 }
 
 impl Kubelet {
@@ -77,6 +84,7 @@ impl Kubelet {
             cpu_file: StateFile::default(),
             memory_file: StateFile::default(),
             device_file: StateFile::default(),
+            dra_file: StateFile::default(),
             last_cpus: None,
             cpu_saves: None,
             tampered: false,
@@ -84,8 +92,10 @@ impl Kubelet {
             allocatable: None,
             roster: None,
             reconciler: None,
-            names: BTreeMap::new(),
-            nodes: Default::default(),
+            containers: BTreeMap::new(),
+            resolver: Resolver::new(settings.cdi_dirs()),
+            stock: Default::default(),
+            readiness: Default::default(),
         }
     }
 
@@ -99,6 +109,10 @@ impl Kubelet {
 
     fn device_path(&self) -> PathBuf {
         self.plugin_dir.join("kubelet_internal_checkpoint")
+    }
+
+    fn dra_path(&self) -> PathBuf {
+        self.root.join("dra_manager_state")
     }
 
     fn socket(&self) -> PathBuf {
@@ -125,7 +139,7 @@ impl Kubelet {
         }
         // A starting kubelet makes its socket anew. A save begins with a temporary file, named with a dot.
         let temporaries = [&self.root, &self.plugin_dir].map(|dir| dir.join(TEMPORARIES));
-        [self.cpu_path(), self.memory_path(), self.device_path(), self.socket()]
+        [self.cpu_path(), self.memory_path(), self.device_path(), self.dra_path(), self.socket()]
             .into_iter()
             .chain(temporaries)
             .collect()
@@ -136,7 +150,9 @@ impl Kubelet {
         match &self.process {
             Some(process) => Ok(format!("kubelet, pid {}, in {root}", process.pid)),
             None => {
-                let found = self.cpu_file.exists || self.memory_file.exists || self.device_file.exists;
+                let found = [&self.cpu_file, &self.memory_file, &self.device_file, &self.dra_file]
+                    .iter()
+                    .any(|file| file.exists);
                 ensure!(found, "no kubelet runs and {root} holds no state; give --kubelet-root or --ledger");
                 Ok(format!("state files in {root}, with no kubelet running"))
             }
@@ -146,26 +162,29 @@ impl Kubelet {
     pub async fn recognise(&mut self, cgroup_path: &str, ask_runtime: bool) -> Recognition {
         let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else { return Recognition::NotAWorkload };
         let socket = self.runtime_socket();
-        let plugin_dirs = [
-            self.plugin_dir.clone(),
-            self.root.join("plugins_registry"),
-            self.root.clone(),
-            DEFAULT_ROOT.into(),
-        ];
-        let workload = match (cgroup.read_bundle(socket.as_deref(), &plugin_dirs), socket) {
+        let workload = match (cgroup.read_bundle(socket.as_deref(), &self.plugin_dirs()), socket) {
             (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
                 cgroup.ask_runtime(&socket).await
             }
             (workload, _) => workload,
         };
         let Some(workload) = workload else { return Recognition::Unnamed };
-        self.names.insert(cgroup.id.to_owned(), workload.name.clone());
+        self.containers.insert(cgroup.id.to_owned(), workload.clone());
         Recognition::Workload(workload.into())
+    }
+
+    /// The folders that only a plugin has reason to mount. Runtimes resolve links in a mount's source.
+    fn plugin_dirs(&self) -> Vec<PathBuf> {
+        let roots = [self.root.clone(), DEFAULT_ROOT.into()]
+            .into_iter()
+            .flat_map(|root| [root.join("plugins_registry"), root]);
+        let named = roots.chain([self.plugin_dir.clone()]);
+        named.flat_map(|folder| [folder.canonicalize().ok(), Some(folder)]).flatten().collect()
     }
 
     pub fn forget(&mut self, cgroup_path: &str) {
         if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
-            self.names.remove(cgroup.id);
+            self.containers.remove(cgroup.id);
         }
     }
 
@@ -200,10 +219,11 @@ impl Kubelet {
         if let Some(pods) = &pods {
             self.roster = Some(agreement::roster(pods));
         }
+        let health = (clock::now(), self.healthy_devices(&files.devices).await);
         let ledger = Ledger {
             cpus: self.cpu_part(files.cpus, pods.as_deref()),
             mems: self.memory_part(files.mems),
-            devices: self.device_part(files.devices, pods.as_deref()),
+            devices: self.device_part((files.devices, files.claims), pods.as_deref(), health),
             roster: self.roster.clone(),
             reconciler: self.reconciler.unwrap_or_default(),
             grace: 2 * self.config.reconcile_period(),
@@ -217,10 +237,10 @@ impl Kubelet {
         let pods =
             pod_resources::list(&socket).await.inspect_err(|error| tracing::debug!("{error:#}")).ok()?;
         if self.allocatable.as_ref().is_none_or(|cpus| cpus.is_empty() && self.config.static_cpu_policy) {
-            self.allocatable = pod_resources::allocatable_cpus(&socket)
+            self.allocatable = pod_resources::allocatable(&socket)
                 .await
                 .ok()
-                .and_then(|cpus| CpuSet::from_members(cpus).ok());
+                .and_then(|all| CpuSet::from_members(all.cpu_ids).ok());
         }
         // The API answers early. It has CPUs to offer only once the CPU manager has started, and saved.
         self.cpu_file.expected |= self.allocatable.as_ref().is_some_and(|cpus| !cpus.is_empty());
@@ -229,7 +249,11 @@ impl Kubelet {
 
     fn read_files(&mut self) -> Files {
         let (cpus, mems, devices) = (self.cpu_path(), self.memory_path(), self.device_path());
+        let claims = self.dra_path();
         Files {
+            claims: self
+                .dra_file
+                .read(&claims, |file| if let Checkpoint::Dra(state) = file { Some(state) } else { None }),
             cpus: self
                 .cpu_file
                 .read(&cpus, |file| if let Checkpoint::Cpu(state) = file { Some(state) } else { None }),
@@ -260,7 +284,7 @@ impl Kubelet {
 
     fn uids(&self) -> agreement::Uids<'_> {
         let mut uids = agreement::Uids::new();
-        for name in self.names.values() {
+        for Workload { name, .. } in self.containers.values() {
             if let (Some(namespace), Some(pod), Some(uid)) = (&name.namespace, &name.pod, &name.pod_uid) {
                 uids.entry((namespace, pod)).or_default().insert(uid);
             }
@@ -272,6 +296,14 @@ impl Kubelet {
         Doubt { patience: self.config.reconcile_period(), ..Doubt::new(path.display(), cause) }
     }
 
+    /// With no kubelet to ask, as after its crash, these are at least the CPUs that it gave to containers.
+    fn cpus_to_account_for(&self) -> CpuSet {
+        self.allocatable.clone().unwrap_or_else(|| {
+            let placed = self.containers.values().filter(|container| container.role == Role::Ordinary);
+            CpuSet::union_of(placed.filter_map(|container| container.initial_cpus.as_ref()))
+        })
+    }
+
     fn cpu_part(&mut self, file: Part<CpuState>, pods: Option<&[Pod]>) -> Part<CpuLedger> {
         let Some(state) = file.value else { return Part { value: None, doubt: file.doubt } };
         self.cpu_file.expected = state.policy == "static";
@@ -279,7 +311,8 @@ impl Kubelet {
             return Part::default();
         }
         let holder = |entry: &checkpoint::CpuEntry| {
-            let by_id = entry.container_id.as_ref().and_then(|id| self.names.get(id));
+            let by_id =
+                entry.container_id.as_ref().and_then(|id| self.containers.get(id)).map(|found| &found.name);
             let (uid, name) =
                 by_id.map_or((&entry.pod_uid, &entry.container), |name| (&name.pod_uid, &name.container));
             Holder::new(
@@ -295,7 +328,7 @@ impl Kubelet {
         cpus.follow(&last.unwrap_or_default(), self.cpu_saves.replace(0), self.cpu_file.modified);
         let accounted =
             CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
-        let lost = self.allocatable.as_ref().map(|allocatable| allocatable - &accounted).unwrap_or_default();
+        let lost = &self.cpus_to_account_for() - &accounted;
         let disagreement = pods.and_then(|pods| {
             let uids = self.uids();
             cpus.returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive);
@@ -330,28 +363,5 @@ impl Kubelet {
             placed.map(|entry| (Holder::new(&entry.pod_uid, &entry.container), entry.mems)).collect()
         });
         Part { value, doubt: file.doubt }
-    }
-
-    fn device_part(&mut self, file: Part<DeviceState>, pods: Option<&[Pod]>) -> Part<Vec<DeviceAllocation>> {
-        let Some(state) = file.value else { return Part { value: None, doubt: file.doubt } };
-        self.device_file.expected = !state.entries.is_empty();
-        let cause = state
-            .problem()
-            .map(str::to_owned)
-            .or_else(|| agreement::device_disagreement(pods?, &self.uids(), &state));
-        let doubt = cause.map(|cause| self.disagreement(&self.device_path(), cause));
-        self.nodes.begin_pass();
-        let allocations = state.entries.into_iter().map(|entry| DeviceAllocation {
-            holder: Holder::new(&entry.pod_uid, &entry.container),
-            resource: entry.resource,
-            nodes: entry
-                .response
-                .device_nodes
-                .iter()
-                .map(|node| self.nodes.look_up(&node.host_path))
-                .collect(),
-            standing: false,
-        });
-        Part { value: Some(allocations.collect()), doubt }
     }
 }

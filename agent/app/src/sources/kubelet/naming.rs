@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use allocguard_core::model::{DeviceKind, DeviceNumber, Holder, Role, Workload, WorkloadName};
 use serde::Deserialize;
@@ -20,6 +21,8 @@ const CONTAINERD_STATES: [&str; 4] = [
     "/var/snap/microk8s/common/run/containerd",
 ];
 const OPENSHIFT_PARTITIONING: &str = "/etc/kubernetes/openshift-workload-pinning";
+
+const SHARES_PER_CPU: usize = 1024;
 
 type Labels = BTreeMap<String, String>;
 
@@ -43,6 +46,11 @@ impl<'a> ContainerCgroup<'a> {
         let is_container =
             id.len() == 64 && id.bytes().all(|digit| digit.is_ascii_hexdigit()) && !leaf.contains("conmon");
         is_container.then_some(Self { path, pod_uid: uid, id })
+    }
+
+    /// Pods of the other two classes have a level of their own in the path.
+    fn is_guaranteed(&self) -> bool {
+        !["burstable", "besteffort"].iter().any(|class| self.path.contains(class))
     }
 
     fn bundles(&self, runtime_socket: Option<&Path>) -> Vec<PathBuf> {
@@ -75,26 +83,41 @@ impl<'a> ContainerCgroup<'a> {
         Some(Workload {
             initial_cpus: set(resources.cpu.cpus),
             initial_mems: set(resources.cpu.mems),
+            whole_cpus: resources
+                .cpu
+                .shares
+                .filter(|shares| shares % SHARES_PER_CPU == 0 && self.is_guaranteed())
+                .map(|shares| shares / SHARES_PER_CPU),
             initial_devices: resources
                 .devices
                 .iter()
                 .flatten()
                 .filter_map(DeviceRule::allowed_device)
                 .collect(),
-            manages_devices: mounts.iter().flatten().any(|mount| plugin_dirs.contains(&mount.source)),
+            manages_devices: mounts.iter().flatten().any(|mount| {
+                let socket_folder = mount.source.parent().filter(|_| mount.source.ends_with("kubelet.sock"));
+                plugin_dirs.iter().any(|folder| *folder == mount.source || Some(&**folder) == socket_folder)
+            }),
             ..workload
         })
     }
 
     pub async fn ask_runtime(&self, socket: &Path) -> Option<Workload> {
+        let since_boot = |nanos| clock::from_date(UNIX_EPOCH + Duration::from_nanos(nanos));
         match cri::container(socket, self.id).await {
             // Its mounts are unknown, so it may be a device plugin.
             Ok(container) => Some(Workload {
                 manages_devices: true,
-                created_at: clock::now(),
+                created_at: since_boot(container.created_at),
                 ..self.named(&container.labels, false)?
             }),
-            Err(_) => self.named(&cri::sandbox(socket, self.id).await.ok()?.labels, true),
+            Err(_) => {
+                let sandbox = cri::sandbox(socket, self.id).await.ok()?;
+                Some(Workload {
+                    created_at: since_boot(sandbox.created_at),
+                    ..self.named(&sandbox.labels, true)?
+                })
+            }
         }
     }
 
@@ -156,6 +179,7 @@ struct Resources {
 struct Cpu {
     cpus: Option<String>,
     mems: Option<String>,
+    shares: Option<usize>,
 }
 
 #[derive(Default, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use allocguard_core::model::{Doubt, Part, Time};
 
@@ -19,6 +19,7 @@ pub struct StateFile {
     pub expected: bool,
     pub exists: bool,
     pub modified: Time,
+    date: Option<SystemTime>,
 }
 
 impl StateFile {
@@ -35,7 +36,10 @@ impl StateFile {
             }
             Err(_) => return Part::default(),
         };
-        self.modified = clock::modified(&metadata);
+        // The conversion jitters, and a file that has not changed must not seem to have.
+        if std::mem::replace(&mut self.date, metadata.modified().ok()) != self.date {
+            self.modified = clock::modified(&metadata);
+        }
         match Checkpoint::parse(&content) {
             Err(error) => Part::unreadable(doubt(&error)),
             Ok(checkpoint) => match (checkpoint.checksum().problem(), pick(checkpoint)) {

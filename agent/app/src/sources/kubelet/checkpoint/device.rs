@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checksum::{Checksum, go_list, go_map, go_nullable_list};
 use super::{Fields, lower_case, take};
+use crate::sources::devices::Handout;
 
 #[derive(Debug, Serialize)]
 pub struct DeviceState {
@@ -28,6 +29,8 @@ pub struct DeviceEntry {
     pub numa_nodes: Vec<i64>,
     #[serde(flatten)]
     pub response: AllocateResponse,
+    /// Not in the file as such: `inspect` works them out.
+    pub host_paths: Vec<String>,
     /// Why `response` is empty, if it could not be decoded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -127,7 +130,59 @@ impl StoredEntry {
         let numa_nodes = by_node.keys().copied().filter(|node| *node >= 0).collect();
         let device_ids = by_node.into_values().flatten().collect();
         let response = decoded.unwrap_or_default();
-        Ok((DeviceEntry { pod_uid, container, resource, device_ids, numa_nodes, response, error }, rendering))
+        Ok((
+            DeviceEntry {
+                pod_uid,
+                container,
+                resource,
+                device_ids,
+                numa_nodes,
+                response,
+                host_paths: Vec::new(),
+                error,
+            },
+            rendering,
+        ))
+    }
+}
+
+impl DeviceEntry {
+    /// Gathers the devices from every place where a plugin can name them.
+    pub fn handout(&self) -> Handout<'_> {
+        let AllocateResponse { env, mounts, device_nodes, annotations, cdi_devices } = &self.response;
+        let annotated = annotations
+            .iter()
+            .filter(|(key, _)| key.contains("cdi.k8s.io/"))
+            .flat_map(|(_, names)| names.split(','));
+        let names_functions = |key: &str| key.starts_with("PCIDEVICE_") || key.starts_with("PCI_RESOURCE_");
+        let addresses = env
+            .iter()
+            .filter(|(key, _)| names_functions(key) && !key.ends_with("_INFO"))
+            .flat_map(|(_, list)| list.split(','));
+        let mounted = mounts
+            .iter()
+            .filter_map(|mount| mount.container_path.strip_prefix("/var/run/nvidia-container-devices/"));
+        let visible =
+            env.get("NVIDIA_VISIBLE_DEVICES").into_iter().flat_map(|list| list.split(',')).chain(mounted);
+        // An index or a CDI path says less than the id does.
+        let (mut visible_gpus, others): (Vec<_>, Vec<_>) =
+            visible.partition(|name| name.starts_with("GPU-") || name.starts_with("MIG-"));
+        let ids = self.device_ids.iter().map(|id| id.split_once("::").map_or(&**id, |(device, _)| device));
+        if others.iter().any(|name| name.starts_with(|first: char| first.is_ascii_digit())) {
+            visible_gpus.extend(ids.clone());
+        }
+        visible_gpus.dedup();
+        Handout {
+            nodes: device_nodes
+                .iter()
+                .map(|node| [&*node.host_path, &node.container_path, &node.permissions])
+                .collect(),
+            cdi_names: cdi_devices.iter().map(|device| &*device.name).chain(annotated).collect(),
+            names: ids.chain(addresses).collect::<BTreeSet<_>>().into_iter().collect(),
+            divided: self.device_ids.iter().any(|id| id.contains("::"))
+                || visible_gpus.iter().any(|gpu| !self.device_ids.contains(*gpu)),
+            visible_gpus,
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod checksum;
 mod cpu;
 mod device;
+mod dra;
 mod memory;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -13,6 +14,7 @@ use serde_json::{Map, Value};
 pub use self::checksum::Checksum;
 pub use self::cpu::{CpuEntry, CpuState};
 pub use self::device::{DeviceEntry, DeviceState};
+pub use self::dra::DraState;
 pub use self::memory::MemoryState;
 
 #[derive(Debug, Serialize)]
@@ -24,6 +26,8 @@ pub enum Checkpoint {
     Memory(MemoryState),
     #[serde(rename = "kubelet_internal_checkpoint")]
     Device(DeviceState),
+    #[serde(rename = "dra_manager_state")]
+    Dra(DraState),
 }
 
 impl Checkpoint {
@@ -35,7 +39,11 @@ impl Checkpoint {
             Some(Value::String(data)) => {
                 let stored = fields.get("datachecksum").or(fields.get("checksum")).and_then(Value::as_u64);
                 let checksum = Checksum::compare(stored, &format!("(string){data}"));
-                fields = object(data).context("in `data`")?;
+                let content = object(data).context("in `data`")?;
+                if content.get("kind").is_some_and(|kind| kind == "DRACheckpoint") {
+                    return DraState::from_fields(content, data, stored).map(Self::Dra);
+                }
+                fields = content;
                 Some(checksum)
             }
             _ => None,
@@ -46,6 +54,8 @@ impl Checkpoint {
             MemoryState::from_fields(fields, wrapped).map(Self::Memory)
         } else if fields.get("data").is_some_and(Value::is_object) {
             DeviceState::from_fields(fields).map(Self::Device)
+        } else if fields.contains_key("version") && fields.contains_key("checksum") {
+            DraState::from_alpha_fields(fields).map(Self::Dra)
         } else {
             bail!("it is JSON, but not a CPU, memory or device checkpoint of the kubelet")
         }
@@ -56,6 +66,7 @@ impl Checkpoint {
             Self::Cpu(state) => state.checksum,
             Self::Memory(state) => state.checksum,
             Self::Device(state) => state.checksum,
+            Self::Dra(state) => state.checksum,
         }
     }
 }
@@ -64,17 +75,9 @@ type Fields = Map<String, Value>;
 
 /// The top-level fields, with their names in lower case: Go reads them without regard to case.
 fn object(text: &str) -> Result<Fields> {
-    if text.trim().is_empty() {
-        bail!("the file is empty");
-    }
-
-    match serde_json::from_str(text) {
-        Ok(Value::Object(fields)) => Ok(lower_case(fields)),
-        Ok(_) => bail!("it is JSON, but not an object"),
-        Err(error) if error.is_eof() => {
-            bail!("the file is cut off at line {}, column {}", error.line(), error.column())
-        }
-        Err(error) => bail!("it is not valid JSON: {error}"),
+    match crate::text::parse_json(text)? {
+        Value::Object(fields) => Ok(lower_case(fields)),
+        _ => bail!("it is JSON, but not an object"),
     }
 }
 

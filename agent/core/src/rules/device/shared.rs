@@ -1,11 +1,9 @@
-//! Faults of devices.
+//! The nodes that have no owner.
 
-use std::sync::Arc;
-
-use crate::model::{Actor, DeviceKind, DeviceNumber, Fault, Rule, WorkloadName};
+use crate::model::{DeviceKind, DeviceNumber};
 
 /// Nodes that many workloads use at once, though plugins hand them out with their devices.
-const SHARED_NAMES: [&str; 18] = [
+const SHARED_NAMES: [&str; 21] = [
     "/net/tun",
     "/kvm",
     "/fuse",
@@ -22,6 +20,10 @@ const SHARED_NAMES: [&str; 18] = [
     "/nvidia-uvm",
     "/nvidia-uvm-tools",
     "/nvidia-modeset",
+    // The capabilities to configure and to monitor MIG.
+    "/nvidia-caps/nvidia-cap1",
+    "/nvidia-caps/nvidia-cap2",
+    "/nvidia-nvswitchctl",
     "/gdrdrv",
     "/dxg",
 ];
@@ -42,45 +44,6 @@ pub fn is_shared(number: DeviceNumber, host_path: &str) -> bool {
     by_number
         || SHARED_NAMES.iter().any(|name| host_path.ends_with(name))
         || SHARED_FOLDERS.iter().any(|part| host_path.contains(part))
-}
-
-pub fn missing(owner: &Arc<WorkloadName>, resource: &str, host_path: &str) -> Fault {
-    let message = format!(
-        "{owner} was given {host_path} ({resource}), but the host has no such device node; check the device and its \
-         driver."
-    );
-    Fault::new(Rule::DeviceMissing, message)
-        .of(owner)
-        .about(format!("{owner} {host_path}"))
-        .comparing(host_path, "absent")
-}
-
-/// How a workload was found with a device.
-#[derive(Clone, Copy)]
-pub enum Access {
-    Opened,
-    Attempted,
-    Holds,
-}
-
-pub fn foreign(
-    opener: &Arc<WorkloadName>,
-    owner: &Arc<WorkloadName>,
-    (number, host_path): (DeviceNumber, &str),
-    (actor, access): (&Actor, Access),
-) -> Fault {
-    let did = match access {
-        Access::Opened => "opened",
-        Access::Attempted => "tried to open",
-        Access::Holds => "has a descriptor for",
-    };
-    let message = format!(
-        "{actor} in {opener} {did} {host_path} ({number}), which is allocated to {owner}; request the device, or \
-         declare the workload as infrastructure."
-    );
-    let fault =
-        Fault::new(Rule::DeviceForeign, message).of(opener).against(owner).by(Some(actor)).about(number);
-    fault.comparing("no access", format!("{host_path} ({number})"))
 }
 
 #[cfg(test)]

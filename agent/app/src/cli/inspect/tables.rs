@@ -1,120 +1,25 @@
-//! `allocguard inspect`: state files as tables or JSON, on any machine.
+//! Each kind of file, for people.
 
-use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
-
-use anyhow::{Result, bail};
-use serde::Serialize;
-
-use super::{FOUND, Output};
+use super::{Content, Report};
+use crate::sources::cdi::Spec;
 use crate::sources::file::LedgerFile;
 use crate::sources::kubelet::checkpoint::{
-    Checkpoint, Checksum, CpuState, DeviceEntry, DeviceState, MemoryState,
+    Checkpoint, Checksum, CpuState, DeviceEntry, DeviceState, DraState, MemoryState,
 };
-use crate::text::{self, inert, table};
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Kubelet checkpoints or ledger files; - is standard input
-    #[arg(required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
-    #[command(flatten)]
-    output: Output,
-}
-
-#[derive(Serialize)]
-struct Report {
-    file: String,
-    #[serde(flatten)]
-    content: Option<Content>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<String>,
-}
-
-#[derive(Serialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-enum Content {
-    LedgerFile(LedgerFile),
-    #[serde(untagged)]
-    Checkpoint(Checkpoint),
-}
-
-pub fn run(options: &Options) -> Result<u8> {
-    let reports: Vec<_> = options.files.iter().map(|path| examine(path)).collect();
-    options
-        .output
-        .print(&reports, || reports.iter().filter_map(Report::text).collect::<Vec<_>>().join("\n"))?;
-    let errors: Vec<_> = reports
-        .iter()
-        .filter_map(|report| Some(format!("{}: {}", report.file, report.error.as_ref()?)))
-        .collect();
-    errors.iter().for_each(|error| super::complain(error));
-    Ok(if errors.is_empty() { 0 } else { FOUND })
-}
-
-fn examine(path: &Path) -> Report {
-    let file = path.display().to_string();
-    match read(path).map_err(anyhow::Error::from).and_then(|content| recognise(path, &content)) {
-        Err(error) => Report { file, content: None, error: Some(format!("{error:#}")) },
-        Ok(content) => {
-            let error = match &content {
-                Content::Checkpoint(Checkpoint::Device(state)) if state.problem().is_some() => {
-                    state.problem()
-                }
-                Content::Checkpoint(checkpoint) => checkpoint.checksum().problem(),
-                Content::LedgerFile(_) => None,
-            };
-            Report { file, error: error.map(str::to_owned), content: Some(content) }
-        }
-    }
-}
-
-fn read(path: &Path) -> io::Result<String> {
-    match path.to_str() {
-        Some("-" | "/dev/stdin") => text::read_stream(io::stdin()),
-        // What a shell makes of `<(ssh node cat ...)`.
-        Some(name) if name.starts_with("/dev/fd/") => text::read_stream(File::open(path)?),
-        _ => Ok(text::read(path)?.0),
-    }
-}
-
-fn recognise(path: &Path, content: &str) -> Result<Content> {
-    // A pasted file often begins with the command that printed it.
-    let is_preamble = |line: &&str| {
-        line.trim().is_empty() || ["#", "//", "$ "].iter().any(|start| line.trim_start().starts_with(start))
-    };
-    let json = &content[content.split_inclusive('\n').take_while(is_preamble).map(str::len).sum()..];
-    let is_json = json.trim_start().starts_with('{');
-    let lists_workloads = |line: &str| line.trim_start_matches(['[', ' ', '"']).starts_with("workload");
-    if text::content_lines(content).any(lists_workloads)
-        || (is_json && content.contains("\"workloads\"") && !content.to_lowercase().contains("checksum"))
-    {
-        LedgerFile::parse(path, content).map(Content::LedgerFile)
-    } else if is_json || content.trim().is_empty() {
-        Checkpoint::parse(json).map(Content::Checkpoint)
-    } else {
-        bail!("it is neither a checkpoint of the kubelet nor a ledger file")
-    }
-}
+use crate::text::{inert, table, tabulate};
 
 impl Report {
-    fn text(&self) -> Option<String> {
+    pub fn text(&self) -> Option<String> {
         let (title, body) = match self.content.as_ref()? {
             Content::Checkpoint(Checkpoint::Cpu(state)) => cpu_text(state),
             Content::Checkpoint(Checkpoint::Memory(state)) => memory_text(state),
             Content::Checkpoint(Checkpoint::Device(state)) => device_text(state),
+            Content::Checkpoint(Checkpoint::Dra(state)) => dra_text(state),
+            Content::CdiSpec(spec) => cdi_text(spec),
             Content::LedgerFile(file) => ledger_text(file),
         };
         Some(format!("{}\n{body}", inert(&format!("{}: {title}", self.file))))
     }
-}
-
-fn tabulate<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let dash = |cell: String| if cell.is_empty() { "-".to_owned() } else { cell };
-    let rows: Vec<Vec<String>> =
-        [heading.map(str::to_owned)].into_iter().chain(rows).map(|row| row.map(dash).into()).collect();
-    if rows.len() == 1 { "No entries.\n".to_owned() } else { table(&rows) }
 }
 
 fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
@@ -174,7 +79,8 @@ fn device_text(state: &DeviceState) -> (String, String) {
                         .map(|node| format!("{} ({})", node.host_path, node.permissions)),
                 ),
             ),
-            ("  CDI", joined(response.cdi_devices.iter().map(|device| &device.name))),
+            ("  CDI", joined(entry.handout().cdi_names)),
+            ("  host paths", joined(&entry.host_paths)),
             (
                 "  mounts",
                 joined(
@@ -225,4 +131,27 @@ fn ledger_text(file: &LedgerFile) -> (String, String) {
         format!("ledger file, shared CPUs {pool}"),
         tabulate(["WORKLOAD", "UNIT OR CGROUP", "CPUS", "NODES", "DEVICES"], rows),
     )
+}
+
+fn dra_text(state: &DraState) -> (String, String) {
+    let rows = state.claims.iter().flat_map(|claim| {
+        claim.devices.iter().map(move |device| {
+            [
+                format!("{}/{}", claim.namespace, claim.name),
+                joined(&claim.pod_uids),
+                [&*device.driver, &device.pool, &device.name].join("/").trim_end_matches('/').to_owned(),
+                joined(&device.cdi_devices),
+                joined(&device.host_paths),
+            ]
+        })
+    });
+    (
+        format!("dra_manager_state, {}", verdict(state.checksum)),
+        tabulate(["CLAIM", "POD UIDS", "DEVICE", "CDI", "HOST PATHS"], rows),
+    )
+}
+
+fn cdi_text(spec: &Spec) -> (String, String) {
+    let rows = spec.devices.iter().map(|device| [device.name.clone(), joined(&device.host_paths)]);
+    (format!("CDI spec {}", spec.version), tabulate(["DEVICE", "HOST PATHS"], rows))
 }

@@ -1,0 +1,143 @@
+//! `allocguard inspect`: state files as tables or JSON, on any machine.
+
+mod tables;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::{FOUND, Output};
+use crate::sources::cdi::{self, Spec};
+use crate::sources::devices::{Handout, Resolver};
+use crate::sources::file::LedgerFile;
+use crate::sources::kubelet::checkpoint::Checkpoint;
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Kubelet checkpoints, CDI specs or ledger files; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The files are this machine's: look CDI names, PCI addresses and GPU UUIDs up on it
+    #[arg(long)]
+    on_node: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Report {
+    file: String,
+    #[serde(flatten)]
+    content: Option<Content>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum Content {
+    LedgerFile(LedgerFile),
+    CdiSpec(Spec),
+    #[serde(untagged)]
+    Checkpoint(Checkpoint),
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    let mut reports: Vec<_> = options.files.iter().map(|path| examine(path)).collect();
+    add_host_paths(&mut reports, options.on_node);
+    options
+        .output
+        .print(&reports, || reports.iter().filter_map(Report::text).collect::<Vec<_>>().join("\n"))?;
+    let errors: Vec<_> = reports
+        .iter()
+        .filter_map(|report| Some(format!("{}: {}", report.file, report.error.as_ref()?)))
+        .collect();
+    errors.iter().for_each(|error| super::complain(error));
+    Ok(if errors.is_empty() { 0 } else { FOUND })
+}
+
+/// A CDI name is looked up in the specs that were given with the checkpoint, of which a later one wins.
+fn add_host_paths(reports: &mut [Report], on_node: bool) {
+    let mut by_name = BTreeMap::new();
+    for report in &*reports {
+        if let Some(Content::CdiSpec(spec)) = &report.content {
+            by_name
+                .extend(spec.devices.iter().map(|device| (device.name.clone(), device.host_paths.clone())));
+        }
+    }
+    let mut resolver = on_node.then(|| Resolver::new(cdi::DEFAULT_FOLDERS.map(PathBuf::from).into()));
+    let mut paths_of = |handout: Handout| {
+        let mut paths: Vec<String> = handout.nodes.iter().map(|[path, ..]| (*path).to_owned()).collect();
+        paths.extend(handout.cdi_names.iter().filter_map(|name| by_name.get(*name)).flatten().cloned());
+        paths.extend(
+            resolver.iter_mut().flat_map(|here| here.resolve(&handout).nodes).map(|node| node.host_path),
+        );
+        let mut seen = std::collections::BTreeSet::new();
+        paths.retain(|path| !path.is_empty() && seen.insert(path.clone()));
+        paths
+    };
+    for report in reports {
+        match &mut report.content {
+            Some(Content::Checkpoint(Checkpoint::Device(state))) => {
+                state.entries.iter_mut().for_each(|entry| entry.host_paths = paths_of(entry.handout()));
+            }
+            Some(Content::Checkpoint(Checkpoint::Dra(state))) => {
+                let devices = state.claims.iter_mut().flat_map(|claim| &mut claim.devices);
+                devices.for_each(|device| device.host_paths = paths_of(device.handout()));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn examine(path: &Path) -> Report {
+    let file = path.display().to_string();
+    match read(path).map_err(anyhow::Error::from).and_then(|content| recognise(path, &content)) {
+        Err(error) => Report { file, content: None, error: Some(format!("{error:#}")) },
+        Ok(content) => {
+            let error = match &content {
+                Content::Checkpoint(Checkpoint::Device(state)) if state.problem().is_some() => {
+                    state.problem()
+                }
+                Content::Checkpoint(checkpoint) => checkpoint.checksum().problem(),
+                Content::LedgerFile(_) | Content::CdiSpec(_) => None,
+            };
+            Report { file, error: error.map(str::to_owned), content: Some(content) }
+        }
+    }
+}
+
+fn read(path: &Path) -> io::Result<String> {
+    match path.to_str() {
+        Some("-" | "/dev/stdin") => text::read_stream(io::stdin()),
+        // What a shell makes of `<(ssh node cat ...)`.
+        Some(name) if name.starts_with("/dev/fd/") => text::read_stream(File::open(path)?),
+        _ => Ok(text::read(path)?.0),
+    }
+}
+
+fn recognise(path: &Path, content: &str) -> Result<Content> {
+    // A pasted file often begins with the command that printed it.
+    let is_preamble = |line: &&str| {
+        line.trim().is_empty() || ["#", "//", "$ "].iter().any(|start| line.trim_start().starts_with(start))
+    };
+    let json = &content[content.split_inclusive('\n').take_while(is_preamble).map(str::len).sum()..];
+    let is_json = json.trim_start().starts_with('{');
+    let lists_workloads = |line: &str| line.trim_start_matches(['[', ' ', '"']).starts_with("workload");
+    if text::content_lines(content).any(|line| line.contains("cdiVersion")) {
+        Spec::parse(json).map(Content::CdiSpec)
+    } else if text::content_lines(content).any(lists_workloads)
+        || (is_json && content.contains("\"workloads\"") && !content.to_lowercase().contains("checksum"))
+    {
+        LedgerFile::parse(path, content).map(Content::LedgerFile)
+    } else if is_json || content.trim().is_empty() {
+        Checkpoint::parse(json).map(Content::Checkpoint)
+    } else {
+        bail!("it is neither a checkpoint of the kubelet, a CDI spec nor a ledger file")
+    }
+}

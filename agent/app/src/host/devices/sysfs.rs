@@ -1,0 +1,116 @@
+//! From a PCI function to its nodes, and back.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::{DeviceKind, DeviceNode, DeviceNumber, Hardware};
+
+const PCI: &str = "/sys/bus/pci/devices";
+/// Each class of node that a function can have, and the folder of its nodes.
+const CLASSES: [(&str, &str); 5] = [
+    ("vfio-dev", "/dev/vfio/devices"),
+    ("drm", "/dev/dri"),
+    ("infiniband_verbs", "/dev/infiniband"),
+    ("accel", "/dev/accel"),
+    ("uio", "/dev"),
+];
+
+/// The kernel's spelling of a PCI address, if `text` is one.
+pub fn pci_address(text: &str) -> Option<String> {
+    let (domain, rest) = text.split_once(':')?;
+    let is_hex = |digits: &[u8]| digits.iter().all(u8::is_ascii_hexdigit);
+    let [b0, b1, b':', d0, d1, b'.', function] = *rest.as_bytes() else { return None };
+    ((4..=5).contains(&domain.len()) && is_hex(domain.as_bytes()) && is_hex(&[b0, b1, d0, d1, function]))
+        .then(|| text.to_lowercase())
+}
+
+pub fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+fn link_name(link: PathBuf) -> Option<String> {
+    Some(fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
+}
+
+/// A function as it is now, and the paths of the nodes that lead to it.
+pub fn function(address: &str) -> (Hardware, Vec<String>) {
+    let directory = Path::new(PCI).join(address);
+    let hardware = Hardware {
+        id: address.to_owned(),
+        present: directory.exists(),
+        driver: link_name(directory.join("driver")),
+        iommu_group: link_name(directory.join("iommu_group")).and_then(|group| group.parse().ok()),
+    };
+    let in_class = |(class, folder): (&str, &'static str)| {
+        names_in(directory.join(class)).into_iter().map(move |name| format!("{folder}/{name}"))
+    };
+    let mut paths: Vec<_> = CLASSES.into_iter().flat_map(in_class).collect();
+    if let Some(group) =
+        hardware.iommu_group.filter(|_| hardware.driver.as_ref().is_some_and(|name| name.contains("vfio")))
+    {
+        paths.extend([format!("/dev/vfio/{group}"), format!("/dev/vfio/noiommu-{group}")]);
+    }
+    paths.retain(|path| Path::new(path).exists());
+    (hardware, paths)
+}
+
+/// Fills in what the kernel says about a node of this name: the functions behind it, and its number.
+pub fn trace(node: &mut DeviceNode) {
+    let Some((folder, name)) = node.host_path.rsplit_once('/') else { return };
+    let class = match node.vfio_group() {
+        Some(group) => {
+            node.leads_to = names_in(format!("/sys/kernel/iommu_groups/{group}/devices"));
+            Path::new("/sys/class/vfio").join(name)
+        }
+        None => {
+            let of_folder = CLASSES.iter().filter(|(_, own)| folder.ends_with(own));
+            let mut entries = of_folder.map(|(class, _)| Path::new("/sys/class").join(class).join(name));
+            let Some(entry) = entries.find(|entry| entry.exists()) else { return };
+            node.leads_to.extend(function_above(&entry));
+            entry
+        }
+    };
+    let file = class.join("dev");
+    let stated = fs::read_to_string(&file).ok().and_then(|text| {
+        let (major, minor) = text.trim().split_once(':')?;
+        Some(DeviceNumber { kind: DeviceKind::Char, major: major.parse().ok()?, minor: minor.parse().ok()? })
+    });
+    node.contradicted_by = stated
+        .filter(|stated| Some(*stated) != node.number)
+        .map(|stated| (file.display().to_string(), stated));
+}
+
+fn function_above(entry: &Path) -> Option<String> {
+    entry.canonicalize().ok()?.iter().rev().find_map(|name| pci_address(name.to_str()?))
+}
+
+/// Whether a number that led to these functions is in use again. Their nodes go when the number is freed.
+pub fn is_reused(number: DeviceNumber, led_to: &[String]) -> bool {
+    let DeviceNumber { kind, major, minor } = number;
+    let entry = PathBuf::from(format!(
+        "/sys/dev/{}/{major}:{minor}",
+        if kind == DeviceKind::Char { "char" } else { "block" }
+    ));
+    let Some(name) = link_name(entry.clone()).filter(|_| !led_to.is_empty()) else { return false };
+    let group = name.trim_start_matches("noiommu-");
+    let mut leads_to = names_in(format!("/sys/kernel/iommu_groups/{group}/devices"));
+    leads_to.extend(function_above(&entry));
+    !leads_to.iter().any(|address| led_to.contains(address))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_address_is_one() {
+        assert_eq!(pci_address("0000:3B:02.7").as_deref(), Some("0000:3b:02.7"));
+        assert!(pci_address("10000:01:00.0").is_some());
+        for other in ["3b:02.7", "0000:3b:02.7-1", "../.:3b:02.7", "GPU-1::2", "é:é"] {
+            assert_eq!(pci_address(other), None, "{other}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Looking at devices from the workloads' side: what they hold open, and what they can reach.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use allocguard_core::engine::Input;
+use allocguard_core::model::{Actor, CgroupId, DeviceNode, DeviceNumber, NodeView};
+
+use super::Monitor;
+use crate::host::devices::filter::Place;
+use crate::host::devices::inside::Roots;
+use crate::host::{clock, processes};
+use crate::repair::access;
+
+/// Looking at every descriptor of every workload is the costliest scan, and opens are seen as events.
+const DESCRIPTOR_INTERVAL: Duration = Duration::from_secs(60);
+
+impl Monitor {
+    /// In a scan it covers all workloads, and otherwise those that are `due`.
+    pub(super) fn look_at_devices(&mut self, scans: bool, due: &[CgroupId]) {
+        let all_descriptors =
+            scans && self.engine.manages_devices() && self.next_descriptor_scan <= clock::now();
+        if all_descriptors {
+            self.next_descriptor_scan = clock::now() + DESCRIPTOR_INTERVAL;
+        }
+        let mut inputs = Vec::new();
+        for id in if scans { self.workloads.keys().copied().collect() } else { due.to_vec() } {
+            if all_descriptors || self.engine.watches_descriptors(id) {
+                inputs.push(Input::Descriptors(id, self.descriptors(id)));
+            }
+            let nodes = self.engine.nodes_to_inspect(id);
+            if !nodes.is_empty() || self.engine.watches_reach(id) {
+                inputs.push(Input::Inspected(id, self.inspect(id, nodes)));
+            }
+        }
+        if !inputs.is_empty() {
+            self.feed_all(inputs);
+            self.settle();
+        }
+    }
+
+    fn descriptors(&self, id: CgroupId) -> Vec<(DeviceNumber, Actor)> {
+        let held = processes::open_devices(&self.own_processes(id), |device| self.engine.is_managed(device));
+        let path = self.tree.path(id);
+        held.into_iter()
+            .filter_map(|(device, pid)| Some((device, processes::describe(pid, &path)?)))
+            .collect()
+    }
+
+    fn inspect(&self, id: CgroupId, nodes: Vec<DeviceNode>) -> Vec<NodeView> {
+        let filter = Place::of(&self.hierarchy, &self.tree.path(id)).read();
+        // Afterwards, so that a workload that has ended meanwhile is not taken for one that cannot be read.
+        let Some(roots) = Roots::of(&self.own_processes(id)) else { return Vec::new() };
+        let view = |node: DeviceNode| {
+            Some(NodeView {
+                inside: roots.find(&node),
+                passage: filter.passage(node.number?, node.permissions),
+                node,
+            })
+        };
+        nodes.into_iter().filter_map(view).collect()
+    }
+
+    /// systemd is slow to answer, so this runs beside the main loop.
+    pub(super) fn restore_access(&mut self, id: CgroupId, nodes: Vec<DeviceNode>) {
+        let path = self.tree.path(id);
+        let repair = access::restore(Place::of(&self.hierarchy, &path), path.clone(), nodes);
+        self.access_repairs.spawn(async move {
+            let result = repair
+                .await
+                .inspect_err(|error| tracing::warn!("cannot restore the devices of {path:?}: {error:#}"));
+            Input::AccessRestored(id, result.is_ok())
+        });
+    }
+
+    /// By device, the workloads that have it open, whether or not they may.
+    pub fn device_users(&self) -> BTreeMap<DeviceNumber, Vec<String>> {
+        let mut users: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for id in self.workloads.keys() {
+            for (device, _) in self.descriptors(*id) {
+                users
+                    .entry(device)
+                    .or_default()
+                    .extend(self.engine.name_of(*id).map(|name| name.name.clone()));
+            }
+        }
+        users
+    }
+}

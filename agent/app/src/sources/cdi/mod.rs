@@ -1,0 +1,110 @@
+//! The Container Device Interface: spec files that turn a device's name into its nodes.
+
+mod spec;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+pub use self::spec::{Device, Node, Spec};
+use crate::text;
+
+/// As runtimes have them. A later one wins.
+pub const DEFAULT_FOLDERS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
+
+struct SpecFile {
+    folder: usize,
+    /// Its inode, length and time of change.
+    stamp: (u64, u64, i64, i64),
+    spec: Result<Spec>,
+}
+
+pub struct Specs {
+    folders: Vec<PathBuf>,
+    files: BTreeMap<PathBuf, SpecFile>,
+}
+
+impl Specs {
+    pub fn new(folders: Vec<PathBuf>) -> Self {
+        Self { folders, files: BTreeMap::new() }
+    }
+
+    /// Parses only the files that have changed.
+    pub fn refresh(&mut self) {
+        let mut before = std::mem::take(&mut self.files);
+        for (folder, directory) in self.folders.iter().enumerate() {
+            for path in fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
+                let is_spec =
+                    path.extension().is_some_and(|extension| extension == "json" || extension == "yaml");
+                let Some(file) = fs::metadata(&path).ok().filter(|_| is_spec) else { continue };
+                let stamp = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+                let read = || SpecFile { folder, stamp, spec: read(&path) };
+                let file = before.remove(&path).filter(|known| known.stamp == stamp).unwrap_or_else(read);
+                self.files.insert(path, file);
+            }
+        }
+    }
+
+    /// The device of this full name, and its file.
+    pub fn resolve(&self, name: &str) -> Result<(&Path, &Device)> {
+        let mut found: Vec<_> = (self.files.iter())
+            .filter_map(|(path, file)| {
+                let device = file.spec.as_ref().ok()?.devices.iter().find(|device| device.name == name)?;
+                Some((file.folder, &**path, device))
+            })
+            .collect();
+        found.sort_by_key(|(folder, ..)| std::cmp::Reverse(*folder));
+        match found[..] {
+            [(folder, one, _), (same, other, _), ..] if folder == same => {
+                bail!("{name} is in both {} and {}", one.display(), other.display())
+            }
+            [(_, path, device), ..] => Ok((path, device)),
+            [] => match self.files.iter().find_map(|(path, file)| Some((path, file.spec.as_ref().err()?))) {
+                Some((path, error)) => {
+                    bail!("no CDI spec has {name}, and {} cannot be used: {error:#}", path.display())
+                }
+                None => bail!("no CDI spec has {name}"),
+            },
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<Spec> {
+    Spec::parse(&text::read(path)?.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_later_folder_wins_and_a_clash_within_one_resolves_to_nothing() {
+        let folders = [tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap()];
+        let write = |folder: usize, file: &str, node: &str| {
+            let spec = format!(
+                "cdiVersion: 0.5.0\nkind: a.b/c\ndevices:\n- name: 0\n  containerEdits: {{deviceNodes: [{{path: {node}}}]}}\n\
+                 containerEdits: {{deviceNodes: [{{path: /dev/ctl, hostPath: /host/ctl}}]}}"
+            );
+            fs::write(folders[folder].path().join(file), spec).unwrap();
+        };
+        let mut specs = Specs::new(folders.iter().map(|folder| folder.path().into()).collect());
+        let mut paths = || {
+            specs.refresh();
+            specs
+                .resolve("a.b/c=0")
+                .map_or_else(|error| error.to_string(), |(_, device)| device.host_paths.join(" "))
+        };
+        fs::write(folders[0].path().join("broken.json"), "{\"kind\": ").unwrap();
+        assert!(paths().contains("broken.json cannot be used: the file is cut off"));
+        write(0, "z.yaml", "/dev/first");
+        write(1, "ignored.bak", "/dev/ignored");
+        assert_eq!(paths(), "/dev/first /host/ctl");
+        write(1, "a.yaml", "/dev/second");
+        assert_eq!(paths(), "/dev/second /host/ctl");
+        write(1, "b.yaml", "/dev/third");
+        assert!(paths().contains("is in both"));
+    }
+}

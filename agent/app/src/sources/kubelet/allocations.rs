@@ -1,0 +1,106 @@
+//! The kubelet's device allocations, from its device plugin and DRA checkpoints.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use allocguard_core::model::{DeviceAllocation, DeviceNode, Holder, Outage, Time};
+
+use super::checkpoint::{DeviceEntry, DeviceState, DraState};
+use crate::host::devices::sysfs;
+use crate::sources::devices::{Handout, Resolver};
+
+/// Its folders are named `<namespace>_<pod>_<uid>`, and outlast a reboot.
+const POD_LOGS: &str = "/var/log/pods";
+/// A node can have hundreds of unallocated functions, so they are not looked up at every read.
+const STOCK_LIFE: Duration = Duration::from_secs(15);
+
+pub fn from_plugins(
+    state: &DeviceState,
+    outages: Vec<Option<Outage>>,
+    resolver: &mut Resolver,
+) -> Vec<DeviceAllocation> {
+    let logs = if outages.iter().any(Option::is_some) { sysfs::names_in(POD_LOGS) } else { Vec::new() };
+    let pod = |uid: &str| {
+        let (namespace, pod) =
+            logs.iter().find_map(|name| name.strip_suffix(uid)?.strip_suffix('_')?.split_once('_'))?;
+        Some((namespace.to_owned(), pod.to_owned()))
+    };
+    let allocation = |(entry, outage): (&DeviceEntry, _)| DeviceAllocation {
+        holder: Holder::new(&entry.pod_uid, &entry.container),
+        pod: pod(&entry.pod_uid),
+        resource: entry.resource.clone(),
+        ids: entry.device_ids.iter().cloned().collect(),
+        outage,
+        ..resolver.resolve(&entry.handout())
+    };
+    state.entries.iter().zip(outages).map(allocation).collect()
+}
+
+/// They have no `ids`: a claim with admin access rightly names a device that another has, and the file does
+/// not say which claims have it.
+pub fn from_claims(state: &DraState, resolver: &mut Resolver) -> Vec<DeviceAllocation> {
+    let mut allocations = Vec::new();
+    for claim in &state.claims {
+        for device in &claim.devices {
+            let found = resolver.resolve(&device.handout());
+            let of_pod = |uid: &String| DeviceAllocation {
+                holder: Holder::new(uid, ""),
+                resource: device.driver.clone(),
+                ..found.clone()
+            };
+            allocations.extend(claim.pod_uids.iter().map(of_pod));
+        }
+    }
+    allocations
+}
+
+/// The nodes of all registered devices, allocated or not.
+#[derive(Default)]
+pub struct Stock {
+    nodes: Vec<(String, DeviceNode)>,
+    looked_up: Option<(Time, Time)>,
+    /// By resource, what comes before an id to make its host path, where allocations have shown that.
+    prefixes: BTreeMap<String, String>,
+}
+
+impl Stock {
+    pub fn nodes(
+        &mut self,
+        state: &DeviceState,
+        file_written: Time,
+        now: Time,
+        resolver: &mut Resolver,
+    ) -> Vec<(String, DeviceNode)> {
+        let is_fresh = |(at, written): (Time, Time)| now < at + STOCK_LIFE && written == file_written;
+        if !self.looked_up.is_some_and(is_fresh) {
+            self.looked_up = Some((now, file_written));
+            self.look_up(state, resolver);
+        }
+        self.nodes.clone()
+    }
+
+    fn look_up(&mut self, state: &DeviceState, resolver: &mut Resolver) {
+        for entry in &state.entries {
+            let paths = entry.response.device_nodes.iter().map(|node| &node.host_path);
+            let mut prefixes = paths
+                .flat_map(|path| entry.device_ids.iter().filter_map(|id| path.strip_suffix(id.as_str())));
+            // Only a whole file name: an id such as "0" ends many paths by chance.
+            if let Some(prefix) = prefixes.find(|prefix| prefix.is_empty() || prefix.ends_with('/')) {
+                self.prefixes.insert(entry.resource.clone(), prefix.to_owned());
+            }
+        }
+        self.nodes.clear();
+        for (resource, id) in
+            state.registered.iter().flat_map(|(resource, ids)| ids.iter().map(move |id| (resource, id)))
+        {
+            let (device, divided) = id.split_once("::").map_or((&**id, false), |(device, _)| (device, true));
+            let path = self.prefixes.get(resource).map(|prefix| format!("{prefix}{id}"));
+            let nodes = path.iter().map(|path| [path.as_str(), "", ""]).collect();
+            let found =
+                resolver.resolve(&Handout { nodes, names: vec![device], divided, ..Handout::default() });
+            self.nodes.extend(
+                found.nodes.into_iter().filter(|node| node.present).map(|node| (resource.clone(), node)),
+            );
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The part of the ledger that is about devices.
+
+use allocguard_core::model::{DeviceLedger, Part, Time};
+
+use super::checkpoint::{DeviceState, DraState};
+use super::readiness::{Healthy, Moment};
+use super::{Kubelet, agreement, allocations};
+use crate::clients::pod_resources::{self, Pod};
+use crate::host::clock;
+
+impl Kubelet {
+    /// `None` if the kubelet does not say. It is asked only where some pod has a device.
+    pub(super) async fn healthy_devices(&self, file: &Part<DeviceState>) -> Option<Healthy> {
+        file.value.as_ref().filter(|state| !state.entries.is_empty())?;
+        let mut healthy = Healthy::new();
+        for devices in pod_resources::allocatable(&self.socket()).await.ok()?.devices {
+            healthy.entry(devices.resource).or_default().extend(devices.ids);
+        }
+        Some(healthy)
+    }
+
+    /// `None` while it is down. With no trace of one, the files are all there is, as if it had always run.
+    fn started(&self, answered: bool) -> Option<Time> {
+        let made = |socket| std::fs::metadata(socket).ok().map(|socket| clock::modified(&socket));
+        let listening = made(self.plugin_dir.join("kubelet.sock"));
+        match &self.process {
+            Some(process) => Some(process.started()),
+            None if answered => Some(listening.unwrap_or_default()),
+            None => listening.or_else(|| made(self.socket())).is_none().then_some(Time::ZERO),
+        }
+    }
+
+    /// `healthy` is what the kubelet said at that time.
+    pub(super) fn device_part(
+        &mut self,
+        (plugins, claims): (Part<DeviceState>, Part<DraState>),
+        pods: Option<&[Pod]>,
+        (at, healthy): (Time, Option<Healthy>),
+    ) -> Part<DeviceLedger> {
+        let mut doubt = plugins.doubt.or(claims.doubt);
+        if doubt.is_some() || (plugins.value.is_none() && claims.value.is_none()) {
+            return Part { value: None, doubt };
+        }
+        self.resolver.begin_pass();
+        let mut ledger = DeviceLedger {
+            changed_at: self.device_file.modified.max(self.dra_file.modified),
+            ..Default::default()
+        };
+        if let Some(file) = &plugins.value {
+            self.device_file.expected = !file.entries.is_empty();
+            let cause = file
+                .problem()
+                .map(str::to_owned)
+                .or_else(|| agreement::device_disagreement(pods?, &self.uids(), file));
+            doubt = cause.map(|cause| self.disagreement(&self.device_path(), cause));
+            let (kubelet_started, file_written) =
+                (self.started(pods.is_some() || healthy.is_some()), self.device_file.modified);
+            let (root, plugin_dir, healthy) = (&*self.root, &*self.plugin_dir, healthy.as_ref());
+            let outages = self.readiness.follow(&Moment {
+                at,
+                kubelet_started,
+                healthy,
+                file,
+                file_written,
+                root,
+                plugin_dir,
+            });
+            ledger.allocations = allocations::from_plugins(file, outages, &mut self.resolver);
+            ledger.stock = self.stock.nodes(file, file_written, at, &mut self.resolver);
+        }
+        if let Some(file) = &claims.value {
+            self.dra_file.expected = !file.claims.is_empty();
+            ledger.allocations.extend(allocations::from_claims(file, &mut self.resolver));
+        }
+        Part { value: Some(ledger), doubt }
+    }
+}
