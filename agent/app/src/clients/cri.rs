@@ -27,8 +27,16 @@ pub struct Container {
     pub created_at: u64,
     #[prost(btree_map = "string, string", tag = "12")]
     pub labels: BTreeMap<String, String>,
+    #[prost(message, repeated, tag = "14")]
+    pub mounts: Vec<Mount>,
     #[prost(message, optional, tag = "16")]
     resources: Option<Resources>,
+}
+
+#[derive(Message)]
+pub struct Mount {
+    #[prost(string, tag = "2")]
+    pub host_path: String,
 }
 
 #[derive(Message)]

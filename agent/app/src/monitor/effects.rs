@@ -9,7 +9,7 @@ use super::Monitor;
 use crate::audit::{Body, Status};
 use crate::daemon::switch;
 use crate::host::clock;
-use crate::repair::{self, narrowed};
+use crate::repair::{self, narrowed, units};
 
 /// Each repair is judged once more. A writer that keeps interfering waits for the next round.
 const MAX_TICKS: usize = 3;
@@ -84,8 +84,13 @@ impl Monitor {
         let Some(path) = self.tree.live.get(&cgroup).map(|cgroup| cgroup.path.clone()) else {
             return Input::Wrote { cgroup, resource, state: None };
         };
-        let write = if purpose == Purpose::Repair { repair::restore_cpuset } else { repair::set_cpuset };
-        let written = write(&self.hierarchy, &self.hierarchy.directory(&path), resource, value);
+        let (hierarchy, directory) = (&self.hierarchy, self.hierarchy.directory(&path));
+        let needed = value - &self.engine.ignored_for(resource);
+        let written = match purpose {
+            Purpose::FollowPool => repair::set_cpuset(hierarchy, &directory, resource, value),
+            Purpose::Repair => repair::restore_cpuset(hierarchy, &directory, resource, (value, &needed))
+                .map(|widened| widened.iter().for_each(|above| units::widen(hierarchy, above, resource))),
+        };
         if let Err(error) = &written {
             tracing::warn!("cannot write {value} to {} of {path:?}: {error}", resource.file_name());
         }

@@ -1,5 +1,6 @@
 //! Turning the kernel's events, which speak of cgroup ids, into the engine's inputs.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allocguard_core::engine::Input;
@@ -101,8 +102,17 @@ impl Monitor {
     pub(super) fn replay_inherited(&mut self, ledger_changed_at: Time) {
         let holds = std::mem::take(&mut self.inherited_holds);
         self.feed_all(holds);
+        // What a runtime does to a cgroup before its workload starts is never judged.
+        let mut unstarted = BTreeSet::new();
         for event in std::mem::take(&mut self.inherited) {
-            let judged = event.outcome == Outcome::Refused || event.at > ledger_changed_at;
+            let workload = self.tree.workload(event.cgroup);
+            match event.what {
+                Happening::Created { .. } if workload == Some(event.cgroup) => unstarted.insert(workload),
+                Happening::Started => unstarted.remove(&workload),
+                _ => false,
+            };
+            let judged = event.outcome == Outcome::Refused
+                || (event.at > ledger_changed_at && !unstarted.contains(&workload));
             let input = self.input_for(event, judged);
             self.feed_all(input);
         }

@@ -224,7 +224,8 @@ impl Monitor {
         }
         self.ledger_read_at = clock::now();
         self.ledger_due = (!reading.vouched).then_some(self.ledger_read_at + RETRY_UNVOUCHED);
-        let confirmed = Input::Confirmed { at, generation: generation.filter(|_| reading.vouched) };
+        let confirmed =
+            if reading.vouched { Input::Confirmed { at, generation } } else { Input::Unconfirmed(at) };
         (reading, confirmed)
     }
 

@@ -6,7 +6,7 @@ pub mod units;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{CpuSet, Resource};
 
@@ -30,27 +30,31 @@ pub fn set_cpuset(
     write(&hierarchy.configured_file(&hierarchy.placing_directory(directory, resource), resource), value)
 }
 
-/// Writes `value`, and removes whatever keeps it from taking effect.
+/// Writes `value`, and removes whatever keeps its `needed` part from taking effect. Returns the cgroups above
+/// that were widened.
 pub fn restore_cpuset(
     hierarchy: &Hierarchy,
     directory: &Path,
     resource: Resource,
-    value: &CpuSet,
-) -> io::Result<()> {
-    let is_in_effect =
-        || hierarchy.read_cpuset(directory, resource).is_none_or(|file| file.effective == *value);
+    (value, needed): (&CpuSet, &CpuSet),
+) -> io::Result<Vec<PathBuf>> {
+    let is_in_effect = || {
+        let file = hierarchy.read_cpuset(directory, resource);
+        file.is_none_or(|file| needed.is_subset(&file.effective) && file.effective.is_subset(value))
+    };
     let written = set_cpuset(hierarchy, directory, resource, value);
     if written.is_ok() && is_in_effect() {
-        return Ok(());
+        return Ok(Vec::new());
     }
-    widen_ancestors(hierarchy, directory, resource, value)?;
+    let widened =
+        widen_ancestors(hierarchy, directory, resource, if hierarchy.is_v1() { value } else { needed })?;
     if resource == Resource::Cpus && !hierarchy.is_v1() && !is_in_effect() {
-        dissolve_partitions(&hierarchy.root, directory, value)?;
+        dissolve_partitions(&hierarchy.root, directory, needed)?;
     }
     if hierarchy.is_v1() {
         fit_descendants(hierarchy, directory, resource, value)?;
     }
-    set_cpuset(hierarchy, directory, resource, value)
+    set_cpuset(hierarchy, directory, resource, value).map(|()| widened)
 }
 
 /// Only adds to them, so that no other workload loses anything.
@@ -59,7 +63,8 @@ fn widen_ancestors(
     directory: &Path,
     resource: Resource,
     value: &CpuSet,
-) -> io::Result<()> {
+) -> io::Result<Vec<PathBuf>> {
+    let mut widened = Vec::new();
     let above: Vec<_> =
         directory.ancestors().skip(1).take_while(|ancestor| *ancestor != hierarchy.root).collect();
     for ancestor in above.into_iter().rev() {
@@ -67,9 +72,10 @@ fn widen_ancestors(
         if let Some(theirs) = read_list(&file).filter(|theirs| !theirs.is_empty() && !value.is_subset(theirs))
         {
             write(&file, &theirs | value)?;
+            widened.push(ancestor.to_owned());
         }
     }
-    Ok(())
+    Ok(widened)
 }
 
 /// Turns partitions that have taken some of `cpus` away from `victim` into ordinary cgroups.

@@ -4,6 +4,7 @@
 //! settings again, its device filter included. systemd is slow to answer, so this runs beside the main loop.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use allocguard_core::model::{CgroupId, CpuSet, Resource};
 use anyhow::Result;
@@ -11,6 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::clients::systemd;
 use crate::host::cgroups::Hierarchy;
+use crate::host::cpusets::read_list;
 use crate::host::devices::filter::Place;
 
 type Key = (CgroupId, Resource);
@@ -86,4 +88,28 @@ impl Units {
             _ => {}
         }
     }
+}
+
+/// Tells systemd what a repair has added to this cgroup above a workload.
+pub fn widen(hierarchy: &Hierarchy, directory: &Path, resource: Resource) {
+    let path = format!("/{}", directory.strip_prefix(&hierarchy.root).unwrap_or(directory).display());
+    let Some(unit) = systemd::unit_of(&path).filter(|_| !hierarchy.is_v1()).map(str::to_owned) else {
+        return;
+    };
+    let (file, filters) = (hierarchy.configured_file(directory, resource), Place::of(hierarchy, &path));
+    tokio::spawn(async move {
+        let told = async {
+            let stored = systemd::allowed(&unit, resource).await?;
+            match read_list(file).filter(|now| !stored.is_empty() && !now.is_subset(&stored)) {
+                Some(now) => {
+                    let assignments = vec![systemd::assignment(resource, &now)];
+                    systemd::set_properties(&unit, assignments, &filters.read().allowed()).await
+                }
+                None => Ok(()),
+            }
+        };
+        if let Err(error) = told.await {
+            tracing::warn!("the repair of {unit} may not outlast a reload: {error:#}");
+        }
+    });
 }

@@ -9,6 +9,9 @@ use super::cdi;
 use crate::host::devices::nvidia::{self, Gpu, Gpus};
 use crate::host::devices::{Nodes, sysfs};
 
+/// NVIDIA's runtime adds these too, depending on the capabilities that the image asks for.
+const OPTIONAL_GPU_NODES: [&str; 3] = ["nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
+
 /// The ways in which one allocation names its devices.
 #[derive(Default)]
 pub struct Handout<'a> {
@@ -155,6 +158,7 @@ impl Resolver {
     fn cdi_node(&mut self, stated: &cdi::Node, file: &str) -> DeviceNode {
         let mut node = DeviceNode {
             container_path: Some(stated.path.clone()),
+            divided: stated.is_common,
             permissions: Permissions::parse(stated.permissions.as_deref().unwrap_or_default()),
             ..self.look_up(stated.path_on_host())
         };
@@ -211,6 +215,14 @@ impl Resolver {
             if !found.nodes.iter().any(|known| known.host_path.ends_with(&container_path)) {
                 let container_path = is_injected.then_some(&*container_path);
                 self.add_path(found, &nvidia::host_path(&node), container_path, Permissions::default());
+            }
+        }
+        for name in OPTIONAL_GPU_NODES.into_iter().filter(|_| is_injected) {
+            let container_path = Some(format!("/dev/{name}"));
+            let node =
+                DeviceNode { container_path, optional: true, ..self.look_up(&nvidia::host_path(name)) };
+            if node.present && !found.nodes.contains(&node) {
+                found.nodes.push(node);
             }
         }
     }

@@ -12,6 +12,10 @@ use crate::rules::cpu::{self, Cause, Misplacement};
 
 /// For a new cgroup to get its first value, and for hotplug to finish.
 const SETTLE: Duration = Duration::from_secs(2);
+/// The kubelet updates containers one by one. While updates come this close together, its pass goes on.
+const PASS_PAUSE: Duration = Duration::from_secs(3);
+/// How many times the grace a slow pass may take.
+const SLOWEST_PASS: u32 = 4;
 
 pub(super) enum Verdict {
     /// There is nothing to compare with, or nothing running.
@@ -36,6 +40,7 @@ pub(super) enum Reason {
 impl Engine {
     pub(super) fn judge_cpusets(&mut self, cgroup: CgroupId, now: Time) {
         let (reconciler, grace) = (self.ledger.reconciler, self.ledger.grace);
+        let pass_ends = self.last_update.map_or(Time::ZERO, |at| at + PASS_PAUSE);
         for resource in Resource::BOTH {
             self.note_value(cgroup, resource);
             let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
@@ -43,8 +48,10 @@ impl Engine {
             let placement = tracked.placement_mut(resource);
             placement.undecided = false;
             let is_busy = placement.write_pending.is_some();
+            let is_in_pass = known_until < pass_ends;
+            let grace = if is_in_pass { grace * SLOWEST_PASS } else { grace };
             if let Some(at) = placement.history.expire(reconciler, grace, known_until) {
-                self.effects.push(Effect::Observe(cgroup, at));
+                self.effects.push(Effect::Observe(cgroup, if is_in_pass { at.min(pass_ends) } else { at }));
             }
             // Under doubt, open findings stay open: unchecked is not clean.
             if !is_busy && !self.is_in_doubt(resource) {
@@ -217,8 +224,7 @@ impl Engine {
             (None, None) => Cause::Unknown,
         };
         let faults = self.misplacement(cgroup, resource, &observed, cause);
-        let target =
-            placement.history.current()?.target() - &(&self.ignored_for(resource) - &self.node.online);
+        let target = self.repair_target(tracked, resource)?;
         let possible =
             self.may_act_on(resource) && !target.is_empty() && placement.fight.opponent(now).is_none();
         let wanted = faults.iter().any(|fault| self.mode_for(fault.rule, tracked) >= Mode::Repair);
@@ -291,6 +297,10 @@ impl Engine {
                 (Some(given), _) => faults.extend(cpu::offline(name, given, &self.node.online, effective)),
                 (None, Some(had)) if self.is_still_expected(tracked) => {
                     faults.push(cpu::entitlement_lost(name, had, effective))
+                }
+                (None, None) if self.ledger.roster.is_some() && self.is_still_expected(tracked) => {
+                    let asked_for = tracked.workload.whole_cpus.filter(|_| self.may_act_on(Resource::Cpus));
+                    faults.extend(asked_for.map(|count| cpu::never_seen_exclusive(name, count, effective)));
                 }
                 _ => {}
             }

@@ -104,7 +104,8 @@ impl Engine {
             return None;
         }
         let guards_devices = self.mode_for(Rule::DeviceForeign, tracked) == Mode::Enforce
-            && !self.may_open_any_device(tracked);
+            && !self.may_open_any_device(tracked)
+            && !self.may_precede_a_plugin(tracked);
         let granted =
             self.devices.managed.iter().filter(|(number, device)| self.is_granted(tracked, **number, device));
         Some(Guard {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::model::{CpuSet, Reconciler, Time};
+use crate::model::{CpuSet, Ledger, Reconciler, Time};
 use crate::rules::cpu::Range;
 
 /// How long after a change a write of the old value may still be on its way, whatever the cgroup holds.
@@ -102,6 +102,16 @@ impl History {
             Some((_, range)) if range.is_exact() => Standing::Earlier,
             Some(_) => Standing::Possible,
             None => Standing::Never,
+        }
+    }
+
+    /// Whether only a gap admits `value`, and that gap's grace was over by then. An event can be far older
+    /// than the last judgement, or come before the first.
+    pub fn is_past_gap(&self, value: &CpuSet, ignored: &CpuSet, at: Time, ledger: &Ledger) -> bool {
+        self.standing(value, ignored, at) == Standing::Possible && {
+            let mut then = self.clone();
+            then.expire(ledger.reconciler, ledger.grace, at);
+            then.standing(value, ignored, at) == Standing::Never
         }
     }
 

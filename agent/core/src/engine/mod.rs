@@ -76,6 +76,8 @@ pub enum Input {
         at: Time,
         generation: Option<u64>,
     },
+    /// The last ledger was read in a look that began at this time, but the authority did not answer.
+    Unconfirmed(Time),
     /// A cgroup has been recognised, or is now known better.
     Workload(CgroupId, Box<Workload>),
     Observed(CgroupId, CgroupState),
@@ -164,7 +166,11 @@ pub struct Engine {
     ledger: Ledger,
     booted: SystemTime,
     caught_up: Time,
+    /// When the last look at the ledger began, and the last that the authority confirmed.
+    read_at: Option<Time>,
     confirmed_at: Option<Time>,
+    /// When the orchestrator last moved a running workload.
+    last_update: Option<Time>,
     /// The generation for which `ledger` is confirmed.
     generation: Option<u64>,
     /// Whether `ledger` has been confirmed since it last changed.
@@ -197,7 +203,9 @@ impl Engine {
             ledger: Ledger::default(),
             booted: SystemTime::UNIX_EPOCH,
             caught_up: Time::ZERO,
+            read_at: None,
             confirmed_at: None,
+            last_update: None,
             generation: None,
             ledger_confirmed: false,
             pool: History::default(),
@@ -223,6 +231,9 @@ impl Engine {
             Input::Booted(date) => self.booted = date,
             Input::Ledger(ledger) => self.set_ledger(*ledger, now),
             Input::Confirmed { at, generation } => self.confirm(at, generation),
+            Input::Unconfirmed(at) => {
+                (self.read_at, self.generation, self.all_dirty) = (Some(at), None, true)
+            }
             Input::Workload(cgroup, workload) => self.track(cgroup, *workload, now),
             Input::Observed(cgroup, state) => self.observe(cgroup, state, now),
             Input::Gone(cgroup) => self.forget(cgroup, now),
@@ -359,6 +370,9 @@ impl Engine {
                 self.forget(cgroup, now);
                 self.recall_entitlement(&workload);
                 let tracked = self.begin_tracking(workload, now);
+                if self.manages_devices() && self.is_missing_from_roster(&tracked) {
+                    self.effects.push(Effect::ConfirmLedger);
+                }
                 self.node.insert(cgroup, tracked);
             }
         }

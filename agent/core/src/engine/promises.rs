@@ -177,7 +177,7 @@ impl Engine {
     }
 
     pub(super) fn confirm(&mut self, at: Time, generation: Option<u64>) {
-        self.confirmed_at = Some(at);
+        (self.read_at, self.confirmed_at) = (Some(at), Some(at));
         self.generation = generation;
         self.ledger_confirmed = true;
         self.kernel.renew_lease();

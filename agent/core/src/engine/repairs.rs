@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::cpusets::Verdict;
 use super::findings::Scope;
+use super::node::Tracked;
 use super::{Effect, Engine, Purpose};
 use crate::model::{
     Action, CgroupId, CgroupState, CpuSet, Event, EventKind, Fault, Listing, Mode, Resource, Role, Rule, Time,
@@ -35,17 +36,18 @@ impl Engine {
             return;
         }
         let value = Self::value_of(tracked, Resource::Cpus);
-        let enabled =
-            self.settings.narrow_early && self.mode_for(Rule::CpuDoublePin, tracked) >= Mode::Repair;
+        let repairs = |rule| self.mode_for(rule, tracked) >= Mode::Repair;
         // A deleted pod's container may be on CPUs that were its own.
         let covers_exclusive = matches!(verdict, Verdict::Behind(_))
             && (value - &self.node.ignored).intersects(&self.node.exclusive)
             && (tracked.listing != Listing::Departed || placement.found.is_none());
-        let target = match (placement.ours.is_some(), enabled) {
-            (true, false) => placement.delivered.clone().unwrap_or(pool),
-            (true, true) => pool,
-            (false, true) if covers_exclusive => pool,
-            _ => return,
+        let pool = self.with_own_shared_cpus(tracked, &pool);
+        let target = match placement.ours.is_some() {
+            // To undo a repair would only call for the next.
+            true if repairs(Rule::CpuDoublePin) || repairs(Rule::CpuDrift) => pool,
+            true => placement.delivered.clone().unwrap_or(pool),
+            false if covers_exclusive && self.settings.narrow_early && repairs(Rule::CpuDoublePin) => pool,
+            false => return,
         };
         if target != *value && !target.is_empty() {
             self.request_write(
@@ -54,6 +56,27 @@ impl Engine {
                 PendingWrite { value: target, faults: Vec::new(), times: 0 },
             );
         }
+    }
+
+    /// The value that a repair writes.
+    pub(super) fn repair_target(&self, tracked: &Tracked, resource: Resource) -> Option<CpuSet> {
+        let placement = tracked.placement(resource);
+        let range = placement.history.current()?;
+        if resource == Resource::Mems {
+            return Some(range.target().clone());
+        }
+        // Its promise is only a limit, and it was placed within that for a reason.
+        let placed = (placement.delivered.as_ref()).filter(|placed| {
+            tracked.workload.role == Role::SelfPlaced && range.admits(placed, &self.node.ignored)
+        });
+        Some(&self.with_own_shared_cpus(tracked, placed.unwrap_or(range.target())) & &self.node.online)
+    }
+
+    /// The ledger has no say over CPUs that are shared on purpose, so a workload keeps those that it had.
+    fn with_own_shared_cpus(&self, tracked: &Tracked, promised: &CpuSet) -> CpuSet {
+        let delivered = tracked.placement(Resource::Cpus).delivered.as_ref();
+        let had = delivered.unwrap_or_else(|| Self::value_of(tracked, Resource::Cpus));
+        promised | &(had & &self.settings.shared_cpus)
     }
 
     pub(super) fn adopt_narrowing(&mut self, cgroup: CgroupId, value: CpuSet) {
@@ -142,12 +165,8 @@ impl Engine {
         let tracked =
             self.node.workloads.get(&cgroup).filter(|_| self.may_act_on(resource) && !self.is_suspended())?;
         let placement = tracked.placement(resource);
-        let current = placement.history.current()?.target().clone();
-        Some(
-            [current]
-                .into_iter()
-                .chain(placement.history.open(now).map(|range| range.target().clone()))
-                .collect(),
-        )
+        let promised = placement.history.open(now).map(|range| range.target().clone());
+        let target = self.repair_target(tracked, resource).filter(|target| !target.is_empty());
+        Some(target.into_iter().chain(promised).collect())
     }
 }

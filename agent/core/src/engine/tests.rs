@@ -164,6 +164,25 @@ impl Node {
     fn has_written(&self) -> bool {
         self.effects.iter().any(|effect| matches!(effect, Effect::Write { .. }))
     }
+
+    /// Carries out the writes that were asked for, and those that follow from them. Returns their values.
+    fn obey(&mut self) -> Vec<String> {
+        let mut values = Vec::new();
+        while let Some(at) = self.effects.iter().position(|effect| matches!(effect, Effect::Write { .. })) {
+            let Effect::Write { cgroup, resource, value, .. } = self.effects.remove(at) else { panic!() };
+            values.push(value.to_string());
+            assert!(values.len() < 20, "it never stops writing: {values:?}");
+            let cpus = CpusetFile { configured: value.clone(), effective: value };
+            let state = CgroupState { at: self.now, running: true, cpus, ..CgroupState::default() };
+            self.feed(Input::Wrote { cgroup, resource, state: Some(state) });
+            self.wait(0);
+        }
+        values
+    }
+
+    fn refuses_devices(&self, cgroup: CgroupId) -> bool {
+        self.engine.node.workloads[&cgroup].guard.as_ref().unwrap().devices == DeviceGuard::On
+    }
 }
 
 #[test]
@@ -311,4 +330,173 @@ fn a_device_with_several_holders_is_watched_and_never_guarded() {
     node.give_gpu(&["a", "s"]);
     node.open_gpu(S);
     assert_eq!((guarded(&node), node.opened()), (Some(false), vec![]));
+}
+
+#[test]
+fn a_repair_is_not_undone_when_early_narrowing_is_off() {
+    let mut node = Node::new(Mode::Repair);
+    node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+    node.wait(21);
+    node.wait(0);
+    assert_eq!(node.obey(), ["0"]);
+    node.feed(Input::Disarmed(true));
+    node.wait(0);
+    assert_eq!(node.obey(), ["0-1"]);
+}
+
+#[test]
+fn a_reload_may_undo_the_narrowing_of_an_ephemeral_container() {
+    let mut node = Node::new(Mode::Repair);
+    node.engine.settings.narrow_early = true;
+    node.start(OTHER, "s", "debugger", "0-1");
+    node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+    assert_eq!(node.obey(), ["0", "0"]);
+    node.write(S, "0");
+    node.wait(60);
+    node.write(OTHER, "0-1");
+    assert_eq!((node.obey(), node.opened()), (vec!["0".to_owned()], vec![]));
+}
+
+#[test]
+fn the_grace_lasts_while_a_slow_pass_goes_on() {
+    let mut node = Node::new(Mode::Audit);
+    let others = (10..25).map(CgroupId);
+    others.clone().for_each(|cgroup| node.start(cgroup, "s", "main", "0-1"));
+    node.allocate("0-3", &[], &["s"]);
+    for cgroup in others {
+        node.wait(2);
+        node.write(cgroup, "0-3");
+    }
+    assert_eq!(node.opened(), []);
+    node.wait(4);
+    node.wait(0);
+    assert_eq!(node.opened(), [Rule::CpuDrift], "the pass has ended, and left one out");
+}
+
+#[test]
+fn a_silent_kubelet_confirms_nothing() {
+    let mut node = Node::new(Mode::Repair);
+    let cpus = CpusetFile { configured: set("0"), effective: set("0") };
+    node.feed(Input::Observed(
+        S,
+        CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
+    ));
+    node.feed(Input::Unconfirmed(node.now));
+    node.feed(Input::Tick);
+    assert!(!node.has_written());
+    node.wait(0);
+    assert_eq!(node.obey(), ["0-1"]);
+}
+
+#[test]
+fn a_gap_of_long_ago_excuses_no_write() {
+    let mut node = Node::new(Mode::Audit);
+    let cpus = node.ledger.cpus.value.as_mut().unwrap();
+    (cpus.gaps, cpus.gap_ended) = (1, Time::from_secs(5));
+    node.feed(Input::Ledger(node.ledger.clone().into()));
+    node.write(S, "1");
+    node.wait(0);
+    let Some(Effect::Finding(finding)) = node.effects.iter().find(|one| matches!(one, Effect::Finding(_)))
+    else {
+        panic!("no finding")
+    };
+    assert_eq!((finding.fault.action, finding.fault.actor.is_some()), (Action::WouldRefuse, true));
+}
+
+#[test]
+fn a_repair_keeps_what_the_ledger_has_no_say_over() {
+    let mut node = Node::new(Mode::Repair);
+    (node.engine.settings.shared_cpus, node.engine.node.ignored) = (set("1"), set("1"));
+    node.write(A, "1-3");
+    node.write(A, "0");
+    assert_eq!(node.obey(), ["1-3"]);
+
+    let managed = Workload { role: Role::SelfPlaced, ..node.workload("s", "main", "0") };
+    node.feed(Input::Workload(OTHER, managed.into()));
+    node.observe(OTHER, "0");
+    node.write(OTHER, "0-3");
+    assert_eq!(node.obey(), ["0"]);
+}
+
+#[test]
+fn a_guaranteed_container_that_was_only_ever_seen_on_the_pool_is_pointed_out() {
+    let mut node = Node::new(Mode::Enforce);
+    node.allocate("0-1", &[("a", "2-3")], &["a", "b", "s"]);
+    node.feed(Input::Workload(
+        OTHER,
+        Workload { whole_cpus: Some(1), ..node.workload("b", "main", "0-1") }.into(),
+    ));
+    node.observe(OTHER, "0-1");
+    let open: Vec<_> =
+        node.engine.open_findings().map(|found| (found.fault.rule, found.fault.severity)).collect();
+    assert_eq!(open, [(Rule::EntitlementLost, Severity::Info)]);
+}
+
+#[test]
+fn an_init_container_is_not_refused_before_its_pod_is_known() {
+    let mut node = Node::new(Mode::Enforce);
+    node.give_gpu(&["a"]);
+    node.allocate("0-1", &[("a", "2-3")], &["a", "plugin", "s"]);
+    node.start(OTHER, "plugin", "init", "0-1");
+    node.start(CgroupId(4), "s", "debugger", "0-1");
+    assert_eq!([OTHER, CgroupId(4), S].map(|cgroup| node.refuses_devices(cgroup)), [false, true, true]);
+}
+
+#[test]
+fn one_reload_that_revokes_many_devices_is_no_sign_of_a_wrong_ledger() {
+    for (inside, mode) in [(Inside::Found(GPU), Mode::Repair), (Inside::Unknown, Mode::Audit)] {
+        let mut node = Node::new(Mode::Repair);
+        let cgroups = (10..25).map(CgroupId);
+        cgroups.clone().for_each(|cgroup| node.start(cgroup, "s", "main", "0-1"));
+        let gpu = DeviceNode { number: Some(GPU), ..Default::default() };
+        let view = NodeView { node: gpu, inside, passage: Passage::Denied(String::new(), None) };
+        for _ in 0..2 {
+            cgroups.clone().for_each(|cgroup| node.feed(Input::Inspected(cgroup, vec![view.clone()])));
+            node.wait(1);
+        }
+        assert_eq!(node.engine.mode(), mode);
+    }
+}
+
+#[test]
+fn a_node_that_a_cdi_spec_has_gained_is_not_missing() {
+    let mut node = Node::new(Mode::Audit);
+    node.give_gpu(&["a"]);
+    let allocation = &mut node.ledger.devices.value.as_mut().unwrap().allocations[0];
+    allocation.resolved_by_runtime = true;
+    allocation.nodes[0].container_path = Some("/dev/nvidia0".into());
+    allocation
+        .nodes
+        .push(DeviceNode { number: Some(DeviceNumber { minor: 9, ..GPU }), ..allocation.nodes[0].clone() });
+    node.wait(0);
+    let optional =
+        |node: &Node| node.engine.nodes_to_inspect(A).iter().map(|one| one.optional).collect::<Vec<_>>();
+    assert_eq!(optional(&node), [false, false], "the runtime has not applied the spec at all");
+    node.feed(Input::Workload(
+        A,
+        Workload { initial_devices: vec![GPU], ..node.workload("a", "main", "2-3") }.into(),
+    ));
+    assert_eq!(optional(&node), [false, true]);
+}
+
+#[test]
+fn two_functions_of_one_iommu_group_cannot_serve_two_pods() {
+    for (second_group, findings) in [(8, vec![]), (7, vec![Rule::LedgerConflict])] {
+        let mut node = Node::new(Mode::Audit);
+        let allocation = |(pod, group): (&str, u32)| DeviceAllocation {
+            holder: Holder::new(pod, "main"),
+            ids: vec![pod.into()],
+            nodes: vec![DeviceNode {
+                host_path: format!("/dev/vfio/{group}"),
+                present: true,
+                ..Default::default()
+            }],
+            ..Default::default()
+        };
+        let allocations = [("a", 7), ("s", second_group)].map(allocation).into();
+        node.ledger.devices = Part::trusted(DeviceLedger { allocations, ..Default::default() });
+        node.wait(0);
+        node.wait(1);
+        assert_eq!(node.opened(), findings);
+    }
 }

@@ -4,7 +4,9 @@ use super::findings::Scope;
 use super::history::Standing;
 use super::node::WrongWrite;
 use super::{Effect, Engine};
-use crate::model::{Action, Actor, CgroupId, CpuSet, CpusetWrite, Event, EventKind, Outcome, Resource, Time};
+use crate::model::{
+    Action, Actor, CgroupId, CpuSet, CpusetWrite, Event, EventKind, Listing, Outcome, Resource, Time,
+};
 use crate::rules::cpu::Cause;
 
 const EPERM: i32 = 1;
@@ -60,6 +62,7 @@ impl Engine {
         let is_newer = write.at >= tracked.state.at;
         let unchanged =
             is_newer && write.value.as_ref() == Some(&tracked.state.file(write.resource).configured);
+        let gets_no_updates = matches!(tracked.listing, Listing::PodOnly | Listing::Departed);
         let placement = tracked.placement_mut(write.resource);
         // What an empty or unreadable value amounts to shows in the state that is read next.
         let Some(value) = write.value.as_ref().filter(|value| !value.is_empty()) else {
@@ -68,15 +71,19 @@ impl Engine {
         };
         let is_rewrite =
             placement.delivered.as_ref() == Some(value) || (unchanged && placement.found.is_some());
-        let is_right = placement.history.standing(value, &ignored, write.at) != Standing::Never;
+        let is_right = placement.history.standing(value, &ignored, write.at) != Standing::Never
+            && !placement.history.is_past_gap(value, &ignored, write.at, &self.ledger);
         let was_right = placement.last_writer.as_ref().is_none_or(|(_, right)| *right);
-        if !is_right && is_rewrite && placement.ours.is_none() {
+        if !is_right && is_rewrite && (placement.ours.is_none() || gets_no_updates) {
             // Nothing new: the runtime or systemd applies again what it has stored.
             return false;
         }
         placement.last_writer = Some((write.actor.clone(), is_right));
         placement.found = None;
         if is_right {
+            if is_judged && !is_rewrite && placement.delivered.is_some() && self.ledger.roster.is_some() {
+                self.last_update = Some(write.at);
+            }
             placement.deliver(value, &ignored, write.at);
             placement.restorer = Some(write.actor.clone());
             // Read late, it may be a write that allocguard has since overwritten.
@@ -163,7 +170,8 @@ impl Engine {
         }
     }
 
-    pub(super) fn ignored_for(&self, resource: Resource) -> CpuSet {
+    /// What is left out of every comparison.
+    pub fn ignored_for(&self, resource: Resource) -> CpuSet {
         if resource == Resource::Cpus { self.node.ignored.clone() } else { CpuSet::default() }
     }
 }

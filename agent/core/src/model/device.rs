@@ -64,6 +64,8 @@ pub struct DeviceNode {
     pub present: bool,
     /// Where the holder is to find it. `None` if it was not handed out, and only belongs to the same hardware.
     pub container_path: Option<String>,
+    /// The holder may rightly lack it, and must be able to open it only if it has it.
+    pub optional: bool,
     pub permissions: Permissions,
     /// It is handed out in parts, as a time-sliced GPU is, so nobody has it alone.
     pub divided: bool,

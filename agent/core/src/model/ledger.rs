@@ -140,12 +140,14 @@ pub enum Listing {
 }
 
 impl Roster {
+    /// Those of this workload's pod.
+    pub fn containers_of(&self, name: &WorkloadName) -> Option<&BTreeMap<String, bool>> {
+        self.pods.get(&(name.namespace.clone()?, name.pod.clone()?))
+    }
+
     pub fn listing(&self, name: &WorkloadName) -> Listing {
-        let (Some(namespace), Some(pod), Some(container)) = (&name.namespace, &name.pod, &name.container)
-        else {
-            return Listing::Unknown;
-        };
-        match self.pods.get(&(namespace.clone(), pod.clone())).map(|containers| containers.get(container)) {
+        let (Some(_), Some(container)) = (&name.pod, &name.container) else { return Listing::Unknown };
+        match self.containers_of(name).map(|containers| containers.get(container)) {
             Some(Some(has_cpus)) => Listing::Listed { has_cpus: *has_cpus },
             Some(None) => Listing::PodOnly,
             None => Listing::Departed,

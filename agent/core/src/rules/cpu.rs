@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Actor, CpuSet, Fault, Resource, Rule, WorkloadName};
+use crate::model::{Actor, CpuSet, Fault, Resource, Rule, Severity, WorkloadName};
 
 /// The values that honour a promise: all of `least`, and nothing outside `most`.
 #[derive(Clone, Debug, PartialEq)]
@@ -119,6 +119,17 @@ pub fn entitlement_lost(workload: &Arc<WorkloadName>, had: &CpuSet, effective: &
         "{workload} held CPUs {had} exclusively and still runs, but the ledger has lost its entry; recreate it."
     );
     Fault::new(Rule::EntitlementLost, message).of(workload).comparing(had, effective)
+}
+
+/// Only `info`: a pod with pod-level resources looks the same on the node, and rightly gets no CPUs of its own.
+pub fn never_seen_exclusive(workload: &Arc<WorkloadName>, count: usize, effective: &CpuSet) -> Fault {
+    let message = format!(
+        "{workload} is Guaranteed with {count} whole CPUs and has no entry in the ledger; recreate it, unless its \
+         pod sets pod-level resources."
+    );
+    Fault { severity: Severity::Info, ..Fault::new(Rule::EntitlementLost, message) }
+        .of(workload)
+        .comparing(format!("{count} exclusive CPUs"), effective)
 }
 
 pub fn writer_fight(

@@ -1,12 +1,13 @@
 //! Device opens and device nodes.
 
-use crate::harness::{Agent, Bench, Cgroup, check, sh, try_sh};
+use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, Grant, check, sh, try_sh, wait_until};
 
 scenarios![
     a_foreign_open_is_matched_by_number,
     enforce_refuses_only_the_foreigner,
     a_held_descriptor_keeps_its_finding_open,
     a_removed_node_is_missing_and_still_guarded,
+    a_number_that_another_device_has_taken_is_not_guarded,
     enforcing_devices_alone_needs_no_hot_hook,
 ];
 
@@ -78,6 +79,21 @@ fn a_removed_node_is_missing_and_still_guarded() {
     assert!(bench.s.open_device("/dev/tty60").was_refused());
     sh("mknod /dev/lab/accel0 c 4 60");
     agent.resolution(&finding);
+}
+
+/// The kernel makes a terminal's screen device at its first open, and drops it when the terminal is freed.
+fn a_number_that_another_device_has_taken_is_not_guarded() {
+    let (kubelet, _a, s) = FakeKubelet::start();
+    sh("dd if=/dev/tty55 count=0; mknod /dev/lab/screen c 7 55");
+    kubelet.grant(&[Grant::accel("a", "screen")], &[]);
+    let agent = Agent::start("--mode enforce");
+    assert!(s.open_device("/dev/vcs55").was_refused());
+    sh("rm /dev/lab/screen");
+    wait_until("the terminal to be freed", || try_sh("deallocvt 55 && test ! -e /dev/vcs55").code == 0);
+    sh("dd if=/dev/tty55 count=0");
+    agent.finding("device-missing", "lab/a/main");
+    agent.wait_until_armed();
+    assert_eq!(s.open_device("/dev/vcs55").code, 0);
 }
 
 fn enforcing_devices_alone_needs_no_hot_hook() {

@@ -5,6 +5,8 @@ use crate::harness::{Agent, FakeKubelet, Function, Gpus, Grant, check, sh};
 scenarios![
     a_pod_that_asked_for_no_gpu_is_told_from_the_owner,
     time_slices_share_a_gpu_in_silence,
+    a_repair_restores_the_control_nodes_that_the_container_has,
+    a_node_that_has_fewer_copies_than_ids_is_never_refused,
     mig_instances_share_their_gpu_and_not_their_capabilities,
     a_gpu_that_is_gone_or_has_another_minor,
     declared_infrastructure_may_hold_every_gpu,
@@ -66,6 +68,34 @@ fn time_slices_share_a_gpu_in_silence() {
     agent.finding("device-foreign", "lab/b/main").expect(&[("action", "none")]);
     kubelet.grant(&[slice("a", 0), slice("s", 0)], &[]);
     agent.finding("ledger-conflict", "lab/a/main").expect(&[("other.name", "lab/s/main")]);
+}
+
+fn a_repair_restores_the_control_nodes_that_the_container_has() {
+    let (kubelet, mut a, _s) = FakeKubelet::start();
+    Gpus::install();
+    sh("mknod /dev/nvidia-uvm c 4 47 && mknod /dev/nvidia-modeset c 4 48");
+    kubelet.grant(&[gpu("a", Gpus::UUIDS[0])], &[]);
+    a.restart_with_nodes(&[("/dev/nvidia1", 4, 41), ("/dev/nvidiactl", 4, 42), ("/dev/nvidia-uvm", 4, 47)]);
+    assert_eq!(check("").0, 0);
+    a.allow_only_terminals(&[]);
+    let agent = Agent::start("--mode repair");
+    agent.finding("device-revoked", "lab/a/main").expect(&[("action", "repaired")]);
+    assert_eq!(["/dev/nvidia1", "/dev/nvidia-uvm"].map(|node| a.open_device(node).code), [0, 0]);
+    assert!(a.open_device("/dev/nvidia-modeset").was_refused());
+}
+
+/// As the plugin for shared RDMA adapters answers.
+fn a_node_that_has_fewer_copies_than_ids_is_never_refused() {
+    let (kubelet, _a, s) = FakeKubelet::start();
+    let ids: Vec<_> = (1..1000).map(|id| id.to_string()).collect();
+    let ids: Vec<_> = ids.iter().map(String::as_str).collect();
+    for (spare, is_refused) in [(&ids[..1], true), (&ids, false)] {
+        kubelet.grant(&[Grant::new("a", "0").node("/dev/lab/accel0")], spare);
+        let agent = Agent::start("--mode enforce");
+        assert_eq!(s.open_device("/dev/lab/accel0").was_refused(), is_refused);
+        agent.finding("device-foreign", "lab/s/main");
+        agent.stop();
+    }
 }
 
 fn mig_instances_share_their_gpu_and_not_their_capabilities() {

@@ -46,6 +46,15 @@ fn a_repair_outlasts_a_reload() {
     assert_eq!((dpdk.open_device("/dev/accel").code, dpdk.cgroup.cpus()), (0, cpus.clone()));
 
     let agent = Agent::start("--mode enforce");
+    let slice = dpdk.cgroup.path.rsplit('/').nth(1).unwrap();
+    sh(&format!("systemctl set-property --runtime {slice} AllowedCPUs=0"));
+    wait_until("systemd to widen the pod's slice", || {
+        sh(&format!("systemctl show --value --property AllowedCPUs {slice}")) != "0"
+    });
+    assert_eq!(dpdk.cgroup.read("cpuset.cpus.effective"), cpus);
+    agent.stop();
+
+    let agent = Agent::start("--mode enforce");
     try_sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-3"));
     agent.finding("cpu-drift", &dpdk.name()).expect(&[("action", "refused"), ("actor.pid", "1")]);
     wait_until("systemd to be told", || stored() == cpus);

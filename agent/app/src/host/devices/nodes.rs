@@ -11,8 +11,25 @@ use super::{number_of, sysfs};
 /// Looks paths up. A device whose node is removed keeps its number, since containers have nodes of their own.
 #[derive(Default)]
 pub struct Nodes {
-    before: BTreeMap<String, (DeviceNumber, Vec<String>)>,
-    now: BTreeMap<String, (DeviceNumber, Vec<String>)>,
+    before: BTreeMap<String, Seen>,
+    now: BTreeMap<String, Seen>,
+}
+
+#[derive(Clone)]
+struct Seen {
+    number: DeviceNumber,
+    leads_to: Vec<String>,
+    registration: Option<u64>,
+}
+
+impl Seen {
+    /// Whether the number is now some other device's.
+    fn is_reused(&self) -> bool {
+        match self.leads_to.is_empty() {
+            true => sysfs::registration(self.number).is_some_and(|now| Some(now) != self.registration),
+            false => sysfs::is_reused(self.number, &self.leads_to),
+        }
+    }
 }
 
 impl Nodes {
@@ -32,14 +49,18 @@ impl Nodes {
                 node.present = !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
             }
         }
-        if node.number.is_some() {
+        if let Some(number) = node.number {
             sysfs::trace(&mut node);
-        } else if let Some((number, leads_to)) = self.before.get(host_path) {
-            // Numbers are reused, and this one may now be some other device's.
-            node.number = Some(*number).filter(|number| !sysfs::is_reused(*number, leads_to));
-            node.leads_to.clone_from(leads_to);
+            let seen =
+                Seen { number, leads_to: node.leads_to.clone(), registration: sysfs::registration(number) };
+            self.now.insert(host_path.to_owned(), seen);
+        } else if let Some(seen) = self.before.get(host_path) {
+            node.leads_to.clone_from(&seen.leads_to);
+            if !seen.is_reused() {
+                node.number = Some(seen.number);
+                self.now.insert(host_path.to_owned(), seen.clone());
+            }
         }
-        self.now.extend(node.number.map(|number| (host_path.to_owned(), (number, node.leads_to.clone()))));
         node
     }
 }

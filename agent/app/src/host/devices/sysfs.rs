@@ -1,6 +1,7 @@
 //! From a PCI function to its nodes, and back.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{DeviceKind, DeviceNode, DeviceNumber, Hardware};
@@ -87,14 +88,29 @@ fn function_above(entry: &Path) -> Option<String> {
     entry.canonicalize().ok()?.iter().rev().find_map(|name| pci_address(name.to_str()?))
 }
 
+fn by_number(kind: DeviceKind) -> &'static Path {
+    Path::new(if kind == DeviceKind::Char { "/sys/dev/char" } else { "/sys/dev/block" })
+}
+
+fn entry_of(DeviceNumber { kind, major, minor }: DeviceNumber) -> PathBuf {
+    by_number(kind).join(format!("{major}:{minor}"))
+}
+
+/// Differs for each device that has had this number.
+pub fn registration(number: DeviceNumber) -> Option<u64> {
+    fs::metadata(entry_of(number)).ok().map(|entry| entry.ino())
+}
+
+/// How many devices the kernel has under this major number.
+pub fn count_with_major(DeviceNumber { kind, major, .. }: DeviceNumber) -> usize {
+    let prefix = format!("{major}:");
+    names_in(by_number(kind)).iter().filter(|name| name.starts_with(&prefix)).count()
+}
+
 /// Whether a number that led to these functions is in use again. Their nodes go when the number is freed.
 pub fn is_reused(number: DeviceNumber, led_to: &[String]) -> bool {
-    let DeviceNumber { kind, major, minor } = number;
-    let entry = PathBuf::from(format!(
-        "/sys/dev/{}/{major}:{minor}",
-        if kind == DeviceKind::Char { "char" } else { "block" }
-    ));
-    let Some(name) = link_name(entry.clone()).filter(|_| !led_to.is_empty()) else { return false };
+    let entry = entry_of(number);
+    let Some(name) = link_name(entry.clone()) else { return false };
     let group = name.trim_start_matches("noiommu-");
     let mut leads_to = names_in(format!("/sys/kernel/iommu_groups/{group}/devices"));
     leads_to.extend(function_above(&entry));

@@ -35,6 +35,9 @@ pub struct Node {
     pub minor: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub permissions: Option<String>,
+    /// The file gives it to each of its devices.
+    #[serde(skip)]
+    pub is_common: bool,
 }
 
 impl Node {
@@ -86,8 +89,9 @@ impl Spec {
             Some(Err(error)) => text::parse_yaml(content).map_err(|_| error)?,
             None => text::parse_yaml(content)?,
         };
-        let (kind, listed, common) =
+        let (kind, listed, mut common) =
             (stored.kind, stored.devices.unwrap_or_default(), nodes(stored.container_edits));
+        common.iter_mut().for_each(|node| node.is_common = true);
         ensure!(kind.contains('/'), "its kind {kind:?} is not of the form vendor/class");
         ensure!(!listed.is_empty(), "it lists no devices");
         ensure!(

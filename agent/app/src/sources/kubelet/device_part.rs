@@ -66,6 +66,11 @@ impl Kubelet {
                 plugin_dir,
             });
             ledger.allocations = allocations::from_plugins(file, outages, &mut self.resolver);
+            for allocation in &mut ledger.allocations {
+                let registered =
+                    file.registered.get(&allocation.resource).into_iter().flatten().cloned().collect();
+                self.sharing.mark(allocation, &registered);
+            }
             ledger.stock = self.stock.nodes(file, file_written, at, &mut self.resolver);
         }
         if let Some(file) = &claims.value {

@@ -7,6 +7,7 @@ mod device_part;
 mod discovery;
 mod naming;
 mod readiness;
+mod sharing;
 mod state_file;
 
 use std::collections::BTreeMap;
@@ -50,6 +51,8 @@ pub struct Kubelet {
     tampered: bool,
     /// The kubelet's memory has differed from the CPU file since `last_cpus`.
     save_failed: bool,
+    /// By the kubelet's last answer: the CPUs that are returning, and how the file differs. Silence changes neither.
+    last_word: (CpuSet, Option<String>),
     allocatable: Option<CpuSet>,
     roster: Option<Roster>,
     reconciler: Option<Reconciler>,
@@ -57,6 +60,7 @@ pub struct Kubelet {
     containers: BTreeMap<String, Workload>,
     resolver: Resolver,
     stock: allocations::Stock,
+    sharing: sharing::Sharing,
     pub readiness: readiness::Readiness,
 }
 
@@ -89,12 +93,14 @@ impl Kubelet {
             cpu_saves: None,
             tampered: false,
             save_failed: false,
+            last_word: Default::default(),
             allocatable: None,
             roster: None,
             reconciler: None,
             containers: BTreeMap::new(),
             resolver: Resolver::new(settings.cdi_dirs()),
             stock: Default::default(),
+            sharing: Default::default(),
             readiness: Default::default(),
         }
     }
@@ -164,7 +170,7 @@ impl Kubelet {
         let socket = self.runtime_socket();
         let workload = match (cgroup.read_bundle(socket.as_deref(), &self.plugin_dirs()), socket) {
             (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
-                cgroup.ask_runtime(&socket).await
+                cgroup.ask_runtime(&socket, &self.plugin_dirs()).await
             }
             (workload, _) => workload,
         };
@@ -329,11 +335,17 @@ impl Kubelet {
         let accounted =
             CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
         let lost = &self.cpus_to_account_for() - &accounted;
-        let disagreement = pods.and_then(|pods| {
-            let uids = self.uids();
-            cpus.returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive);
-            agreement::cpu_disagreement(pods, &uids, &cpus.exclusive)
-        });
+        self.last_word = match (pods, &self.process) {
+            (Some(pods), _) => {
+                let uids = self.uids();
+                let returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive);
+                (returning, agreement::cpu_disagreement(pods, &uids, &cpus.exclusive))
+            }
+            (None, Some(_)) => (&self.last_word.0 - &cpus.pool, self.last_word.1.take().filter(|_| !is_new)),
+            (None, None) => Default::default(),
+        };
+        let disagreement;
+        (cpus.returning, disagreement) = self.last_word.clone();
         self.tampered &= self.process.is_some() && (pods.is_none() || disagreement.is_some());
         // Between the two saves of one change, CPUs are nowhere. If that lasts, the second has failed.
         let is_behind = disagreement.is_some() || (!lost.is_empty() && !is_new);

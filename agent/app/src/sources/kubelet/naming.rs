@@ -94,20 +94,17 @@ impl<'a> ContainerCgroup<'a> {
                 .flatten()
                 .filter_map(DeviceRule::allowed_device)
                 .collect(),
-            manages_devices: mounts.iter().flatten().any(|mount| {
-                let socket_folder = mount.source.parent().filter(|_| mount.source.ends_with("kubelet.sock"));
-                plugin_dirs.iter().any(|folder| *folder == mount.source || Some(&**folder) == socket_folder)
-            }),
+            manages_devices: mounts.iter().flatten().any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
             ..workload
         })
     }
 
-    pub async fn ask_runtime(&self, socket: &Path) -> Option<Workload> {
+    pub async fn ask_runtime(&self, socket: &Path, plugin_dirs: &[PathBuf]) -> Option<Workload> {
         let since_boot = |nanos| clock::from_date(UNIX_EPOCH + Duration::from_nanos(nanos));
         match cri::container(socket, self.id).await {
-            // Its mounts are unknown, so it may be a device plugin.
             Ok(container) => Some(Workload {
-                manages_devices: true,
+                manages_devices: (container.mounts.iter())
+                    .any(|mount| shows_a_plugin(mount.host_path.as_ref(), plugin_dirs)),
                 created_at: since_boot(container.created_at),
                 ..self.named(&container.labels, false)?
             }),
@@ -146,6 +143,11 @@ impl<'a> ContainerCgroup<'a> {
             ..Workload::new(Holder::new(&self.pod_uid, &container.unwrap_or_default()), name)
         })
     }
+}
+
+fn shows_a_plugin(mounted: &Path, plugin_dirs: &[PathBuf]) -> bool {
+    let socket_folder = mounted.parent().filter(|_| mounted.ends_with("kubelet.sock"));
+    plugin_dirs.iter().any(|folder| folder == mounted || Some(&**folder) == socket_folder)
 }
 
 #[derive(Default, Deserialize)]

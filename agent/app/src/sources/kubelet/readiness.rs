@@ -33,6 +33,8 @@ pub struct Moment<'a> {
 #[derive(Default)]
 pub struct Readiness {
     kubelet_started: Option<Time>,
+    /// The kubelet's last answer, and the date of the file then. It stands until the file changes.
+    last_answer: Option<(Healthy, Time)>,
     /// By holder and resource: the latest outage, and when the entry was last seen not ready.
     outages: BTreeMap<(Holder, String), (Option<Outage>, Time)>,
     /// By resource, when an agent first saw it ready under the current kubelet. It is kept across agents.
@@ -89,6 +91,15 @@ impl Readiness {
         let is_new_kubelet =
             last_start.zip(moment.kubelet_started).is_none_or(|(last, now)| last.abs_diff(now).as_secs() > 0);
         self.first_ready.retain(|_, at| moment.kubelet_started.is_some_and(|started| started <= *at));
+        let last_answer = match moment.healthy {
+            Some(healthy) => Some((healthy.clone(), moment.file_written)),
+            None => self
+                .last_answer
+                .take()
+                .filter(|(_, written)| *written == moment.file_written && !is_new_kubelet),
+        };
+        let moment = &Moment { healthy: last_answer.as_ref().map(|(healthy, _)| healthy), ..*moment };
+        self.last_answer.clone_from(&last_answer);
         let before = std::mem::take(&mut self.outages);
         let follow_one = |entry: &DeviceEntry| {
             let key = (Holder::new(&entry.pod_uid, &entry.container), entry.resource.clone());
@@ -130,5 +141,29 @@ impl Readiness {
         }
         let until = moment.listening_since(&entry.resource)?.min(first_ready.unwrap_or(Time::MAX));
         (until < from + REGISTRATION_TIME).then_some(Outage { from, until: Some(until), inferred: true })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sources::kubelet::checkpoint::Checkpoint;
+
+    #[test]
+    fn an_unanswered_question_ends_no_outage() {
+        let file = r#"{"Data": {"PodDeviceEntries": [{"PodUID": "a", "ContainerName": "c", "ResourceName": "r",
+            "DeviceIDs": ["0"], "AllocResp": ""}], "RegisteredDevices": {"r": ["0"]}}, "Checksum": 1}"#;
+        let Ok(Checkpoint::Device(file)) = Checkpoint::parse(file) else { panic!() };
+        let mut readiness = Readiness::default();
+        let mut is_waiting = |healthy: Option<&Healthy>, written| {
+            let (root, plugin_dir) = (Path::new("/nowhere"), Path::new("/nowhere"));
+            let [started, at, file_written] = [1, 900, written].map(Time::from_secs);
+            let kubelet_started = Some(started);
+            let moment = Moment { at, kubelet_started, healthy, file: &file, file_written, root, plugin_dir };
+            readiness.follow(&moment)[0].is_some_and(|outage| outage.until.is_none())
+        };
+        assert!(is_waiting(Some(&Healthy::new()), 5));
+        assert!(is_waiting(None, 5), "the kubelet does not save when a plugin goes");
+        assert!(!is_waiting(None, 6));
     }
 }

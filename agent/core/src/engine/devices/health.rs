@@ -70,7 +70,7 @@ impl Engine {
         self.effects.extend(events.into_iter().map(Effect::Event));
 
         // By the second look, the event that names an unbinder has been read too.
-        let faults = memory.suspicions.lasting(faults, self.confirmed_at.unwrap_or_default());
+        let faults = memory.suspicions.lasting(faults, self.read_at.unwrap_or_default());
         if memory.suspicions.is_waiting() {
             self.effects.push(Effect::ConfirmLedger);
         }

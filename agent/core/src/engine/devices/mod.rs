@@ -185,6 +185,21 @@ impl Engine {
         self.devices.exempt.contains(&tracked.workload.holder.group) || tracked.listing == Listing::Departed
     }
 
+    pub(super) fn is_missing_from_roster(&self, tracked: &Tracked) -> bool {
+        self.ledger.roster.as_ref().is_some_and(|roster| roster.containers_of(tracked.name()).is_none())
+    }
+
+    /// Whether it may be the init container of a device plugin, which only a later container's mounts will show.
+    pub(super) fn may_precede_a_plugin(&self, tracked: &Tracked) -> bool {
+        let (Some(roster), name) = (&self.ledger.roster, tracked.name()) else { return false };
+        let Some(listed) = roster.containers_of(name) else { return true };
+        let exists = |container: &String| {
+            let mut members = self.node.members(&tracked.workload.holder.group);
+            members.any(|(_, member)| *member.workload.holder.member == **container)
+        };
+        roster.listing(name) == Listing::PodOnly && !listed.keys().all(exists)
+    }
+
     pub(super) fn is_refusable(&self, device: &ManagedDevice) -> bool {
         device.is_exclusive() && (self.settings.refuse_unallocated || !device.holders.is_empty())
     }

@@ -28,7 +28,11 @@ impl Engine {
         let action = match access.1 {
             Access::Attempted => Action::Refused,
             _ if in_order => return None,
-            Access::Opened if self.is_refusable(device) && !is_granted => Action::WouldRefuse,
+            Access::Opened
+                if self.is_refusable(device) && !is_granted && !self.may_precede_a_plugin(tracked) =>
+            {
+                Action::WouldRefuse
+            }
             _ => Action::None,
         };
         let owner = device.holders.last().map(|holder| self.node.name_of(holder));

@@ -42,14 +42,22 @@ impl Engine {
         let sound = self
             .allocations_of(&holder.group)
             .filter(|one| !self.devices.health.troubled.contains(&one.holder));
+        let was_asked_for = |node: &DeviceNode| node.number.is_some_and(|number| asked_for.contains(&number));
         let own = sound.flat_map(|allocation| {
+            // A spec may have gained nodes since the runtime applied it.
+            let was_applied = allocation.resolved_by_runtime && allocation.handed_out().any(was_asked_for);
             // Only the bundle says which container uses a claim of the whole pod.
-            allocation.handed_out().filter(move |node| {
-                let is_claimed = |number| allocation.holder.member.is_empty() && asked_for.contains(&number);
-                node.number.is_some_and(|number| allocation.holder == *holder || is_claimed(number))
+            let is_own = move |node: &&DeviceNode| {
+                node.number.is_some()
+                    && (allocation.holder == *holder
+                        || (allocation.holder.member.is_empty() && was_asked_for(node)))
+            };
+            allocation.handed_out().filter(is_own).map(move |node| DeviceNode {
+                optional: node.optional || (was_applied && !was_asked_for(node)),
+                ..node.clone()
             })
         });
-        own.cloned().collect()
+        own.collect()
     }
 
     pub(in crate::engine) fn on_denied(
@@ -103,9 +111,15 @@ impl Engine {
             .workloads
             .get(&cgroup)
             .is_some_and(|own| self.mode_for(Rule::DeviceRevoked, own) >= Mode::Repair);
+        // The node inside bears the ledger out, and one reload revokes the devices of all containers at once.
+        let is_borne_out = views.iter().all(|view| view.node.optional || view.inside != Inside::Unknown);
         if !wanted {
             revoked.iter_mut().for_each(|fault| fault.action = Action::WouldRepair);
-        } else if !revoked.is_empty() && !is_fighting && !is_resting && self.count_action(cgroup, now) {
+        } else if !revoked.is_empty()
+            && !is_fighting
+            && !is_resting
+            && (is_borne_out || self.count_action(cgroup, now))
+        {
             let is_revoked = |node: &DeviceNode| {
                 node.number
                     .is_some_and(|number| revoked.iter().any(|fault| fault.about == number.to_string()))
@@ -159,6 +173,7 @@ fn judge(tracked: &Tracked, view: &NodeView, all: &[NodeView]) -> Option<Fault> 
             .any(|other| other.node.number == Some(found) && other.node.container_path == node.container_path)
     };
     match (view.inside, &view.passage) {
+        (Inside::Absent | Inside::Unknown, _) if node.optional => None,
         (Inside::Absent, _) => Some(access::missing_inside(owner, node)),
         (Inside::Found(found), _) if found != number => {
             (!is_displaced(found)).then(|| access::wrong_inside(owner, node, number, found))

@@ -91,7 +91,7 @@ impl Engine {
         for allocation in own.filter(|_| tracked.is_judged() && self.ledger.devices.doubt.is_none()) {
             let began = self.node.members(&holder.group).map(|(_, member)| member.workload.created_at).min();
             let Some(outage) = allocation.outage.filter(|outage| Some(outage.from) < began) else { continue };
-            if Some(created_at) < outage.until.or(self.confirmed_at) {
+            if Some(created_at) < outage.until.or(self.read_at) {
                 let action =
                     if self.hold_mode(allocation) < Mode::Enforce { Action::WouldHold } else { Action::None };
                 let fault = start::too_early(tracked.name(), allocation, outage.inferred).with_action(action);

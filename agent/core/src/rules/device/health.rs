@@ -1,6 +1,6 @@
 //! An allocated device must be there, be the right one, and be given out once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::{Actor, DeviceAllocation, DeviceNode, Fault, Hardware, Rule, WorkloadName};
@@ -140,12 +140,19 @@ impl Examination<'_> {
 pub fn double_allocations<'a>(live: &[&'a DeviceAllocation]) -> Vec<(&'a str, usize, usize)> {
     let (mut first_holders, mut found) = (BTreeMap::new(), Vec::new());
     for (index, allocation) in live.iter().enumerate() {
-        for id in &allocation.ids {
-            let is_hardware = allocation.hardware.iter().any(|hardware| hardware.id == *id);
-            let first =
-                *first_holders.entry((id, (!is_hardware).then_some(&allocation.resource))).or_insert(index);
-            if live.get(first).is_some_and(|first| first.holder.group != allocation.holder.group) {
-                found.push((id.as_str(), first, index));
+        let is_hardware = |id: &String| allocation.hardware.iter().any(|hardware| hardware.id == *id);
+        let ids = allocation.ids.iter().map(|id| (id, (!is_hardware(id)).then_some(&allocation.resource)));
+        // Only one process can use a VFIO group, whatever ids led to it.
+        let groups = (allocation.nodes.iter())
+            .filter(|node| node.vfio_group().is_some() && !node.divided && !allocation.ids.is_empty());
+        let mut rivals = BTreeSet::new();
+        for (is_id, key) in
+            ids.map(|key| (true, key)).chain(groups.map(|node| (false, (&node.host_path, None))))
+        {
+            let first = *first_holders.entry(key).or_insert(index);
+            let is_rival = live.get(first).is_some_and(|first| first.holder.group != allocation.holder.group);
+            if is_rival && (rivals.insert(first) || is_id) {
+                found.push((key.0.as_str(), first, index));
             }
         }
     }
