@@ -91,3 +91,29 @@ fn a_claims_host_paths_come_from_the_cdi_spec_beside_it() {
         "{errors}"
     );
 }
+
+#[test]
+fn a_saved_pod_shows_koordinators_allocations() {
+    let pod = r#"apiVersion: v1
+kind: Pod
+metadata:
+  name: train
+  namespace: ml
+  labels: {koordinator.sh/qosClass: LSR}
+  annotations:
+    scheduling.koordinator.sh/resource-status: '{"cpuset": "9,2-3"}'
+    scheduling.koordinator.sh/device-allocated: |
+      {"gpu": [{"minor": 1, "resources": {"kubernetes.io/gpu-core": "50", "kubernetes.io/gpu-memory": "8Gi"}}],
+       "rdma": [{"minor": 0, "extension": {"vfs": [{"minor": -1, "busID": "0000:5e:00.3"}]}}]}
+"#;
+    let (code, reports, errors) = inspect(&[pod, &pod.replace("9,2-3", "two"), &pod.replace("Pod", "Node")]);
+    let found = &reports[0]["pods"][0];
+    assert_eq!((code, &found["qos_class"], &found["cpus"]), (1, &json!("LSR"), &json!("2-3,9")));
+    assert_eq!(found["devices"][0]["shares"], json!({"gpu-core": 50}));
+    assert_eq!(found["devices"][1]["virtual_functions"], json!(["0000:5e:00.3"]));
+    assert!(
+        errors.contains("file1: pod ml/train: its annotation")
+            && errors.contains("file2: it is a Kubernetes object")
+    );
+    assert_eq!(reports[1]["pods"][0]["devices"], found["devices"]);
+}

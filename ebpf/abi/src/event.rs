@@ -26,6 +26,14 @@ pub mod kind {
     pub const DEVICE_UNBOUND: u32 = 10;
     /// The pod whose cgroup is `cgroup`, named `text`, was refused its first child cgroup.
     pub const START_HELD: u32 = 11;
+    /// A Unix socket was bound to the path `text`, or that path was in use.
+    pub const SOCKET_BOUND: u32 = 12;
+    /// The socket file with inode `detail`, in the folder with inode `origin`, is being unlinked or replaced.
+    pub const SOCKET_REMOVED: u32 = 13;
+    /// The first `origin` bytes of `text` were sent on the new NRI connection with inode `detail`.
+    pub const NRI_SENT: u32 = 14;
+    /// A process was refused another NRI connection.
+    pub const NRI_BARRED: u32 = 15;
 }
 
 pub const NAME_LEN: usize = 16;

@@ -39,6 +39,7 @@ pub struct Layout {
     pub file_mount: u32,
     pub files_fdt: u32,
     pub inode_ino: u32,
+    pub inode_mode: u32,
     pub inode_private: u32,
     pub inode_rdev: u32,
     pub inode_sb: u32,
@@ -51,6 +52,10 @@ pub struct Layout {
     pub mount_mnt: u32,
     pub mount_mountpoint: u32,
     pub mount_parent: u32,
+    /// Of the pointer to a message's data, or to its list of buffers.
+    pub msghdr_data: u32,
+    pub socket_file: u32,
+    pub socket_sk: u32,
     pub super_block_dev: u32,
     pub task_cgroups: u32,
     pub task_comm: u32,
@@ -61,5 +66,8 @@ pub struct Layout {
     pub task_tgid: u32,
     /// 0 on kernels that do not remember the affinity that a task asked for.
     pub task_user_cpus: u32,
+    /// These two are 0 where Unix sockets are a module. Their hooks then do not attach.
+    pub unix_sock_dentry: u32,
+    pub unix_sock_peer: u32,
     pub vfsmount_root: u32,
 }

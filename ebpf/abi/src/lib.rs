@@ -10,6 +10,8 @@ pub mod event;
 pub mod hold;
 pub mod layout;
 pub mod policy;
+pub mod socket;
+pub mod writer;
 
 /// Raised with every change to a map's or an event's layout: pinned maps outlive the agent.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;

@@ -54,6 +54,11 @@ pub struct Workload {
     pub mems: SetRule,
     /// One of [`devices`].
     pub devices: u64,
+    /// Not zero if its policy is from an API, whose changes the kernel cannot see. The orchestrator's
+    /// writes to it are then never refused.
+    pub spares_orchestrator: u32,
+    /// Not zero if its own writes count as the orchestrator's.
+    pub is_orchestrator: u32,
 }
 
 /// When a workload is refused the devices that it was not granted.

@@ -3,11 +3,12 @@
 use allocguard_abi::cpulist::{CPU_MASKS, MEMORY_MASKS};
 use allocguard_abi::event::{counter, kind};
 use allocguard_abi::policy::SetRule;
+use allocguard_abi::writer;
 use aya_ebpf::macros::{fexit, lsm};
 use aya_ebpf::programs::{FExitContext, LsmContext};
 use aya_log_ebpf::debug;
 
-use crate::kernel::{Address, layout, node_id, node_parent};
+use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent};
 use crate::maps::{self, CONTROL};
 use crate::written_value::Buffer;
 use crate::{events, ledger};
@@ -94,11 +95,28 @@ fn judge(context: &LsmContext, file: Address, node: Address) -> Option<i32> {
     if !rule(cgroup, kind)?.refuses(value) || !rule(cgroup, kind)?.refuses(value) {
         return None;
     }
+    if maps::workload(cgroup)?.spares_orchestrator != 0 && is_orchestrator() {
+        return None;
+    }
     events::send(kind, cgroup, buffer.length, |event| {
         buffer.copy_start(&mut event.text);
         events::set_refused(event);
     });
     Some(REFUSE)
+}
+
+/// The parent counts too, since a runtime of any name is started by a shim.
+#[inline(always)]
+fn is_orchestrator() -> bool {
+    let task = current_task();
+    let parent = task.follow(layout!(task_real_parent));
+    let node = cgroup_node(task);
+    let is_declared = |node| maps::workload(node_id(node)).is_some_and(|own| own.is_orchestrator != 0);
+    task.u32(layout!(task_tgid)) == 1
+        || writer::is_orchestrator(task.u64(layout!(task_comm)))
+        || (parent.u32(layout!(task_tgid)) != 1 && writer::is_orchestrator(parent.u64(layout!(task_comm))))
+        || is_declared(node)
+        || is_declared(node_parent(node))
 }
 
 #[inline(always)]

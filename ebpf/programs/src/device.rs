@@ -10,13 +10,11 @@ use aya_ebpf::macros::{cgroup_device, fentry, fexit, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{DeviceContext, FEntryContext, FExitContext};
 
-use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent};
+use crate::kernel::{Address, cgroup_node, current_task, layout, node_id};
 use crate::{cgroup, events, ledger, maps};
 
 const ALLOW: i32 = 1;
 const REFUSE: i32 = 0;
-/// How far below its workload's cgroup a task is still recognised.
-const MAX_NESTING: u32 = 12;
 
 #[map]
 static DEVICES: HashMap<u64, u32> = HashMap::with_max_entries(MAX_DEVICES, 0);
@@ -96,7 +94,7 @@ fn device_guard(context: DeviceContext) -> i32 {
     }
     let node = cgroup_node(current_task());
     let own_cgroup = node_id(node);
-    let Some(workload) = enclosing_workload(node) else { return ALLOW };
+    let Some(workload) = maps::enclosing_workload(node) else { return ALLOW };
     if !is_foreign(workload, own_cgroup, device) || !is_foreign(workload, own_cgroup, device) {
         return ALLOW;
     }
@@ -108,18 +106,6 @@ fn device_guard(context: DeviceContext) -> i32 {
 fn is_guarded(device: u64) -> bool {
     // SAFETY: the map is preallocated, and any bits are a valid integer.
     unsafe { DEVICES.get(device) }.is_some_and(|flag| *flag == DEVICE_GUARDED)
-}
-
-#[inline(always)]
-fn enclosing_workload(mut node: Address) -> Option<u64> {
-    for _ in 0..MAX_NESTING {
-        let cgroup = node_id(node);
-        if maps::workload(cgroup).is_some() {
-            return Some(cgroup);
-        }
-        node = node_parent(node);
-    }
-    None
 }
 
 #[inline(always)]

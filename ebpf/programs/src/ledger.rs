@@ -26,7 +26,7 @@ pub fn policy_is_current() -> bool {
 }
 
 #[inline(always)]
-fn key_of(dentry: Address) -> LedgerFile {
+pub fn key_of(dentry: Address) -> LedgerFile {
     let directory = dentry.follow(layout!(dentry_parent)).follow(layout!(dentry_inode));
     let mut key = LedgerFile { directory_inode: directory.u64(layout!(inode_ino)), name: [0; 48] };
     dentry.follow(layout!(dentry_name)).copy_string(&mut key.name);

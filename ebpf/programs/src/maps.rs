@@ -6,6 +6,11 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 
+use crate::kernel::{Address, node_id, node_parent};
+
+/// How far below its workload's cgroup a task is still recognised.
+pub const MAX_NESTING: u32 = 12;
+
 #[map]
 pub static CONTROL: Array<Control> = Array::with_max_entries(1, 0);
 
@@ -21,6 +26,18 @@ static WORKLOADS: HashMap<u64, Workload> = HashMap::with_max_entries(MAX_WORKLOA
 pub fn workload(cgroup: u64) -> Option<&'static Workload> {
     // SAFETY: the memory stays mapped while the program runs, and any bits are a valid `Workload`.
     unsafe { WORKLOADS.get(cgroup) }
+}
+
+#[inline(always)]
+pub fn enclosing_workload(mut node: Address) -> Option<u64> {
+    for _ in 0..MAX_NESTING {
+        let cgroup = node_id(node);
+        if workload(cgroup).is_some() {
+            return Some(cgroup);
+        }
+        node = node_parent(node);
+    }
+    None
 }
 
 #[inline(always)]

@@ -192,6 +192,33 @@ impl Agent {
             .collect()
     }
 
+    /// The same, once any plugin that is away now would have been reported with a `plugin_grace` of 1s.
+    /// A listener of the test's own loses its file, and its finding shows that the time has come.
+    #[track_caller]
+    pub fn expect_lasting_silence(&self) {
+        self.expect_silence();
+        let path = "/var/lib/kubelet/plugins_registry/clock.sock";
+        super::sh("mkdir -p /var/lib/kubelet/plugins_registry");
+        let clock = Cgroup::create("/clock");
+        let _listener = super::Plugin::start(&clock, &format!("listen {path}"));
+        self.wait_for_sockets();
+        clock.run(&format!("rm {path}"));
+        self.record(&[("rule", "plugin-lost"), ("observed", path)]);
+        let others: Vec<_> =
+            self.all(&[("type", "finding")]).into_iter().filter(|one| one.text("observed") != path).collect();
+        assert!(others.is_empty(), "expected silence, got {others:#?}");
+    }
+
+    /// Returns once the agent has looked at the sockets as they are now. `arm` makes it scan.
+    pub fn wait_for_sockets(&self) {
+        for (command, status) in [("disarm", "disarmed"), ("arm", "armed")] {
+            let before = self.all(&[("status", status)]).len();
+            super::sh(&format!("allocguard {command}"));
+            wait_until("the switch", || self.all(&[("status", status)]).len() > before);
+        }
+        self.catch_up();
+    }
+
     #[track_caller]
     pub fn expect_silence(&self) {
         self.catch_up();

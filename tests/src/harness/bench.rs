@@ -11,7 +11,7 @@ use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh};
 fn reset() {
     Agent::forget_earlier_runs();
     sh(
-        "allocguard unload; rm -rf /run/allocguard /run/containerd /etc/allocguard /var/lib/kubelet /var/log/pods /etc/cdi; mkdir -p /etc/allocguard",
+        "allocguard unload; rm -rf /run/allocguard /run/containerd /run/nri /var/run /run/lab /etc/allocguard /var/lib/kubelet /var/log/pods /etc/cdi; mkdir -p /etc/allocguard",
     );
     super::hardware::reset();
     let root = Cgroup::existing("").directory();
@@ -110,8 +110,8 @@ impl FakeKubelet {
         fs::create_dir_all(&bundle).unwrap();
         // Only pod `a` asks for whole CPUs, and only pod `plugin` mounts the plugins' folder.
         let cpu = json!({"cpus": cpus, "shares": if pod == "a" { 2048 } else { 2 }});
-        let mounts =
-            json!([{"source": if pod == "plugin" { "/var/lib/kubelet/device-plugins" } else { "/etc" }}]);
+        let mounts = json!([{"source": if pod == "plugin" { "/var/lib/kubelet/device-plugins" } else { "/etc" }},
+                {"source": "/var/lib/kubelet/plugins/disk", "destination": "/csi"}]);
         let config =
             json!({"annotations": annotations, "mounts": mounts, "linux": {"resources": {"cpu": cpu}}});
         fs::write(format!("{bundle}/config.json"), config.to_string()).unwrap();

@@ -91,7 +91,7 @@ impl Cgroup {
         wait_until(&format!("{} to be on CPUs {cpus}", self.path), || self.effective_cpus() == cpus);
     }
 
-    fn entering(&self, script: &str) -> String {
+    pub(super) fn entering(&self, script: &str) -> String {
         let directories =
             [self.directory(), self.devices_directory()].into_iter().filter(|directory| directory.exists());
         directories

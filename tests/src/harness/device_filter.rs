@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use aya_obj::generated::{BPF_F_ALLOW_MULTI, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 use nix::libc;
+use nix::sys::resource::{Resource, setrlimit};
 
 use super::{Cgroup, is_v1};
 
@@ -35,6 +36,8 @@ fn load(terminals: &[u32]) -> OwnedFd {
         program.extend([unless(2, 4, 3), unless(3, *minor, 2)].into_iter().chain(finish(1)));
     }
     program.extend(finish(0));
+    // Before Linux 5.11, programs count as locked memory.
+    let _ = setrlimit(Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
     // SAFETY: the instructions and the licence outlive the call, which returns a descriptor that nobody owns.
     unsafe {
         OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_PROG_LOAD, |attributes| {

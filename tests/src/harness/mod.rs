@@ -1,23 +1,27 @@
 //! What scenarios are written with. Anything unexpected panics, and the logs are then printed.
 
 mod agent;
+mod api;
 mod bench;
 mod cgroup;
 mod device_filter;
 mod device_ledger;
 mod hardware;
 mod node;
+mod plugin;
 
 use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use self::agent::{Agent, Record, check};
+pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, is_refused, is_v1};
 pub use self::device_ledger::{Grant, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};
 pub use self::node::{Container, Node, Pod};
+pub use self::plugin::{NRI_SOCKET, Plugin};
 
 /// Only a failing scenario waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);

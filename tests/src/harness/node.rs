@@ -13,8 +13,8 @@ const REBOOTS: &str = "/var/lib/reboots";
 
 /// A static pod with one container, `main`, that sleeps.
 pub struct Pod {
-    name: String,
-    spec: Value,
+    pub(super) name: String,
+    pub(super) spec: Value,
 }
 
 impl Pod {
@@ -39,6 +39,12 @@ impl Pod {
 
     pub fn running(self, script: &str) -> Self {
         self.with("command", json!(["sh", "-c", script]))
+    }
+
+    /// It is killed only after this many seconds, since its process ignores the request to end.
+    pub fn lingering(mut self, seconds: u32) -> Self {
+        self.spec["terminationGracePeriodSeconds"] = json!(seconds);
+        self
     }
 
     pub fn privileged(self) -> Self {
@@ -102,9 +108,14 @@ impl Container {
     }
 
     pub fn find(pod: &str) -> Option<Self> {
+        Self::find_named(pod, "main")
+    }
+
+    pub fn find_named(pod: &str, container: &str) -> Option<Self> {
         fs::read_dir(BUNDLES).ok()?.flatten().find_map(|bundle| {
             let config = fs::read_to_string(bundle.path().join("config.json")).ok()?;
-            let names = [format!(r#"sandbox-name":"{pod}-lab""#), r#"container-name":"main""#.to_owned()];
+            let names =
+                [format!(r#"sandbox-name":"{pod}-lab""#), format!(r#"container-name":"{container}""#)];
             names.iter().all(|name| config.contains(name)).then_some(())?;
             let pid: u32 = fs::read_to_string(bundle.path().join("init.pid")).ok()?.parse().ok()?;
             fs::read_to_string(format!("/proc/{pid}/comm"))

@@ -51,17 +51,22 @@ mod kernel {
     pub mod holds;
     pub mod kubelet_files;
     pub mod lifecycle;
+    pub mod nri;
     pub mod pci;
     pub mod repair;
+    pub mod sockets;
     pub mod staleness;
     pub mod ways_round;
 }
 
 mod node {
+    pub mod api_pods;
     pub mod devices;
     pub mod holds;
+    pub mod koordinator;
     pub mod main_job;
     pub mod never_wrong;
+    pub mod nri;
     pub mod repair;
 }
 
@@ -79,10 +84,15 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::repair::ALL,
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
+        kernel::sockets::ALL,
+        kernel::nri::ALL,
         node::main_job::ALL,
         node::repair::ALL,
         node::devices::ALL,
         node::holds::ALL,
+        node::nri::ALL,
+        node::koordinator::ALL,
+        node::api_pods::ALL,
         node::never_wrong::ALL,
     ];
     modules.into_iter().flatten().collect()

@@ -129,6 +129,14 @@ fn run(seed: u64, trace: bool) -> bool {
     true
 }
 
+/// In these a pool comes and goes unseen, behind failed saves or a stalled agent.
+#[test]
+fn schedules_that_are_rare_among_the_first_thousands() {
+    for seed in [35_938, 44_894, 206_109] {
+        run(seed, false);
+    }
+}
+
 #[test]
 fn nothing_legitimate_is_refused_and_every_fault_is_found() {
     let number = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());

@@ -1,4 +1,4 @@
-//! The node guest's root disk: Debian 13 with containerd, kubelets and one container image.
+//! The node guest's root disk: Debian 13 with containerd, kubelets, an API server and one container image.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -11,7 +11,8 @@ use super::initramfs::{COMMAND_SERVER, busybox};
 use crate::packages::{conda, debian};
 use crate::shell::{Run, as_root, cached, find_program, keyed, program, sha256, step};
 
-const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,busybox-static,procps,jq,mount";
+const PACKAGES: &str =
+    "systemd,systemd-sysv,dbus,containerd,runc,crun,busybox-static,procps,jq,mount,etcd-server,curl,openssl";
 
 const FILES: [(&str, &str); 6] = [
     ("usr/local/bin/lab-commands", COMMAND_SERVER),
@@ -25,7 +26,7 @@ const ENABLED: [&str; 2] = ["lab.service", "lab-configure.service"];
 const KUBELETS: [conda::Package; 2] = [conda::KUBELET_NEW, conda::KUBELET_OLD];
 
 pub fn build() -> Result<PathBuf> {
-    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS)), |dir| {
+    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, conda::API_SERVER)), |dir| {
         let system = base_system()?;
         let work = tempfile::tempdir_in(dir)?;
         let additions = work.path().join("additions.tar");
@@ -77,6 +78,14 @@ fn write_additions(path: &Path) -> Result<()> {
         let binary = fs::read(kubelet.unpacked()?.join("bin/kubelet"))?;
         add_file(&mut tar, &format!("opt/kubernetes-{}/kubelet", kubelet.version), 0o755, &binary)?;
     }
+    add_file(
+        &mut tar,
+        "opt/kube-apiserver",
+        0o755,
+        &fs::read(conda::API_SERVER.unpacked()?.join("bin/kube-apiserver"))?,
+    )?;
+    // The scenarios that need etcd start their own.
+    add_link(&mut tar, "etc/systemd/system/etcd.service", "/dev/null")?;
     add_file(&mut tar, "opt/busybox-image.tar", 0o644, &container_image()?)?;
     Ok(tar.finish()?)
 }

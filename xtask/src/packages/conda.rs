@@ -35,6 +35,14 @@ pub const KUBELET_NEW: Package = Package {
     sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
 };
 
+pub const API_SERVER: Package = Package {
+    name: "kubernetes-server",
+    version: "1.34.3",
+    platform: "linux-64",
+    suffix: "h6950dcc_0.conda",
+    sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
+};
+
 pub const KUBELET_OLD: Package = Package {
     name: "kubernetes-node",
     version: "1.23.5",

@@ -18,8 +18,8 @@ use crate::settings::Settings;
 use crate::text;
 
 const RECHECK: Duration = Duration::from_millis(500);
-/// A little over the usual grace of two reconcile periods.
-const LONGEST_WAIT: Duration = Duration::from_secs(25);
+/// A little over the longest usual grace.
+const LONGEST_WAIT: Duration = Duration::from_secs(35);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -104,9 +104,15 @@ pub async fn run(options: Options) -> Result<u8> {
     if monitor.engine.manages_devices() && !nix::unistd::geteuid().is_root() {
         unchecked.push("only root can see which devices other users' processes hold".to_owned());
     }
+    unchecked.extend(monitor.source.unchecked());
     // Some allocations can never be checked, which must not fail every check of a healthy node.
     let is_complete = unchecked.is_empty();
     unchecked.extend(monitor.engine.unchecked_devices().cloned());
+    unchecked.extend(monitor.engine.unchecked_cpusets().cloned());
+    if monitor.plugins.is_blind() {
+        unchecked
+            .push("plugins' sockets, which only root with the right to trace processes can see".to_owned());
+    }
     let report = Report {
         node: settings.node_name(),
         source,

@@ -1,6 +1,5 @@
 //! `allocguard doctor`: loads every program, tries it, and unloads it again.
 
-use allocguard_core::model::{Mode, Modes};
 use anyhow::Result;
 use serde::Serialize;
 
@@ -42,11 +41,10 @@ pub async fn run(options: Options) -> Result<u8> {
         Ok(hierarchy) => {
             let version = if hierarchy.is_v1() { 1 } else { 2 };
             note("cgroups", Status::Proven(format!("v{version} at {}", hierarchy.root.display())));
-            match Kernel::start(
-                &hierarchy,
-                &Modes { default: Mode::Enforce, overrides: Vec::new() },
-                settings.lease(),
-            ) {
+            match Kernel::start(&hierarchy, &settings.with_every_hook()).map(|mut kernel| {
+                kernel.attach_nri();
+                kernel
+            }) {
                 Err(error) => note(
                     "ebpf",
                     Status::Missing(format!(
@@ -87,6 +85,7 @@ pub async fn run(options: Options) -> Result<u8> {
         }
         (Ok(found), None) => note("ledger", Status::Proven(found)),
     }
+    source.unchecked().into_iter().for_each(|why| note("koordinator", Status::Waiting(why)));
     if let Some(reason) = switch::reason_disarmed() {
         note("switch", Status::Waiting(format!("refusals and repairs are suspended by {reason}")));
     }

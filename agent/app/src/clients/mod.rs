@@ -2,5 +2,6 @@
 
 pub mod cri;
 mod grpc;
+pub mod kubernetes;
 pub mod pod_resources;
 pub mod systemd;

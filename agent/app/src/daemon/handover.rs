@@ -19,6 +19,8 @@ pub struct Starts {
     pub first_ready: BTreeMap<String, Time>,
     /// By pod UID, so that an agent that keeps restarting cannot hold a pod for ever.
     pub held_since: BTreeMap<Arc<str>, Time>,
+    /// By socket inode, the names of NRI plugins. They can be seen only as they register.
+    pub nri_names: BTreeMap<u64, String>,
 }
 
 impl Starts {

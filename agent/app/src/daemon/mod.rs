@@ -91,6 +91,7 @@ pub async fn run(settings: &Settings) -> Result<()> {
             () = wake(Some(&files)) => {}
             () = wake(Some(&switches)) => {}
             () = tokio::time::sleep(pause) => {}
+            () = daemon.monitor.source.api_changed() => daemon.monitor.request_ledger_now(),
             Some(result) = daemon.monitor.access_repairs.join_next() => daemon.monitor.feed_all(result),
             answer = daemon.monitor.units.next_answer() => {
                 let right = daemon.monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());
@@ -117,7 +118,7 @@ impl Daemon {
     async fn start(settings: &Settings, is_root: bool) -> Result<Self> {
         let hierarchy = Hierarchy::find()?;
         let earlier = if is_root { pins::all()? } else { Vec::new() };
-        let mut kernel = Kernel::start(&hierarchy, &settings.modes(), settings.lease())
+        let mut kernel = Kernel::start(&hierarchy, settings)
             .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
             .ok();
         let pinned = kernel.as_mut().and_then(|kernel| {
@@ -152,6 +153,7 @@ impl Daemon {
         daemon.follow_switch();
         let records = daemon.monitor.round().await?;
         daemon.publish(records);
+        daemon.follow_nri_socket();
         // Only now, with the new policy armed, do the earlier programs go.
         for old in earlier {
             let lost = old.unreported_losses();
@@ -176,7 +178,25 @@ impl Daemon {
                 tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             }
         }
+        if self.follow_nri_socket() {
+            self.report_coverage(
+                Status::Coverage,
+                "The node has an NRI socket, which is now watched.".to_owned(),
+            );
+        }
         self.after_round();
+    }
+
+    /// Returns whether hooks were attached.
+    fn follow_nri_socket(&mut self) -> bool {
+        let monitor = &mut self.monitor;
+        let is_attached =
+            monitor.plugins.has_nri_socket() && monitor.kernel.as_mut().is_some_and(Kernel::attach_nri);
+        if is_attached {
+            monitor.watch_sockets();
+            monitor.plugins.search_all();
+        }
+        is_attached
     }
 
     fn after_round(&mut self) {

@@ -64,6 +64,16 @@ impl Hierarchy {
         self.root.join(path.trim_start_matches('/'))
     }
 
+    pub fn id_of(&self, path: &str) -> Option<CgroupId> {
+        fs::metadata(self.directory(path)).ok().map(|directory| CgroupId(directory.ino()))
+    }
+
+    /// The cgroup that this process is in.
+    pub fn path_of(&self, pid: i32) -> Option<String> {
+        let memberships = Process::new(pid).ok()?.cgroups().ok()?.0;
+        memberships.into_iter().find(|entry| entry.hierarchy == self.id).map(|entry| entry.pathname)
+    }
+
     /// Whether cgroups directly below the root have cpuset files.
     pub fn has_cpusets(&self) -> bool {
         self.is_v1()

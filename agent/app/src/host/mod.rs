@@ -6,3 +6,4 @@ pub mod cpusets;
 pub mod devices;
 pub mod processes;
 pub mod reach;
+pub mod sockets;

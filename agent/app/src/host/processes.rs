@@ -37,6 +37,10 @@ pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
     })
 }
 
+pub fn command_line(pid: i32) -> String {
+    Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default().join(" ")
+}
+
 /// The `wanted` devices that these processes have open, each with one of its holders.
 pub fn open_devices(pids: &[i32], wanted: impl Fn(DeviceNumber) -> bool) -> BTreeMap<DeviceNumber, i32> {
     let mut found = BTreeMap::new();

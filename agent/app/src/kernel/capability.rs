@@ -20,6 +20,10 @@ pub enum Capability {
     CpusetRefusal,
     DeviceRefusal,
     StartHolds,
+    SocketEvents,
+    SocketRefusal,
+    NriRegistrations,
+    NriRefusal,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -35,6 +39,9 @@ pub enum Status {
 pub type Coverage = BTreeMap<Capability, Status>;
 
 impl Capability {
+    /// Those whose hooks are attached only on a node with an NRI socket.
+    pub(super) const NRI: [Self; 2] = [Self::NriRegistrations, Self::NriRefusal];
+
     /// What the node loses without it.
     pub fn consequence(self) -> &'static str {
         match self {
@@ -47,6 +54,10 @@ impl Capability {
             Self::DeviceDenials => "a revoked device is found only by the next scan",
             Self::DeviceUnbinds => "a device that is unbound or unplugged is found without who did it",
             Self::StartHolds => "a pod that starts before its device plugin is reported, not held",
+            Self::SocketEvents => "a lost socket is found by the next scan, without who removed it",
+            Self::SocketRefusal => "the takeover of a socket is reported, not refused",
+            Self::NriRegistrations => "NRI plugins have no names, so a duplicate is only suspected",
+            Self::NriRefusal => "an NRI plugin whose duplicate was ended can connect again",
             Self::LedgerSignal => "nothing is refused",
             Self::CpusetRefusal => "bad writes are repaired, not refused",
             Self::DeviceRefusal => "foreign opens are reported, not refused",

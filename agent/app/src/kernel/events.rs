@@ -54,6 +54,23 @@ pub enum Happening {
     /// With the name of the pod's cgroup.
     Held(String),
     LedgerTouched,
+    Socket(SocketHappening),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum SocketHappening {
+    /// With the path as the process gave it.
+    Bound(String),
+    /// With inode numbers.
+    Removed {
+        folder: u64,
+        file: u64,
+    },
+    NriSent {
+        socket: u64,
+        bytes: Vec<u8>,
+    },
+    NriBarred,
 }
 
 pub struct Events {
@@ -181,6 +198,15 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
         kind::DEVICE_UNBOUND => Happening::Unbound(text(&raw.text)),
         kind::START_HELD => Happening::Held(text(&raw.text)),
         kind::LEDGER_TOUCHED => Happening::LedgerTouched,
+        kind::SOCKET_BOUND => Happening::Socket(SocketHappening::Bound(text(&raw.text))),
+        kind::SOCKET_REMOVED => {
+            Happening::Socket(SocketHappening::Removed { folder: raw.origin, file: raw.detail })
+        }
+        kind::NRI_SENT => {
+            let bytes = raw.text.get(..raw.origin as usize)?.to_vec();
+            Happening::Socket(SocketHappening::NriSent { socket: raw.detail, bytes })
+        }
+        kind::NRI_BARRED => Happening::Socket(SocketHappening::NriBarred),
         _ => return None,
     };
     let outcome = match (raw.refused, raw.errno) {

@@ -62,6 +62,7 @@ pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
         file_mount: at("file", "f_path")? + at("path", "mnt")?,
         files_fdt: at("files_struct", "fdt")?,
         inode_ino: at("inode", "i_ino")?,
+        inode_mode: at("inode", "i_mode")?,
         inode_private: at("inode", "i_private")?,
         inode_rdev: at("inode", "i_rdev")?,
         inode_sb: at("inode", "i_sb")?,
@@ -74,6 +75,10 @@ pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
         mount_mnt: at("mount", "mnt")?,
         mount_mountpoint: at("mount", "mnt_mountpoint")?,
         mount_parent: at("mount", "mnt_parent")?,
+        msghdr_data: at("msghdr", "msg_iter")?
+            + at("iov_iter", "__iov").or_else(|_| at("iov_iter", "iov"))?,
+        socket_file: at("socket", "file")?,
+        socket_sk: at("socket", "sk")?,
         super_block_dev: at("super_block", "s_dev")?,
         task_cgroups: at("task_struct", "cgroups")?,
         task_comm: at("task_struct", "comm")?,
@@ -83,6 +88,10 @@ pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
         task_stack: at("task_struct", "stack")?,
         task_tgid: at("task_struct", "tgid")?,
         task_user_cpus: at("task_struct", "user_cpus_ptr").unwrap_or(0),
+        unix_sock_dentry: at("unix_sock", "path")
+            .and_then(|path| Ok(path + at("path", "dentry")?))
+            .unwrap_or(0),
+        unix_sock_peer: at("unix_sock", "peer").unwrap_or(0),
         vfsmount_root: at("vfsmount", "mnt_root")?,
     })
 }

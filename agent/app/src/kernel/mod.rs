@@ -8,27 +8,30 @@ mod modify_return;
 pub mod pins;
 mod policy;
 mod programs;
+mod socket_policy;
+mod socket_trial;
 pub mod sys;
 mod trial;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
-use std::time::Duration;
 
-use allocguard_core::model::{Modes, Time};
+use allocguard_core::model::Time;
 use anyhow::{Context, Result, ensure};
 use aya::{Btf, EbpfLoader};
 use aya_log::EbpfLogger;
 
 pub use self::capability::{Capability, Coverage, Status};
-pub use self::events::{Events, Happening, KernelEvent};
+pub use self::events::{Events, Happening, KernelEvent, SocketHappening};
 pub use self::policy::Policy;
 pub use self::programs::DEVICE_GUARD;
-use self::programs::Loaded;
+use self::programs::{Dormant, Loaded};
+pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock;
+use crate::settings::Settings;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
@@ -36,11 +39,15 @@ const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 pub struct Kernel {
     pub events: Events,
     pub policy: Policy,
+    pub sockets: SocketPolicy,
     pub coverage: Coverage,
     /// Events before this were seen only by an earlier agent's programs.
     pub attached_at: Time,
     hierarchy: Hierarchy,
     links: BTreeMap<&'static str, Link>,
+    dormant: Dormant,
+    /// Where the links are pinned.
+    folder: Option<PathBuf>,
     log: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
@@ -52,8 +59,8 @@ enum Link {
 }
 
 impl Kernel {
-    /// Attaches what `modes` need, and tries each capability. Fails only if nothing at all can be loaded.
-    pub fn start(hierarchy: &Hierarchy, modes: &Modes, lease: Duration) -> Result<Self> {
+    /// Attaches what the settings need, and tries each capability. Fails only if nothing at all can be loaded.
+    pub fn start(hierarchy: &Hierarchy, settings: &Settings) -> Result<Self> {
         ensure!(
             nix::unistd::geteuid().is_root(),
             "this process is not root; run it as root, or in a privileged container"
@@ -73,12 +80,15 @@ impl Kernel {
             .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
             .load(OBJECT)
             .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;
-        let Loaded { links, coverage } = programs::attach_all(&mut ebpf, &btf, hierarchy, modes);
+        let Loaded { links, coverage, dormant } = programs::attach_all(&mut ebpf, &btf, hierarchy, settings);
         let attached_at = clock::now();
         let log = EbpfLogger::init(&mut ebpf).ok();
         let mut kernel = Self {
             events: Events::new(&mut ebpf, layout.cpu_count)?,
-            policy: Policy::new(&mut ebpf, lease)?,
+            policy: Policy::new(&mut ebpf, settings.lease())?,
+            sockets: SocketPolicy::new(&mut ebpf)?,
+            dormant,
+            folder: None,
             links: links.into_iter().map(|(name, link)| (name, Link::Held(link))).collect(),
             hierarchy: hierarchy.clone(),
             coverage,
@@ -86,7 +96,30 @@ impl Kernel {
             log,
         };
         kernel.prove();
+        kernel.prove_sockets();
         Ok(kernel)
+    }
+
+    /// Attaches the hooks for NRI, the first time that it is called. Returns whether the coverage changed.
+    pub fn attach_nri(&mut self) -> bool {
+        let dormant = std::mem::take(&mut self.dormant);
+        if dormant.is_empty() {
+            return false;
+        }
+        let mut failures = Vec::new();
+        for (name, capability, program) in dormant {
+            self.coverage.insert(capability, Status::Waiting("it is not tried while disarmed".to_owned()));
+            match program.and_then(|program| programs::attach(&program, &self.hierarchy, name)) {
+                Ok(link) => drop(self.links.insert(name, Link::Held(link))),
+                Err(error) => failures.push((capability, format!("cannot attach {name}: {error:#}"))),
+            }
+        }
+        failures.into_iter().for_each(|(capability, why)| self.give_up(capability, why));
+        self.prove_nri();
+        if let Err(error) = self.pin_links() {
+            tracing::warn!("{error:#}");
+        }
+        true
     }
 
     /// Passes the programs' own log lines on.

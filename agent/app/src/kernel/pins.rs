@@ -43,6 +43,12 @@ impl Kernel {
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
         self.events.map.pin(folder.join("events"))?;
         aya::maps::IterableMap::map(&self.policy.counters).pin(folder.join("counters"))?;
+        self.folder = Some(folder.clone());
+        self.pin_links().map(|()| Pinned(folder))
+    }
+
+    pub(super) fn pin_links(&mut self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
         for (name, link) in &mut self.links {
             if let Link::Held(descriptor) = link {
                 sys::pin(descriptor.as_fd(), &folder.join(name))
@@ -50,7 +56,7 @@ impl Kernel {
                 *link = Link::Pinned(folder.join(name));
             }
         }
-        Ok(Pinned(folder))
+        Ok(())
     }
 }
 

@@ -49,7 +49,7 @@ pub struct Policy {
     is_broken: bool,
 }
 
-fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
+pub(super) fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
     Ok(ebpf.take_map(name).with_context(|| format!("no {name} map"))?.try_into()?)
 }
 
@@ -103,7 +103,11 @@ impl Policy {
     pub fn is_armed(&self) -> bool {
         let now = clock::now().as_nanos() as u64;
         self.generation().is_some_and(|generation| self.installed_control.is_armed(generation, now))
-            && self.counters.get(&counter::DISARMED, 0).is_ok_and(|flag| flag == 0)
+            && !self.is_disarmed()
+    }
+
+    pub(super) fn is_disarmed(&self) -> bool {
+        !self.counters.get(&counter::DISARMED, 0).is_ok_and(|flag| flag == 0)
     }
 
     pub fn set_disarmed(&mut self, disarmed: bool) {
@@ -164,6 +168,8 @@ impl Policy {
                 DeviceGuard::OnceStarted => devices::ONCE_STARTED,
                 DeviceGuard::On => devices::ALWAYS,
             },
+            spares_orchestrator: guard.spares_orchestrator.into(),
+            is_orchestrator: guard.is_orchestrator.into(),
         });
         if entry.is_none_or(|entry| self.workloads.insert(cgroup.0, Plain(entry), 0).is_err()) {
             if guard.is_some() {

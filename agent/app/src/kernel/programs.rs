@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
-use allocguard_core::model::Modes;
 use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::{Program, ProgramError};
 use aya::{Btf, Ebpf};
@@ -11,11 +10,12 @@ use aya::{Btf, Ebpf};
 use super::Capability::{self, *};
 use super::{Coverage, Status, modify_return, sys};
 use crate::host::cgroups::Hierarchy;
+use crate::settings::Settings;
 
 pub const DEVICE_GUARD: &str = "device_guard";
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 17] = [
+const PROGRAMS: [(&str, &str, Capability); 27] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
@@ -33,28 +33,51 @@ const PROGRAMS: [(&str, &str, Capability); 17] = [
     ("cpuset_guard", "file_permission", CpusetRefusal),
     (DEVICE_GUARD, "the root cgroup", DeviceRefusal),
     ("start_guard", "inode_mkdir", StartHolds),
+    ("socket_bound", "unix_bind", SocketEvents),
+    ("socket_unlinked", "security_inode_unlink", SocketEvents),
+    ("socket_renamed", "security_inode_rename", SocketEvents),
+    ("listener_closed", "unix_release", SocketRefusal),
+    ("unlink_guard", "inode_unlink", SocketRefusal),
+    ("rename_guard", "inode_rename", SocketRefusal),
+    ("nri_connected", "unix_stream_connect", NriRegistrations),
+    ("nri_sent", "unix_stream_sendmsg", NriRegistrations),
+    ("connection_closed", "unix_release", NriRefusal),
+    ("nri_guard", "unix_stream_connect", NriRefusal),
 ];
 
 pub struct Loaded {
     pub links: Vec<(&'static str, OwnedFd)>,
     pub coverage: Coverage,
+    pub dormant: Dormant,
 }
+
+/// The programs for NRI, loaded and not attached.
+pub type Dormant = Vec<(&'static str, Capability, Result<OwnedFd>)>;
 
 pub fn names_of(capability: Capability) -> impl Iterator<Item = &'static str> {
     PROGRAMS.iter().filter(move |(_, _, own)| *own == capability).map(|(name, ..)| *name)
 }
 
-pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, modes: &Modes) -> Loaded {
+pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &Settings) -> Loaded {
+    let modes = settings.modes();
     let is_wanted = |capability| match capability {
         CpusetRefusal => modes.enforces_cpusets(),
         DeviceRefusal => modes.enforces_devices(),
         StartHolds => modes.holds_starts(),
         LedgerSignal => modes.enforces_cpusets() || modes.enforces_devices(),
+        SocketRefusal => settings.refuses_takeover(),
+        NriRegistrations => settings.watches_nri(),
+        NriRefusal => settings.watches_nri() && settings.ends_nri_duplicates(),
         _ => true,
     };
-    let mut loaded = Loaded { links: Vec::new(), coverage: Coverage::new() };
+    let mut loaded = Loaded { links: Vec::new(), coverage: Coverage::new(), dormant: Vec::new() };
     for (name, hook, capability) in PROGRAMS.into_iter().filter(|(_, _, capability)| is_wanted(*capability)) {
-        match attach(ebpf, btf, hierarchy, name, hook) {
+        let program = load(ebpf, btf, name, hook);
+        if Capability::NRI.contains(&capability) {
+            loaded.dormant.push((name, capability, program));
+            continue;
+        }
+        match program.and_then(|program| attach(&program, hierarchy, name)) {
             Ok(link) => {
                 loaded.links.push((name, link));
                 loaded.coverage.entry(capability).or_insert(Status::Waiting("not tried yet".to_owned()));
@@ -73,9 +96,9 @@ pub fn has_bpf_lsm() -> bool {
         .is_ok_and(|list| list.trim().split(',').any(|name| name == "bpf"))
 }
 
-fn attach(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, name: &str, hook: &str) -> Result<OwnedFd> {
+fn load(ebpf: &mut Ebpf, btf: &Btf, name: &str, hook: &str) -> Result<OwnedFd> {
     if matches!(ebpf.program(name), Some(Program::Lsm(_))) && !has_bpf_lsm() {
-        return Ok(sys::attach_tracing(modify_return::load(ebpf, btf, name, hook)?.as_fd())?);
+        return modify_return::load(ebpf, btf, name, hook);
     }
     let program = ebpf.program_mut(name).context("no such program")?;
     let loading = match program {
@@ -91,14 +114,18 @@ fn attach(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, name: &str, hook: &
         "{name}: {:?} instructions verified",
         program.info().ok().and_then(|info| info.verified_instruction_count())
     );
-    if !matches!(program, Program::CgroupDevice(_)) {
-        return Ok(sys::attach_tracing(program.fd()?.as_fd())?);
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+}
+
+pub fn attach(program: &OwnedFd, hierarchy: &Hierarchy, name: &str) -> Result<OwnedFd> {
+    if name != DEVICE_GUARD {
+        return Ok(sys::attach_tracing(program.as_fd())?);
     }
     let root = hierarchy
         .unified
         .as_ref()
         .context("cgroup v2 is not mounted; mount it anywhere, with no controllers")?;
-    Ok(sys::attach_device(program.fd()?.as_fd(), File::open(root)?.as_fd())?)
+    Ok(sys::attach_device(program.as_fd(), File::open(root)?.as_fd())?)
 }
 
 /// A verifier's log runs to megabytes, and gives the reason at its end.

@@ -28,7 +28,7 @@ const CHAR_DEVICE: DeviceNumber = DeviceNumber { kind: DeviceKind::Char, major: 
 const BLOCK_DEVICE: DeviceNumber = DeviceNumber { kind: DeviceKind::Block, major: 0, minor: 1 };
 const POD_UID: &str = "allocguard-trial-of-holding-a-start";
 /// Where the trial mounts a file system that only its own thread sees.
-const SCRATCH: &str = "/sys/fs/bpf";
+pub(super) const SCRATCH: &str = "/sys/fs/bpf";
 
 /// What the trial's child process does. Returns whether the open was refused.
 pub fn open_trial_device() -> bool {
@@ -78,9 +78,22 @@ fn remove_tree(directory: &Path) {
     let _ = fs::remove_dir(directory);
 }
 
-fn seen(events: &[KernelEvent], what: &str, test: impl Fn(&KernelEvent) -> bool) -> Result<()> {
+pub(super) fn seen(events: &[KernelEvent], what: &str, test: impl Fn(&KernelEvent) -> bool) -> Result<()> {
     ensure!(events.iter().any(test), "the hook attached, but did not see {what}");
     Ok(())
+}
+
+/// Runs `trial` in a thread that has an empty file system on [`SCRATCH`].
+pub(super) fn on_scratch<T: Send>(trial: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let enter = || {
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
+        mount(Some("tmpfs"), SCRATCH, Some("tmpfs"), MsFlags::empty(), None::<&str>)
+    };
+    let thread = || enter().context("cannot mount a scratch file system").and_then(|()| trial());
+    std::thread::scope(|scope| {
+        scope.spawn(thread).join().unwrap_or_else(|_| Err(anyhow!("the trial failed")))
+    })
 }
 
 impl Kernel {
@@ -120,7 +133,7 @@ impl Kernel {
         is_proof
     }
 
-    fn is_waiting(&self, capability: Capability) -> bool {
+    pub(super) fn is_waiting(&self, capability: Capability) -> bool {
         matches!(self.coverage.get(&capability), Some(Status::Waiting(_)))
     }
 
@@ -132,7 +145,7 @@ impl Kernel {
         }
     }
 
-    fn conclude(&mut self, capability: Capability, how: &str, result: Result<()>) {
+    pub(super) fn conclude(&mut self, capability: Capability, how: &str, result: Result<()>) {
         match result {
             _ if !self.is_waiting(capability) => {}
             Ok(()) => drop(self.coverage.insert(capability, Status::Proven(how.to_owned()))),
@@ -143,9 +156,6 @@ impl Kernel {
     fn try_on_scratch_files(&mut self) {
         let policy = &mut self.policy;
         let trial = move || {
-            unshare(CloneFlags::CLONE_NEWNS)?;
-            mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
-            mount(Some("tmpfs"), SCRATCH, Some("tmpfs"), MsFlags::empty(), None::<&str>)?;
             let path = |name: &str| Path::new(SCRATCH).join(name);
             mknod(
                 &path("block"),
@@ -168,11 +178,8 @@ impl Kernel {
             policy.watch_files(&[]);
             anyhow::Ok(policy.generation().zip(before).map(|(after, before)| after - before))
         };
-        let result = std::thread::scope(|scope| {
-            scope.spawn(trial).join().unwrap_or_else(|_| Err(anyhow!("the trial failed")))
-        });
         // One each for the creation and the deletion, and two for the rename.
-        let signal = result.context("cannot mount a scratch file system").and_then(|raised| {
+        let signal = on_scratch(trial).and_then(|raised| {
             ensure!(raised == Some(4), "the hooks attached, but did not see a file being saved");
             Ok(())
         });

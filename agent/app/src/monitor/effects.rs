@@ -62,6 +62,9 @@ impl Monitor {
             Effect::Observe(cgroup, at) => {
                 self.observations_due.entry(cgroup).and_modify(|due| *due = at.min(*due)).or_insert(at);
             }
+            Effect::EndConnections { kept, ended } => return Some(self.end_connections(kept, &ended)),
+            Effect::LookAtSockets(at) => self.plugins.look_at(at),
+            Effect::ReadApi => self.source.read_afresh(),
             Effect::ConfirmLedger => self.request_ledger(),
             Effect::ActionLimitReached => {
                 let message = "So many workloads were refused or repaired at once that the ledger is the likelier \

@@ -56,12 +56,13 @@ impl Monitor {
                     }
                 }
             }
+            Happening::Socket(what) => self.note_socket_event(&event, what),
             Happening::Write { .. } | Happening::Denied(..) => {}
         }
         gathered.inputs.extend(self.input_for(event, true));
     }
 
-    fn actor_of(&self, event: &KernelEvent) -> Actor {
+    pub(super) fn actor_of(&self, event: &KernelEvent) -> Actor {
         Actor { cgroup: self.tree.path(event.actor_cgroup), ..event.actor.clone() }
     }
 
@@ -106,6 +107,9 @@ impl Monitor {
         let mut unstarted = BTreeSet::new();
         for event in std::mem::take(&mut self.inherited) {
             let workload = self.tree.workload(event.cgroup);
+            if let Happening::Socket(what) = &event.what {
+                self.note_socket_event(&event, what);
+            }
             match event.what {
                 Happening::Created { .. } if workload == Some(event.cgroup) => unstarted.insert(workload),
                 Happening::Started => unstarted.remove(&workload),

@@ -4,6 +4,7 @@
 mod devices;
 mod effects;
 mod events;
+mod plugins;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -37,6 +38,7 @@ pub struct Monitor {
     pub kernel: Option<Kernel>,
     pub hierarchy: Hierarchy,
     pub units: Units,
+    pub plugins: plugins::Plugins,
     /// Each ends with the input that tells its result.
     pub access_repairs: JoinSet<Input>,
     settings: Settings,
@@ -79,6 +81,7 @@ impl Monitor {
             kernel,
             hierarchy,
             units: Units::default(),
+            plugins: Default::default(),
             access_repairs: JoinSet::new(),
             settings: settings.clone(),
             tree: Tree::default(),
@@ -106,6 +109,7 @@ impl Monitor {
         if let Some(first_ready) = self.source.first_ready() {
             first_ready.clone_from(&starts.first_ready);
         }
+        self.plugins.names.clone_from(&starts.nri_names);
         self.inherited_holds =
             starts.held_since.iter().map(|(uid, since)| Input::Held(uid.to_string(), *since)).collect();
     }
@@ -114,11 +118,16 @@ impl Monitor {
         Starts {
             first_ready: self.source.first_ready().cloned().unwrap_or_default(),
             held_since: self.engine.held_since().clone(),
+            nri_names: self.plugins.names.clone(),
         }
     }
 
     pub fn is_scan_due(&self) -> bool {
         self.next_scan <= clock::now()
+    }
+
+    pub fn request_ledger_now(&mut self) {
+        self.ledger_due = Some(Time::ZERO);
     }
 
     pub fn request_scan(&mut self) {
@@ -132,7 +141,7 @@ impl Monitor {
             return Time::ZERO;
         }
         let observation = self.observations_due.values().min().copied();
-        [self.engine.next_tick(), self.ledger_due, observation]
+        [self.engine.next_tick(), self.ledger_due, self.plugins.due, observation]
             .into_iter()
             .flatten()
             .fold(self.next_scan, Time::min)
@@ -150,6 +159,9 @@ impl Monitor {
         let scans = self.next_scan <= started || lost > 0 || renamed;
         if renamed || lost > 0 {
             self.next_descriptor_scan = Time::ZERO;
+        }
+        if is_first || lost > 0 {
+            self.plugins.search_all();
         }
         if is_first || (scans && self.source.names_by_ledger()) {
             self.read_ledger().await;
@@ -181,6 +193,7 @@ impl Monitor {
             };
         let changed_at = reading.map(|(reading, confirmed)| {
             self.feed_all([Input::Ledger(reading.ledger.into()), confirmed]);
+            self.feed_all(reading.api_read_at.map(Input::ApiRead));
             reading.changed_at
         });
         self.feed_all(gathered.inputs);
@@ -191,6 +204,9 @@ impl Monitor {
         }
         self.feed_all(states);
         self.replay_inherited(changed_at.unwrap_or_default());
+        if scans || self.plugins.due.is_some_and(|due| due <= started) {
+            self.look_at_sockets();
+        }
         self.feed_all([Input::CaughtUp(started), Input::Booted(clock::booted())]);
         self.settle();
 

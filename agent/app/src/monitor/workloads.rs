@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use allocguard_core::engine::Input;
-use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Time};
+use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Time, Workload};
 use anyhow::Result;
 
 use super::{Gathered, Monitor};
@@ -12,6 +12,7 @@ use crate::sources::Recognition;
 
 #[derive(Default)]
 pub struct Known {
+    pub workload: Option<Workload>,
     running: bool,
     created_at: Time,
     /// The affinity that its first process had asked for before it came.
@@ -52,6 +53,7 @@ impl Monitor {
                 known.created_at = known.created_at.max(created_at.unwrap_or(workload.created_at));
                 workload.created_at = known.created_at;
                 workload.manages_devices |= self.settings.is_infrastructure(&workload.name);
+                known.workload = Some((*workload).clone());
                 gathered.inputs.push(Input::Workload(id, workload));
                 gathered.touched.insert(id);
                 Some(id)

@@ -12,6 +12,7 @@ use allocguard_core::model::{CpuSet, Resource};
 
 use crate::host::cgroups::{self, Hierarchy};
 use crate::host::cpusets::read_list;
+use crate::host::sockets::Handle;
 
 fn write(file: &Path, value: impl ToString) -> io::Result<()> {
     File::options().write(true).open(file)?.write_all(value.to_string().as_bytes())
@@ -118,4 +119,9 @@ fn fit_descendants(
 pub fn move_back(pid: u32, from: &Path, to: &Path) -> bool {
     let is_in = |directory| cgroups::processes(directory).contains(&pid.cast_signed());
     is_in(from) && write(&to.join("cgroup.procs"), pid).is_ok() && is_in(to)
+}
+
+/// Ends each of the `others` while `kept` is still connected. Returns those that were ended.
+pub fn end_duplicates(kept: Handle, others: impl Iterator<Item = Handle>) -> Vec<u64> {
+    others.filter(|other| kept.is_connected() && other.shut_down()).map(|other| other.inode).collect()
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allocguard_core::engine;
-use allocguard_core::model::{CpuSet, Mode, Modes, Override, WorkloadName};
+use allocguard_core::model::{CpuSet, Mode, Modes, Override, Rule, WorkloadName};
 use anyhow::{Context, Result, ensure};
 use clap::builder::BoolishValueParser;
 use serde::de::{IntoDeserializer, value};
@@ -99,6 +99,48 @@ pub struct Settings {
     #[serde(alias = "cdi-dirs")]
     cdi_dirs: Vec<PathBuf>,
 
+    /// How long a plugin may be away before it counts as lost [default: 10s]
+    #[arg(long, env = "ALLOCGUARD_PLUGIN_GRACE", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(alias = "plugin-grace", deserialize_with = "duration")]
+    plugin_grace: Option<Duration>,
+
+    /// More folders with plugins' sockets, beside the kubelet's and NRI's
+    #[arg(long, env = "ALLOCGUARD_SOCKET_DIRS", value_name = "DIR", value_delimiter = ',')]
+    #[serde(alias = "socket-dirs")]
+    pub socket_dirs: Vec<PathBuf>,
+
+    /// In enforce, refuse to remove or replace another's live socket [default: false]
+    #[arg(long, env = "ALLOCGUARD_REFUSE_TAKEOVER", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "refuse-takeover")]
+    refuse_takeover: Option<bool>,
+
+    /// NRI sockets that are not named nri.sock
+    #[arg(long, env = "ALLOCGUARD_NRI_SOCKETS", value_name = "PATH", value_delimiter = ',')]
+    #[serde(alias = "nri-sockets")]
+    pub nri_sockets: Vec<PathBuf>,
+
+    /// On a node with an NRI socket, hook Unix socket sends to learn plugins' names [default: true]
+    #[arg(long, env = "ALLOCGUARD_WATCH_NRI", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "watch-nri")]
+    watch_nri: Option<bool>,
+
+    /// In enforce, keep only one connection of each NRI plugin [default: true]
+    #[arg(long, env = "ALLOCGUARD_END_NRI_DUPLICATES", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "end-nri-duplicates")]
+    end_nri_duplicates: Option<bool>,
+
+    /// How to reach the Kubernetes API [default: $KUBECONFIG, or the pod's service account]
+    #[arg(long, env = "ALLOCGUARD_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// Take allocations from Koordinator too [default: if the API shows that it is in use on this node]
+    #[arg(long, env = "ALLOCGUARD_KOORDINATOR", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    pub koordinator: Option<bool>,
+
+    /// Whose word counts where Koordinator and the kubelet disagree [default: neither's]
+    #[arg(long, env = "ALLOCGUARD_AUTHORITY")]
+    pub authority: Option<Authority>,
+
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "ALLOCGUARD_LOG_LEVEL", value_name = "LEVEL")]
     #[serde(alias = "log-level")]
@@ -107,6 +149,13 @@ pub struct Settings {
     #[arg(skip)]
     #[serde(rename = "override", alias = "overrides")]
     overrides: Vec<Override>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Authority {
+    Koordinator,
+    Kubelet,
 }
 
 fn parse_mode(text: &str) -> Result<Mode, value::Error> {
@@ -147,6 +196,13 @@ impl Settings {
         for path in &settings.managed_devices {
             ensure!(path.starts_with('/'), "managed device {path:?} is not an absolute path");
         }
+        ensure!(
+            settings.plugin_grace.is_none_or(|grace| (1..=300).contains(&grace.as_secs())),
+            "plugin_grace must be from 1s to 5m"
+        );
+        for path in settings.socket_dirs.iter().chain(&settings.nri_sockets) {
+            ensure!(path.is_absolute(), "{path:?} in socket_dirs or nri_sockets is not an absolute path");
+        }
         settings.log_level()?;
         Ok(settings)
     }
@@ -154,6 +210,7 @@ impl Settings {
     fn read(path: &Path) -> Result<Self> {
         let mut file: Self = text::parse_document(path, &text::read(path)?.0)?;
         file.ledger = file.ledger.map(|ledger| path.with_file_name("").join(ledger));
+        file.kubeconfig = file.kubeconfig.map(|kubeconfig| path.with_file_name("").join(kubeconfig));
         Ok(file)
     }
 
@@ -175,6 +232,15 @@ impl Settings {
             refuse_unallocated: self.refuse_unallocated.or(file.refuse_unallocated),
             longest_hold: self.longest_hold.or(file.longest_hold),
             cdi_dirs: list_or(self.cdi_dirs, file.cdi_dirs),
+            plugin_grace: self.plugin_grace.or(file.plugin_grace),
+            socket_dirs: list_or(self.socket_dirs, file.socket_dirs),
+            refuse_takeover: self.refuse_takeover.or(file.refuse_takeover),
+            nri_sockets: list_or(self.nri_sockets, file.nri_sockets),
+            watch_nri: self.watch_nri.or(file.watch_nri),
+            end_nri_duplicates: self.end_nri_duplicates.or(file.end_nri_duplicates),
+            kubeconfig: self.kubeconfig.or(file.kubeconfig),
+            koordinator: self.koordinator.or(file.koordinator),
+            authority: self.authority.or(file.authority),
             log_level: self.log_level.or(file.log_level),
             overrides: file.overrides,
         }
@@ -194,8 +260,28 @@ impl Settings {
             action_limit: self.action_limit.unwrap_or(default.action_limit),
             refuse_unallocated: self.refuse_unallocated.unwrap_or(default.refuse_unallocated),
             longest_hold: self.longest_hold.unwrap_or(default.longest_hold),
+            plugin_grace: self.plugin_grace.unwrap_or(default.plugin_grace),
+            end_nri_duplicates: self.end_nri_duplicates.unwrap_or(default.end_nri_duplicates),
+            refuse_takeover: self.refuse_takeover.unwrap_or(default.refuse_takeover),
             id_prefix: format!("{:x}", started.as_millis()),
         }
+    }
+
+    /// What `doctor` tries.
+    pub fn with_every_hook(&self) -> Self {
+        Self { mode: Some(Mode::Enforce), refuse_takeover: Some(true), lease: self.lease, ..Self::default() }
+    }
+
+    pub fn watches_nri(&self) -> bool {
+        self.watch_nri.unwrap_or(true)
+    }
+
+    pub fn ends_nri_duplicates(&self) -> bool {
+        self.engine().end_nri_duplicates && self.modes().of(Rule::NriDuplicate, None) == Mode::Enforce
+    }
+
+    pub fn refuses_takeover(&self) -> bool {
+        self.engine().refuse_takeover && self.modes().mildest_of(Rule::SocketCollision) == Mode::Enforce
     }
 
     pub fn listen(&self) -> SocketAddr {
@@ -231,8 +317,6 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
-    use allocguard_core::model::Rule;
-
     use super::*;
 
     fn load(name: &str, content: &str, flags: Settings) -> Result<Settings> {

@@ -3,16 +3,18 @@
 pub mod cdi;
 pub mod devices;
 pub mod file;
+pub mod koordinator;
 pub mod kubelet;
 mod watch;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{CpuSet, Ledger, Time, Workload};
 use anyhow::Result;
 
 use self::file::FileSource;
+use self::koordinator::Koordinator;
 use self::kubelet::Kubelet;
 pub use self::watch::{TEMPORARIES, Watch, WatchedFile};
 use crate::settings::Settings;
@@ -36,13 +38,15 @@ pub struct Reading {
     pub vouched: bool,
     /// When a file behind it last changed.
     pub changed_at: Time,
+    /// When the last full read of an API behind it began.
+    pub api_read_at: Option<Time>,
 }
 
 impl Source {
     pub fn new(settings: &Settings) -> Result<Self> {
         Ok(match &settings.ledger {
             Some(path) => Self::File(FileSource::new(std::path::absolute(path)?).into()),
-            None => Self::Kubelet(Kubelet::new(settings).into()),
+            None => Self::Kubelet(Kubelet::new(settings)?.into()),
         })
     }
 
@@ -58,6 +62,50 @@ impl Source {
         match self {
             Self::Kubelet(kubelet) => kubelet.read(watch).await,
             Self::File(file) => file.read(watch),
+        }
+    }
+
+    fn koordinator(&self) -> Option<&Koordinator> {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.koordinator.as_ref(),
+            Self::File(_) => None,
+        }
+    }
+
+    /// Returns when an API has something new for the next read.
+    pub async fn api_changed(&mut self) {
+        if let Self::Kubelet(kubelet) = self
+            && let Some(koordinator) = &mut kubelet.koordinator
+        {
+            return koordinator.api.changed().await;
+        }
+        std::future::pending().await
+    }
+
+    pub fn read_afresh(&self) {
+        self.koordinator().inspect(|koordinator| koordinator.api.read_afresh());
+    }
+
+    /// Why there may be more promises than the ledger has.
+    pub fn unchecked(&self) -> Option<String> {
+        self.koordinator()?.unchecked()
+    }
+
+    /// Its root, and its folder for device plugins. A node with a ledger file may have a kubelet too.
+    pub fn kubelet_folders(&self) -> (PathBuf, PathBuf) {
+        match self {
+            Self::Kubelet(kubelet) => kubelet.folders(),
+            Self::File(_) => {
+                (kubelet::DEFAULT_ROOT.into(), Path::new(kubelet::DEFAULT_ROOT).join("device-plugins"))
+            }
+        }
+    }
+
+    /// What a path of the workload in this cgroup, or else of a host process, is on the host.
+    pub fn host_path(&self, workload: Option<&str>, path: &Path) -> Option<PathBuf> {
+        match (self, workload) {
+            (Self::Kubelet(kubelet), Some(cgroup_path)) => kubelet.host_path(cgroup_path, path),
+            _ => Some(path.to_owned()),
         }
     }
 

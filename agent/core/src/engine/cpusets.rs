@@ -11,7 +11,7 @@ use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Resource, Tim
 use crate::rules::cpu::{self, Cause, Misplacement};
 
 /// For a new cgroup to get its first value, and for hotplug to finish.
-const SETTLE: Duration = Duration::from_secs(2);
+pub(super) const SETTLE: Duration = Duration::from_secs(2);
 /// The kubelet updates containers one by one. While updates come this close together, its pass goes on.
 const PASS_PAUSE: Duration = Duration::from_secs(3);
 /// How many times the grace a slow pass may take.
@@ -88,7 +88,8 @@ impl Engine {
 
     fn verdict(&self, tracked: &Tracked, resource: Resource) -> Verdict {
         let placement = tracked.placement(resource);
-        let Some(range) = placement.history.current().filter(|_| tracked.is_judged()) else {
+        let is_disputed = resource == Resource::Cpus && self.is_unsettled(&tracked.workload.holder);
+        let Some(range) = placement.history.current().filter(|_| tracked.is_judged() && !is_disputed) else {
             return Verdict::NotJudged;
         };
         let (value, effective) = (Self::value_of(tracked, resource), &tracked.state.file(resource).effective);
@@ -150,7 +151,6 @@ impl Engine {
         now: Time,
     ) -> Vec<Fault> {
         let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return Vec::new() };
-        let holder = tracked.workload.holder.clone();
         let placement = tracked.placement_mut(resource);
         placement.suspect_since = None;
         placement.ancestor_writer = None;
@@ -160,7 +160,7 @@ impl Engine {
         }
         let victims = match verdict {
             Verdict::NotJudged => Vec::new(),
-            _ => self.node.victims(cgroup, value, self.own_cpus(&holder)),
+            _ => self.victims(cgroup, value),
         };
         if matches!(verdict, Verdict::Right) && self.promises.contradictory && !victims.is_empty() {
             // It holds what the ledger says, and the ledger is wrong.
@@ -186,6 +186,7 @@ impl Engine {
         overridden: bool,
         now: Time,
     ) -> Option<Vec<Fault>> {
+        let pinned_by = self.first_pinning_due(self.node.workloads.get(&cgroup)?, resource);
         let tracked = self.node.workloads.get_mut(&cgroup)?;
         let observed = if overridden {
             &tracked.state.file(resource).effective
@@ -193,22 +194,26 @@ impl Engine {
             Self::value_of(tracked, resource)
         }
         .clone();
-        let is_new = tracked.workload.created_at != Time::ZERO
-            && tracked.workload.created_at + SETTLE > tracked.first_seen;
+        let is_new = tracked.was_seen_created();
         let (seen_at, running_since) = (tracked.state.at, tracked.running_since);
         let placement = tracked.placement_mut(resource);
         let since = *placement.suspect_since.get_or_insert(seen_at);
         let settled_at = match (overridden, &placement.wrong_write) {
             (true, _) if placement.ancestor_writer.is_none() => since + SETTLE,
-            (false, None) if is_new && placement.delivered.is_none() => running_since + SETTLE,
+            (false, None) if placement.delivered.is_none() => {
+                pinned_by.max(if is_new { running_since + SETTLE } else { Time::ZERO })
+            }
             _ => Time::ZERO,
         };
+        let written_at = placement.wrong_write.as_ref().map_or(since, |write| write.at.max(since));
         let unconfirmed = !overridden && self.needs_confirmation(cgroup, resource, &observed, since);
-        if seen_at < settled_at || unconfirmed {
+        if seen_at < settled_at || unconfirmed || self.api_predates(written_at.max(settled_at)) {
             self.node.workloads.get_mut(&cgroup)?.placement_mut(resource).undecided = true;
-            let effect =
-                if unconfirmed { Effect::ConfirmLedger } else { Effect::Observe(cgroup, settled_at) };
-            self.effects.push(effect);
+            self.effects.push(match (unconfirmed, seen_at < settled_at) {
+                (true, _) => Effect::ConfirmLedger,
+                (false, true) => Effect::Observe(cgroup, settled_at),
+                (false, false) => Effect::ReadApi,
+            });
             return None;
         }
 
@@ -275,13 +280,14 @@ impl Engine {
         let Some(tracked) = self.node.workloads.get(&cgroup) else { return Vec::new() };
         let Some(range) = tracked.placement(resource).history.current() else { return Vec::new() };
         let victims = match resource {
-            Resource::Cpus => self.node.victims(cgroup, observed, self.own_cpus(&tracked.workload.holder)),
+            Resource::Cpus => self.victims(cgroup, observed),
             Resource::Mems => Vec::new(),
         };
         let named = |(owner, cpus)| Some((self.node.workloads.get(&owner)?.name().clone(), cpus));
         let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
-        Misplacement { workload: tracked.name(), resource, expected: range.target(), observed, cause }
-            .faults(&victims)
+        let limit = self.limit_of(&tracked.workload.holder).filter(|_| resource == Resource::Cpus);
+        let expected = limit.map_or(range.target(), |limit| &limit.usual);
+        Misplacement { workload: tracked.name(), resource, expected, observed, cause }.faults(&victims)
     }
 
     fn judge_cpu_health(&mut self, cgroup: CgroupId, now: Time) {
@@ -298,7 +304,11 @@ impl Engine {
                 (None, Some(had)) if self.is_still_expected(tracked) => {
                     faults.push(cpu::entitlement_lost(name, had, effective))
                 }
-                (None, None) if self.ledger.roster.is_some() && self.is_still_expected(tracked) => {
+                (None, None)
+                    if self.ledger.roster.is_some()
+                        && self.ledger.api.is_none()
+                        && self.is_still_expected(tracked) =>
+                {
                     let asked_for = tracked.workload.whole_cpus.filter(|_| self.may_act_on(Resource::Cpus));
                     faults.extend(asked_for.map(|count| cpu::never_seen_exclusive(name, count, effective)));
                 }
@@ -312,6 +322,10 @@ impl Engine {
 
     /// Whether a workload whose entry has gone ought to have one, as opposed to being on its way out.
     fn is_still_expected(&self, tracked: &Tracked) -> bool {
+        if let Some(api) = &self.ledger.api {
+            let holder = &tracked.workload.holder;
+            return api.groups.contains(&holder.group) && !self.is_disputed(holder);
+        }
         match &self.ledger.roster {
             Some(_) => self.ledger_confirmed && tracked.listing == Listing::Listed { has_cpus: false },
             // With no kubelet to ask, CPUs that went to another pod mean a forced deletion.

@@ -17,6 +17,11 @@ pub enum Scope {
     Ledger,
     DeviceNodes,
     Holds,
+    Sockets,
+    NriDuplicates,
+    NriPlugins,
+    /// Where two authorities disagree.
+    Disputes,
     Cpuset(CgroupId, Resource),
     /// A workload's CPUs, apart from the value of its file.
     CpuHealth(CgroupId),

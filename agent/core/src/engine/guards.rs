@@ -100,7 +100,8 @@ impl Engine {
     }
 
     fn guard(&self, tracked: &Tracked, now: Time) -> Option<Guard> {
-        if tracked.workload.role == Role::Sandbox || self.mode() != Mode::Enforce {
+        if tracked.workload.role == Role::Sandbox || self.mode() != Mode::Enforce || self.awaits_api(tracked)
+        {
             return None;
         }
         let guards_devices = self.mode_for(Rule::DeviceForeign, tracked) == Mode::Enforce
@@ -117,6 +118,12 @@ impl Engine {
                 (true, true) => DeviceGuard::On,
             },
             granted: granted.map(|(number, _)| *number).collect(),
+            spares_orchestrator: self.ledger.api.is_some(),
+            is_orchestrator: self
+                .ledger
+                .api
+                .as_ref()
+                .is_some_and(|api| api.agents.contains(&tracked.workload.holder.group)),
         })
     }
 

@@ -4,12 +4,14 @@
 //! reads the ledger, so that the ledger is no older than anything it is compared with. It feeds the
 //! ledger first, then events, then cgroup states, and ends with [`Input::Tick`], which does the judging.
 
+mod api;
 mod cpusets;
 mod devices;
 mod findings;
 mod guards;
 mod history;
 mod node;
+mod plugins;
 mod promises;
 mod repairs;
 mod restraint;
@@ -26,11 +28,12 @@ use self::findings::{Findings, Scope, earliest};
 use self::history::History;
 pub use self::history::IN_FLIGHT;
 use self::node::{Node, Tracked};
+pub use self::plugins::SocketRefusals;
 use self::restraint::Breaker;
 use crate::model::{
     Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event, Finding,
-    Holder, Ledger, Mode, Modes, NodeView, Permissions, PolicyChange, Resource, Role, Rule, TaskMove, Time,
-    Workload, WorkloadName,
+    Holder, Ledger, Listener, Mode, Modes, NodeView, Party, Permissions, PolicyChange, Resource, Role, Rule,
+    SocketAct, Sockets, TaskMove, Time, Workload, WorkloadName,
 };
 
 #[derive(Clone, Debug)]
@@ -45,6 +48,12 @@ pub struct Settings {
     /// In `enforce`, also refuse managed devices that are allocated to nobody.
     pub refuse_unallocated: bool,
     pub longest_hold: Duration,
+    /// How long a plugin may be away before it counts as lost.
+    pub plugin_grace: Duration,
+    /// In `enforce`, keep only one connection of each NRI plugin.
+    pub end_nri_duplicates: bool,
+    /// In `enforce`, refuse to remove another's live socket.
+    pub refuse_takeover: bool,
     /// Makes finding ids unique to this run.
     pub id_prefix: String,
 }
@@ -59,6 +68,9 @@ impl Default for Settings {
             action_limit: 8,
             refuse_unallocated: false,
             longest_hold: Duration::from_secs(300),
+            plugin_grace: Duration::from_secs(10),
+            end_nri_duplicates: true,
+            refuse_takeover: false,
             id_prefix: "0".to_owned(),
         }
     }
@@ -78,6 +90,8 @@ pub enum Input {
     },
     /// The last ledger was read in a look that began at this time, but the authority did not answer.
     Unconfirmed(Time),
+    /// The last ledger holds all that its API had at this time.
+    ApiRead(Time),
     /// A cgroup has been recognised, or is now known better.
     Workload(CgroupId, Box<Workload>),
     Observed(CgroupId, CgroupState),
@@ -112,6 +126,13 @@ pub enum Input {
         pid: u32,
         done: bool,
     },
+    Sockets(Sockets),
+    /// This comes before the look that shows its result.
+    SocketAct(Box<(Listener, SocketAct, Party)>),
+    /// This process was refused an NRI connection at this time.
+    Barred(u32, Time),
+    /// The result of an [`Effect::EndConnections`].
+    ConnectionsEnded(Vec<u64>),
     /// An earlier run wrote this value ahead of the orchestrator.
     Narrowed(CgroupId, CpuSet),
     /// The operator has suspended or resumed action. Resuming also resets the action limit.
@@ -146,10 +167,19 @@ pub enum Effect {
     RestoreAccess(CgroupId, Vec<DeviceNode>),
     /// Devices have changed hands, so a descriptor that was in order may no longer be.
     ScanDescriptors,
+    /// Install [`Engine::socket_refusals`], and end these NRI connections if the one to keep is still open.
+    EndConnections {
+        kept: u64,
+        ended: Vec<u64>,
+    },
+    /// A verdict waits for an [`Input::Sockets`] that begins no earlier than this.
+    LookAtSockets(Time),
     /// A verdict waits for a reading of this cgroup that begins no earlier than this.
     Observe(CgroupId, Time),
     /// A verdict waits for the authority's word: answer with [`Input::Confirmed`].
     ConfirmLedger,
+    /// A verdict waits for a fresh read of the API: answer with [`Input::ApiRead`].
+    ReadApi,
     /// Too many workloads were acted on at once, and the engine has dropped to `audit`.
     ActionLimitReached,
 }
@@ -178,8 +208,10 @@ pub struct Engine {
     /// The history that a new shared workload starts with.
     pool: History,
     promises: promises::Memory,
+    api: api::Memory,
     node: Node,
     devices: devices::Devices,
+    plugins: plugins::Plugins,
     findings: Findings,
     kernel: guards::Installed,
     windows: windows::Windows,
@@ -210,8 +242,10 @@ impl Engine {
             ledger_confirmed: false,
             pool: History::default(),
             promises: Default::default(),
+            api: Default::default(),
             node: Node::default(),
             devices: Default::default(),
+            plugins: Default::default(),
             kernel: Default::default(),
             windows: Default::default(),
             moves: BTreeMap::new(),
@@ -234,6 +268,7 @@ impl Engine {
             Input::Unconfirmed(at) => {
                 (self.read_at, self.generation, self.all_dirty) = (Some(at), None, true)
             }
+            Input::ApiRead(at) => self.on_api_read(at),
             Input::Workload(cgroup, workload) => self.track(cgroup, *workload, now),
             Input::Observed(cgroup, state) => self.observe(cgroup, state, now),
             Input::Gone(cgroup) => self.forget(cgroup, now),
@@ -252,6 +287,10 @@ impl Engine {
             Input::Wrote { cgroup, resource, state } => self.on_wrote(cgroup, resource, state, now),
             Input::NotWritten(cgroup, resource) => self.on_not_written(cgroup, resource),
             Input::MovedBack { pid, done } => self.on_moved_back(pid, done, now),
+            Input::Sockets(sockets) => self.on_sockets(sockets, now),
+            Input::SocketAct(act) => self.on_socket_act(&act.0, act.1, act.2, now),
+            Input::Barred(pid, at) => self.on_barred(pid, at, now),
+            Input::ConnectionsEnded(ended) => self.on_connections_ended(&ended, now),
             Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
             Input::Disarmed(disarmed) => self.set_disarmed(disarmed),
             Input::CaughtUp(at) => self.caught_up = at,
@@ -287,7 +326,8 @@ impl Engine {
         let workloads =
             self.node.workloads.values().filter(waiting).map(|tracked| tracked.name().to_string());
         let devices = self.suspects_a_device().then(|| "a device".to_owned());
-        workloads.chain(self.promises.unreported_doubts()).chain(devices).collect()
+        let plugins = self.plugins.undecided.iter().cloned().chain(self.unreported_disputes());
+        workloads.chain(self.promises.unreported_doubts()).chain(devices).chain(plugins).collect()
     }
 
     /// Whether grace periods are standing still, because nothing is there to apply the ledger.
@@ -373,6 +413,7 @@ impl Engine {
                 if self.manages_devices() && self.is_missing_from_roster(&tracked) {
                     self.effects.push(Effect::ConfirmLedger);
                 }
+                self.effects.extend(self.awaits_api(&tracked).then_some(Effect::ReadApi));
                 self.node.insert(cgroup, tracked);
             }
         }
@@ -411,6 +452,7 @@ impl Engine {
         }
         tracked.state = state;
         self.dirty.insert(cgroup);
+        self.all_dirty |= started_or_stopped && tracked.began_off_ledger();
         let workload = tracked.workload.clone();
         if started_or_stopped && self.concerns_others(&workload) {
             (self.all_dirty, self.node.owners_stale) = (true, true);
@@ -438,6 +480,7 @@ impl Engine {
     fn concerns_others(&self, workload: &Workload) -> bool {
         workload.manages_devices
             || workload.role == Role::Sandbox
+            || self.is_disputed(&workload.holder)
             || self.entitled.contains_key(&workload.holder)
             || self.devices.concern(&workload.holder.group)
     }
@@ -455,6 +498,7 @@ impl Engine {
         let sweep = std::mem::take(&mut self.all_dirty);
         if sweep {
             self.index_ledger(now);
+            self.note_other_authority();
             self.index_devices();
             self.judge_devices(now);
             self.dirty = self.node.workloads.keys().copied().collect();

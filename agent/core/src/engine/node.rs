@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::devices::WorkloadDevices;
-use super::history::History;
+use super::history::{History, Standing};
 use super::restraint::Fight;
 use crate::model::{
     Actor, CgroupId, CgroupState, CpuSet, Guard, Holder, Listing, Resource, Role, Time, Workload,
@@ -64,6 +64,8 @@ pub struct Tracked {
     pub first_seen: Time,
     pub running_since: Time,
     pub listing: Listing,
+    /// Of the CPUs that it was created on.
+    pub first_standing: Standing,
     placements: [Placement; 2],
     pub devices: WorkloadDevices,
     /// What the kernel was last told.
@@ -78,6 +80,7 @@ impl Tracked {
             first_seen: now,
             running_since: now,
             listing: Listing::Unknown,
+            first_standing: Standing::Current,
             placements: Default::default(),
             devices: Default::default(),
             guard: None,
@@ -94,6 +97,15 @@ impl Tracked {
 
     pub fn name(&self) -> &Arc<WorkloadName> {
         &self.workload.name
+    }
+
+    pub fn began_off_ledger(&self) -> bool {
+        matches!(self.first_standing, Standing::Possible | Standing::Never)
+    }
+
+    pub fn was_seen_created(&self) -> bool {
+        !self.workload.created_at.is_zero()
+            && self.first_seen < self.workload.created_at + super::cpusets::SETTLE
     }
 
     pub fn is_judged(&self) -> bool {

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use super::Engine;
 use super::findings::Scope;
 use super::node::Tracked;
-use crate::model::{CgroupId, CpuLedger, CpuSet, Holder, Ledger, Listing, Resource, Role, Time, Workload};
+use crate::model::{
+    CgroupId, CpuLedger, CpuSet, Holder, Ledger, Limit, Listing, Resource, Role, Time, Workload,
+};
 use crate::rules::cpu::Range;
 use crate::rules::ledger::{conflict, contradictions, unusable};
 
@@ -45,7 +47,14 @@ impl Engine {
     fn update_ignored(&mut self) {
         let known =
             self.promises.last_cpus.iter().flat_map(|cpus| cpus.exclusive.values().chain([&cpus.pool]));
-        self.node.ignored = &(&CpuSet::union_of(known) - &self.node.online) | &self.settings.shared_cpus;
+        self.node.ignored = &(&CpuSet::union_of(known) - &self.node.online) | &self.free_for_all();
+    }
+
+    /// CPUs that are shared on purpose, or on which the authorities disagree.
+    fn free_for_all(&self) -> CpuSet {
+        CpuSet::union_of(
+            self.unsettled_disputes().map(|dispute| &dispute.cpus).chain([&self.settings.shared_cpus]),
+        )
     }
 
     pub(super) fn set_ledger(&mut self, ledger: Ledger, now: Time) {
@@ -102,7 +111,7 @@ impl Engine {
             );
         }
         self.pool.promise(Some(pool_range(cpus)), now);
-        if cpus.pool_is_a_limit {
+        if cpus.pool_is_a_limit && self.ledger.api.is_none() {
             // Whoever edits such a ledger means it when an entry goes.
             self.entitled.clear();
         }
@@ -135,11 +144,29 @@ impl Engine {
         match (cpus.exclusive.get(&workload.holder), workload.role) {
             (Some(own), _) => Some(Range::exactly(own)),
             (None, _) if self.entitled.contains_key(&workload.holder) => None,
-            (None, Role::Ordinary) => Some(pool_range(cpus)),
+            (None, Role::Ordinary) => Some(match cpus.limits.get(&workload.holder.group) {
+                Some(limit) => Range::within(limit.most.clone()),
+                None => pool_range(cpus),
+            }),
             (None, Role::SelfPlaced) => {
                 Some(Range::within(&self.node.online - &CpuSet::union_of(cpus.exclusive.values())))
             }
             (None, Role::Sandbox) => None,
+        }
+    }
+
+    pub(super) fn limit_of(&self, holder: &Holder) -> Option<&Limit> {
+        self.promises.last_cpus.as_ref()?.limits.get(&holder.group)
+    }
+
+    /// The running owners that `value` reaches, each with the CPUs concerned, apart from those lent to this workload.
+    pub(super) fn victims(&self, cgroup: CgroupId, value: &CpuSet) -> Vec<(CgroupId, CpuSet)> {
+        let Some(holder) = self.node.workloads.get(&cgroup).map(|tracked| &tracked.workload.holder) else {
+            return Vec::new();
+        };
+        match self.limit_of(holder) {
+            Some(limit) => self.node.victims(cgroup, &(value - &limit.most), None),
+            None => self.node.victims(cgroup, value, self.own_cpus(holder)),
         }
     }
 
@@ -152,7 +179,7 @@ impl Engine {
     pub(super) fn recall_entitlement(&mut self, workload: &Workload) {
         let is_own = |cpus: &&CpuSet| {
             workload.whole_cpus == Some(cpus.iter().count())
-                && self.promises.last_cpus.is_some()
+                && self.promises.last_cpus.as_ref().is_some_and(|cpus| !cpus.pool_is_a_limit)
                 && self.pool.open(Time::ZERO).all(|pool| pool.least != **cpus)
         };
         if let Some(cpus) = workload.initial_cpus.as_ref().filter(is_own) {
@@ -168,6 +195,10 @@ impl Engine {
             tracked.placement_mut(Resource::Cpus).history.promise(self.promised_cpus(&workload), now);
         }
         self.update_promises(&mut tracked, None, now);
+        if let Some(initial) = workload.initial_cpus.as_ref().filter(|_| workload.role == Role::Ordinary) {
+            let history = &tracked.placement(Resource::Cpus).history;
+            tracked.first_standing = history.standing(initial, &self.node.ignored, workload.created_at);
+        }
         for resource in Resource::BOTH {
             if let Some(initial) = workload.initial(resource) {
                 tracked.placement_mut(resource).history.began_with(initial, workload.created_at);
@@ -187,17 +218,16 @@ impl Engine {
     /// Whether refusals and repairs may rest on this part of the ledger.
     pub(super) fn may_act_on(&self, resource: Resource) -> bool {
         match resource {
+            _ if self.plugins.other_authority.is_some() => false,
             Resource::Cpus => self.ledger.cpus.usable().is_some() && !self.promises.contradictory,
             Resource::Mems => self.ledger.mems.usable().is_some(),
         }
     }
 
     pub(super) fn is_in_doubt(&self, resource: Resource) -> bool {
-        if resource == Resource::Cpus {
-            self.ledger.cpus.doubt.is_some()
-        } else {
-            self.ledger.mems.doubt.is_some()
-        }
+        let doubt =
+            if resource == Resource::Cpus { &self.ledger.cpus.doubt } else { &self.ledger.mems.doubt };
+        doubt.is_some() || self.plugins.other_authority.is_some()
     }
 
     pub(super) fn index_owners(&mut self) {
@@ -224,6 +254,7 @@ impl Engine {
         self.index_owners();
         self.update_listings();
         self.judge_ledger(now);
+        self.judge_disputes(now);
     }
 
     pub(super) fn update_listings(&mut self) {
@@ -263,8 +294,8 @@ impl Engine {
         let found =
             self.ledger.cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
         let found: Vec<_> =
-            found.iter().filter(|found| !found.cpus.is_subset(&self.settings.shared_cpus)).collect();
-        self.promises.contradictory = !found.is_empty();
+            found.iter().filter(|found| !found.cpus.is_subset(&self.free_for_all())).collect();
+        self.promises.contradictory = !found.is_empty() || self.unsettled_disputes().next().is_some();
         faults.extend(found.into_iter().map(|found| conflict(found, |holder| self.node.name_of(holder))));
         self.findings.set(Scope::Ledger, faults, now);
     }

@@ -28,7 +28,9 @@ impl Engine {
         let Some(pool) = self.ledger.cpus.usable().map(|cpus| &cpus.pool & &self.node.online) else { return };
         let is_shared =
             tracked.workload.role == Role::Ordinary && !self.entitled.contains_key(&tracked.workload.holder);
+        // An API's orchestrator moves shared workloads in ways of its own.
         if !is_shared
+            || self.ledger.api.is_some()
             || matches!(verdict, Verdict::NotJudged)
             || now < placement.no_write_before
             || !self.may_act_on(Resource::Cpus)
@@ -69,6 +71,7 @@ impl Engine {
         let placed = (placement.delivered.as_ref()).filter(|placed| {
             tracked.workload.role == Role::SelfPlaced && range.admits(placed, &self.node.ignored)
         });
+        let placed = placed.or(self.limit_of(&tracked.workload.holder).map(|limit| &limit.usual));
         Some(&self.with_own_shared_cpus(tracked, placed.unwrap_or(range.target())) & &self.node.online)
     }
 

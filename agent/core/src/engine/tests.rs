@@ -500,3 +500,38 @@ fn two_functions_of_one_iommu_group_cannot_serve_two_pods() {
         assert_eq!(node.opened(), findings);
     }
 }
+
+#[test]
+fn an_api_ledger_is_read_again_before_each_repair() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
+    node.feed(Input::ApiRead(node.now));
+    node.wait(1);
+    node.write(S, "0-3");
+    assert!(!node.has_written() && node.effects.contains(&Effect::ReadApi));
+    node.feed(Input::ApiRead(node.now));
+    node.wait(0);
+    assert_eq!(node.obey(), ["0-1"]);
+
+    let guard = |node: &Node| {
+        node.engine.node.workloads[&OTHER].guard.as_ref().map(|guard| guard.spares_orchestrator)
+    };
+    node.start(OTHER, "unheard-of", "main", "0-1");
+    assert_eq!(guard(&node), None);
+    node.feed(Input::ApiRead(node.now));
+    node.wait(0);
+    assert_eq!(guard(&node), Some(true));
+}
+
+#[test]
+fn cpus_that_another_driver_places_are_not_judged() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.other_placer = Some("a DRA driver places containers".into());
+    node.wait(0);
+    node.write(S, "0-3");
+    node.wait(60);
+    assert_eq!(
+        (node.opened(), node.has_written(), node.engine.unchecked_cpusets().is_some()),
+        (vec![], false, true)
+    );
+}

@@ -54,7 +54,7 @@ impl Engine {
 
     /// Returns whether the write is wrong.
     fn on_applied(&mut self, write: &CpusetWrite, now: Time) -> bool {
-        let in_doubt = self.is_in_doubt(write.resource);
+        let in_doubt = self.is_in_doubt(write.resource) | self.note_disputed_write(write, now);
         let ignored = self.ignored_for(write.resource);
         let Some(tracked) = self.node.workloads.get_mut(&write.cgroup) else { return false };
         let is_judged = tracked.is_judged() && tracked.workload.created_at <= write.at;
@@ -149,6 +149,7 @@ impl Engine {
         };
         if write.unreported == 0
             || self.is_in_doubt(resource)
+            || self.api_predates(write.at)
             || self.needs_confirmation(cgroup, resource, &write.value, write.at)
         {
             return;

@@ -1,5 +1,6 @@
 //! Devices, and who was promised them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use super::{Actor, Holder, Time};
@@ -113,6 +114,8 @@ pub struct DeviceAllocation {
     pub resource: String,
     /// The names that the authority gives to one holder at a time.
     pub ids: Vec<String>,
+    /// If it is a part of what `ids` name: how many percent, by each measure.
+    pub shares: BTreeMap<String, u32>,
     pub nodes: Vec<DeviceNode>,
     pub hardware: Vec<Hardware>,
     /// Why it may stand for more than `nodes` and `hardware` show.

@@ -24,6 +24,9 @@ pub enum Rule {
     DeviceNotReady,
     DeviceRevoked,
     DeviceForeign,
+    NriDuplicate,
+    PluginLost,
+    SocketCollision,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -33,6 +36,7 @@ pub enum Subject {
     Memory,
     Device,
     Ledger,
+    Plugin,
 }
 
 impl Rule {
@@ -45,6 +49,7 @@ impl Rule {
             | Self::DeviceRevoked
             | Self::DeviceForeign => Subject::Device,
             Self::LedgerConflict | Self::LedgerUnusable => Subject::Ledger,
+            Self::NriDuplicate | Self::PluginLost | Self::SocketCollision => Subject::Plugin,
             _ => Subject::Cpu,
         }
     }
@@ -53,6 +58,7 @@ impl Rule {
         match self {
             Self::AffinityNarrowed => Severity::Info,
             Self::CpuDrift | Self::MemsDrift | Self::LedgerUnusable | Self::WriterFight => Severity::Warning,
+            Self::PluginLost | Self::SocketCollision => Severity::Warning,
             _ => Severity::Critical,
         }
     }
@@ -175,6 +181,11 @@ pub enum EventKind {
     SharedWindow,
     /// allocguard moved a shared workload ahead of the kubelet, or undid that.
     PoolApplied,
+    NriRegistered,
+    /// allocguard ended a duplicate connection.
+    NriEnded,
+    /// Something other than the ledger's authority places containers, so cpusets are not judged.
+    CpusetsUnchecked,
 }
 
 /// A change that is in order.

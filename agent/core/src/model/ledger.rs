@@ -1,6 +1,7 @@
 //! What the authority has promised, and how far that can be trusted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CpuSet, DeviceAllocation, DeviceLedger, Holder, Time, WorkloadName};
@@ -14,6 +15,40 @@ pub struct Ledger {
     pub reconciler: Reconciler,
     /// How long the authority may take to bring a cgroup in line with a change.
     pub grace: Duration,
+    /// Given if part of it comes from an API, whose changes the kernel cannot see.
+    pub api: Option<ApiLedger>,
+    /// What else places containers, where the authority's own files show that.
+    pub other_placer: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ApiLedger {
+    /// The live groups that the API has.
+    pub groups: BTreeSet<Arc<str>>,
+    /// Those of them that are the orchestrator's own agents.
+    pub agents: BTreeSet<Arc<str>>,
+    pub disputes: Vec<Dispute>,
+    /// The authority that the operator has ranked first, whose word the rest of the ledger then is.
+    pub winner: Option<&'static str>,
+}
+
+/// Two authorities place one workload differently.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dispute {
+    pub holder: Holder,
+    /// Each authority, and its CPUs. `None` is its shared pool.
+    pub claims: [(&'static str, Option<CpuSet>); 2],
+    /// All that either gives to the workload's group alone.
+    pub cpus: CpuSet,
+}
+
+/// Where one group without CPUs of its own may run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limit {
+    /// This can include CPUs that are exclusive to others, who lend them.
+    pub most: CpuSet,
+    /// The part that a repair gives it.
+    pub usual: CpuSet,
 }
 
 impl Ledger {
@@ -72,6 +107,8 @@ pub struct CpuLedger {
     /// A shared workload may run on any part of the pool. The kubelet always gives all of it.
     pub pool_is_a_limit: bool,
     pub exclusive: BTreeMap<Holder, CpuSet>,
+    /// By group, what takes the place of the pool.
+    pub limits: BTreeMap<Arc<str>, Limit>,
     /// CPUs of departed holders. The pool in the authority's memory may hold them already.
     pub returning: CpuSet,
     /// Rises whenever the authority may have held a pool that was never read.
@@ -94,8 +131,14 @@ impl CpuLedger {
             left.exclusive.keys().filter(|holder| !right.exclusive.contains_key(holder)).count()
         };
         let entry_saves = (only_in(last, self) + only_in(self, last)) as u64;
+        // The save that dropped a returning entry may have failed before anyone looked.
+        let was_returning = |(holder, cpus): &(&Holder, &CpuSet)| {
+            cpus.intersects(&last.returning) && !self.exclusive.contains_key(holder)
+        };
+        let sure_saves = (entry_saves - last.exclusive.iter().filter(was_returning).count() as u64)
+            .max(entry_saves.min(1));
         let has_gap =
-            saves.map_or(!self.allocates_as(last), |saves| saves > entry_saves + 1 || saves < entry_saves);
+            saves.map_or(!self.allocates_as(last), |saves| saves > sure_saves + 1 || saves < entry_saves);
         (self.gaps, self.gap_ended) =
             if has_gap { (last.gaps + 1, modified) } else { (last.gaps, last.gap_ended) };
     }

@@ -6,6 +6,7 @@ mod finding;
 mod ledger;
 mod mode;
 mod observation;
+mod plugin;
 mod policy;
 mod workload;
 
@@ -15,9 +16,12 @@ pub use self::device::{
     Passage, Permissions,
 };
 pub use self::finding::{Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject};
-pub use self::ledger::{CpuLedger, Doubt, Ledger, Listing, Part, Reconciler, Roster};
+pub use self::ledger::{
+    ApiLedger, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
+};
 pub use self::mode::{Mode, Modes, Override};
 pub use self::observation::{Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, Outcome, TaskMove};
+pub use self::plugin::{Connection, Listener, Party, SocketAct, SocketKind, Sockets};
 pub use self::policy::{DeviceGuard, Guard, PolicyChange, SetGuard};
 pub use self::workload::{CgroupId, Holder, Role, Workload, WorkloadName};
 

@@ -29,6 +29,10 @@ pub struct Guard {
     pub mems: SetGuard,
     pub devices: DeviceGuard,
     pub granted: BTreeSet<DeviceNumber>,
+    /// The orchestrator, the runtime and systemd may write anything to it.
+    pub spares_orchestrator: bool,
+    /// Its own writes count as the orchestrator's.
+    pub is_orchestrator: bool,
 }
 
 /// Applied in the order given, these never pass through a state that refuses something legitimate.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{CpuLedger, CpuSet, Doubt, Fault, Holder, Rule, WorkloadName};
+use crate::model::{Actor, CpuLedger, CpuSet, Dispute, Doubt, Fault, Holder, Rule, WorkloadName};
 
 pub fn unusable(doubt: &Doubt) -> Fault {
     let Doubt { file, cause, .. } = doubt;
@@ -58,6 +58,36 @@ pub fn conflict(found: &Contradiction, name_of: impl Fn(&Holder) -> std::sync::A
     Fault { other, observed: Some(cpus.to_string()), ..Fault::new(Rule::LedgerConflict, message) }
         .of(&name)
         .about(about)
+}
+
+/// `writers` are the last two that wrote different values.
+pub fn disputed(
+    dispute: &Dispute,
+    name: &std::sync::Arc<WorkloadName>,
+    winner: Option<&str>,
+    (writers, flips): (&[(CpuSet, Actor)], u64),
+) -> Fault {
+    let [one, other] = dispute.claims.clone().map(|(authority, cpus)| match cpus {
+        Some(cpus) => format!("CPUs {cpus} by {authority}"),
+        None => format!("the shared pool by {authority}"),
+    });
+    let fight = match writers {
+        [(first, one), (second, other)] => {
+            format!(", and {one} writes {first} while {other} writes {second} (flips: {flips})")
+        }
+        _ => String::new(),
+    };
+    let advice = match winner {
+        Some(winner) => format!("allocguard goes by {winner}"),
+        None => {
+            "nothing is done about CPUs until the kubelet's policy is none or `authority` is set".to_owned()
+        }
+    };
+    Fault::new(Rule::LedgerConflict, format!("{name} is given {one} and {other}{fight}; {advice}."))
+        .of(name)
+        .by(writers.last().map(|(_, writer)| writer))
+        .comparing(one, other)
+        .about(&dispute.holder.group)
 }
 
 #[cfg(test)]

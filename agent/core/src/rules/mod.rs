@@ -3,3 +3,4 @@
 pub mod cpu;
 pub mod device;
 pub mod ledger;
+pub mod plugin;

@@ -145,7 +145,12 @@ fn a_parent_cannot_take_cpus_away() {
     let bench = Bench::start();
     let agent = Agent::start("--mode enforce");
     let parent = Cgroup::existing("/lab");
-    parent.set_cpus("0-3").unwrap();
+    if let Err(error) = parent.set_cpus("0-3") {
+        // Older kernels protect children themselves: a parent must list all that they have, memory nodes too.
+        assert_eq!(error.kind(), std::io::ErrorKind::ResourceBusy);
+        assert!(parent.set_cpus("0-2").is_err() && bench.a.effective_cpus() == "2-3");
+        return agent.expect_silence();
+    }
     agent.expect_silence();
     parent.set_cpus("0-2").unwrap();
     agent.finding("cpu-drift", "A").expect(&[

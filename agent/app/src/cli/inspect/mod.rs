@@ -8,18 +8,20 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{FOUND, Output};
+use crate::clients::kubernetes::Pod;
 use crate::sources::cdi::{self, Spec};
 use crate::sources::devices::{Handout, Resolver};
 use crate::sources::file::LedgerFile;
+use crate::sources::koordinator::Allocation;
 use crate::sources::kubelet::checkpoint::Checkpoint;
 use crate::text;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Kubelet checkpoints, CDI specs or ledger files; - is standard input
+    /// Kubelet checkpoints, CDI specs, saved pods or ledger files; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The files are this machine's: look CDI names, PCI addresses and GPU UUIDs up on it
@@ -43,6 +45,9 @@ struct Report {
 enum Content {
     LedgerFile(LedgerFile),
     CdiSpec(Spec),
+    KoordinatorPods {
+        pods: Vec<Allocation>,
+    },
     #[serde(untagged)]
     Checkpoint(Checkpoint),
 }
@@ -105,6 +110,9 @@ fn examine(path: &Path) -> Report {
                     state.problem()
                 }
                 Content::Checkpoint(checkpoint) => checkpoint.checksum().problem(),
+                Content::KoordinatorPods { pods } => {
+                    pods.iter().find_map(|pod| pod.cpu_problem.as_deref().or(pod.device_problem.as_deref()))
+                }
                 Content::LedgerFile(_) | Content::CdiSpec(_) => None,
             };
             Report { file, error: error.map(str::to_owned), content: Some(content) }
@@ -129,7 +137,9 @@ fn recognise(path: &Path, content: &str) -> Result<Content> {
     let json = &content[content.split_inclusive('\n').take_while(is_preamble).map(str::len).sum()..];
     let is_json = json.trim_start().starts_with('{');
     let lists_workloads = |line: &str| line.trim_start_matches(['[', ' ', '"']).starts_with("workload");
-    if text::content_lines(content).any(|line| line.contains("cdiVersion")) {
+    if content.contains("apiVersion") && content.contains("metadata") {
+        pods(json, is_json)
+    } else if text::content_lines(content).any(|line| line.contains("cdiVersion")) {
         Spec::parse(json).map(Content::CdiSpec)
     } else if text::content_lines(content).any(lists_workloads)
         || (is_json && content.contains("\"workloads\"") && !content.to_lowercase().contains("checksum"))
@@ -138,6 +148,22 @@ fn recognise(path: &Path, content: &str) -> Result<Content> {
     } else if is_json || content.trim().is_empty() {
         Checkpoint::parse(json).map(Content::Checkpoint)
     } else {
-        bail!("it is neither a checkpoint of the kubelet, a CDI spec nor a ledger file")
+        bail!("it is neither a checkpoint of the kubelet, a CDI spec, a pod nor a ledger file")
     }
+}
+
+/// One pod or a list of them, as `kubectl get` prints it.
+fn pods(content: &str, is_json: bool) -> Result<Content> {
+    #[derive(Deserialize)]
+    struct Saved {
+        kind: String,
+        items: Option<Vec<Pod>>,
+    }
+    let saved: Saved = if is_json { text::parse_json(content)? } else { text::parse_yaml(content)? };
+    let pods = match &*saved.kind {
+        "Pod" => vec![if is_json { text::parse_json(content)? } else { text::parse_yaml(content)? }],
+        "List" | "PodList" => saved.items.unwrap_or_default(),
+        other => bail!("it is a Kubernetes object of kind {other:?}, and not a pod"),
+    };
+    Ok(Content::KoordinatorPods { pods: pods.iter().map(Allocation::of).collect() })
 }

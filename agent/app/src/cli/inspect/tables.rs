@@ -3,6 +3,7 @@
 use super::{Content, Report};
 use crate::sources::cdi::Spec;
 use crate::sources::file::LedgerFile;
+use crate::sources::koordinator::Allocation;
 use crate::sources::kubelet::checkpoint::{
     Checkpoint, Checksum, CpuState, DeviceEntry, DeviceState, DraState, MemoryState,
 };
@@ -16,6 +17,7 @@ impl Report {
             Content::Checkpoint(Checkpoint::Device(state)) => device_text(state),
             Content::Checkpoint(Checkpoint::Dra(state)) => dra_text(state),
             Content::CdiSpec(spec) => cdi_text(spec),
+            Content::KoordinatorPods { pods } => pods_text(pods),
             Content::LedgerFile(file) => ledger_text(file),
         };
         Some(format!("{}\n{body}", inert(&format!("{}: {title}", self.file))))
@@ -154,4 +156,24 @@ fn dra_text(state: &DraState) -> (String, String) {
 fn cdi_text(spec: &Spec) -> (String, String) {
     let rows = spec.devices.iter().map(|device| [device.name.clone(), joined(&device.host_paths)]);
     (format!("CDI spec {}", spec.version), tabulate(["DEVICE", "HOST PATHS"], rows))
+}
+
+fn pods_text(pods: &[Allocation]) -> (String, String) {
+    let row = |pod: &Allocation| {
+        let devices = pod.devices.iter().map(|device| {
+            let shares = device.shares.iter().map(|(measure, percent)| format!("{measure} {percent}%"));
+            let parts = if device.virtual_functions.is_empty() {
+                joined(shares)
+            } else {
+                joined(&device.virtual_functions)
+            };
+            format!("{} {} ({parts})", device.r#type, device.minor)
+        });
+        let name = format!("{}/{}", pod.namespace, pod.name);
+        [name, joined(&pod.qos_class), joined(&pod.cpus), joined(&pod.numa_nodes), joined(devices)]
+    };
+    (
+        "Koordinator's allocations".to_owned(),
+        tabulate(["POD", "CLASS", "CPUS", "NUMA NODES", "DEVICES"], pods.iter().map(row)),
+    )
 }

@@ -73,6 +73,10 @@ impl Gpus {
     }
 }
 
+pub fn is_installed() -> bool {
+    Path::new(DRIVER).exists() || Path::new(&host_path("nvidiactl")).exists()
+}
+
 /// Whether this is the UUID of a whole GPU, and not an id that a plugin has made from one.
 pub fn is_uuid(text: &str) -> bool {
     text.strip_prefix("GPU-").is_some_and(|rest| rest.len() == 36)

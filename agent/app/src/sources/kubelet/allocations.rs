@@ -54,6 +54,13 @@ pub fn from_claims(state: &DraState, resolver: &mut Resolver) -> Vec<DeviceAlloc
     allocations
 }
 
+/// A DRA driver that hands out CPUs moves the containers without a claim too.
+pub fn cpu_driver(state: &DraState) -> Option<String> {
+    let mut drivers = state.claims.iter().flat_map(|claim| &claim.devices).map(|device| &device.driver);
+    let driver = drivers.find(|name| name.split(['.', '-']).any(|word| word == "cpu"))?;
+    Some(format!("the DRA driver {driver} places containers"))
+}
+
 /// The nodes of all registered devices, allocated or not.
 #[derive(Default)]
 pub struct Stock {

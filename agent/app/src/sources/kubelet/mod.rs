@@ -19,10 +19,12 @@ use allocguard_core::model::{
 use anyhow::{Result, ensure};
 
 use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState};
-use self::discovery::{Config, DEFAULT_ROOT, KubeletProcess};
-use self::naming::ContainerCgroup;
+pub use self::discovery::DEFAULT_ROOT;
+use self::discovery::{Config, KubeletProcess};
+use self::naming::{ContainerCgroup, Mount};
 use self::state_file::StateFile;
 use super::devices::Resolver;
+use super::koordinator::Koordinator;
 use super::{Reading, Recognition, TEMPORARIES, Watch};
 use crate::clients::cri;
 use crate::clients::pod_resources::{self, Pod};
@@ -58,6 +60,9 @@ pub struct Kubelet {
     reconciler: Option<Reconciler>,
     /// By container id.
     containers: BTreeMap<String, Workload>,
+    /// By container id.
+    mounts: BTreeMap<String, Vec<Mount>>,
+    pub koordinator: Option<Koordinator>,
     resolver: Resolver,
     stock: allocations::Stock,
     sharing: sharing::Sharing,
@@ -72,10 +77,10 @@ struct Files {
 }
 
 impl Kubelet {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings) -> Result<Self> {
         let root = settings.kubelet_root.clone();
         let beside_root = root.as_ref().map(|root| root.join("device-plugins")).filter(|dir| dir.exists());
-        Self {
+        Ok(Self {
             plugin_dir: settings
                 .device_plugin_dir
                 .clone()
@@ -102,7 +107,22 @@ impl Kubelet {
             stock: Default::default(),
             sharing: Default::default(),
             readiness: Default::default(),
-        }
+            mounts: BTreeMap::new(),
+            koordinator: Koordinator::new(settings)?,
+        })
+    }
+
+    pub fn folders(&self) -> (PathBuf, PathBuf) {
+        (self.root.clone(), self.plugin_dir.clone())
+    }
+
+    pub fn host_path(&self, cgroup_path: &str, path: &Path) -> Option<PathBuf> {
+        let mounts = self.mounts.get(ContainerCgroup::parse(cgroup_path)?.id)?;
+        // A later mount hides an earlier one.
+        mounts
+            .iter()
+            .rev()
+            .find_map(|mount| Some(mount.source.join(path.strip_prefix(&mount.destination).ok()?)))
     }
 
     fn cpu_path(&self) -> PathBuf {
@@ -152,15 +172,20 @@ impl Kubelet {
     }
 
     pub fn describe(&self) -> Result<String> {
-        let root = self.root.display();
+        let (root, koordinator) =
+            (self.root.display(), self.koordinator.as_ref().and_then(Koordinator::describe));
+        let also = koordinator.map(|found| format!(", and {found}")).unwrap_or_default();
         match &self.process {
-            Some(process) => Ok(format!("kubelet, pid {}, in {root}", process.pid)),
+            Some(process) => Ok(format!("kubelet, pid {}, in {root}{also}", process.pid)),
             None => {
                 let found = [&self.cpu_file, &self.memory_file, &self.device_file, &self.dra_file]
                     .iter()
                     .any(|file| file.exists);
-                ensure!(found, "no kubelet runs and {root} holds no state; give --kubelet-root or --ledger");
-                Ok(format!("state files in {root}, with no kubelet running"))
+                ensure!(
+                    found || !also.is_empty(),
+                    "no kubelet runs and {root} holds no state; give --kubelet-root or --ledger"
+                );
+                Ok(format!("state files in {root}, with no kubelet running{also}"))
             }
         }
     }
@@ -170,11 +195,12 @@ impl Kubelet {
         let socket = self.runtime_socket();
         let workload = match (cgroup.read_bundle(socket.as_deref(), &self.plugin_dirs()), socket) {
             (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
-                cgroup.ask_runtime(&socket, &self.plugin_dirs()).await
+                cgroup.ask_runtime(&socket, &self.plugin_dirs()).await.map(|found| (found, Vec::new()))
             }
             (workload, _) => workload,
         };
-        let Some(workload) = workload else { return Recognition::Unnamed };
+        let Some((workload, mounts)) = workload else { return Recognition::Unnamed };
+        self.mounts.insert(cgroup.id.to_owned(), mounts);
         self.containers.insert(cgroup.id.to_owned(), workload.clone());
         Recognition::Workload(workload.into())
     }
@@ -191,6 +217,7 @@ impl Kubelet {
     pub fn forget(&mut self, cgroup_path: &str) {
         if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
             self.containers.remove(cgroup.id);
+            self.mounts.remove(cgroup.id);
         }
     }
 
@@ -204,6 +231,9 @@ impl Kubelet {
     /// Asks the kubelet first: its answer waits for a save that is under way. If no file changes between
     /// that question and the end of the reading, both describe the same moment.
     pub async fn read(&mut self, watch: &mut Watch) -> Reading {
+        if let Some(koordinator) = &mut self.koordinator {
+            koordinator.api.first_answer().await;
+        }
         let mut attempts = 1;
         let (answer, files, is_steady) = loop {
             watch.settle();
@@ -226,7 +256,9 @@ impl Kubelet {
             self.roster = Some(agreement::roster(pods));
         }
         let health = (clock::now(), self.healthy_devices(&files.devices).await);
-        let ledger = Ledger {
+        let mut ledger = Ledger {
+            other_placer: files.claims.value.as_ref().and_then(allocations::cpu_driver),
+            api: None,
             cpus: self.cpu_part(files.cpus, pods.as_deref()),
             mems: self.memory_part(files.mems),
             devices: self.device_part((files.devices, files.claims), pods.as_deref(), health),
@@ -234,8 +266,14 @@ impl Kubelet {
             reconciler: self.reconciler.unwrap_or_default(),
             grace: 2 * self.config.reconcile_period(),
         };
-        let changed_at = self.cpu_file.modified.max(self.device_file.modified);
-        Reading { ledger, vouched: is_steady && (pods.is_some() || self.process.is_none()), changed_at }
+        let api = self.koordinator.as_mut().and_then(|koordinator| koordinator.add_to(&mut ledger));
+        let changed_at = self.cpu_file.modified.max(self.device_file.modified).max(api.unwrap_or_default());
+        Reading {
+            ledger,
+            vouched: is_steady && (pods.is_some() || self.process.is_none()),
+            changed_at,
+            api_read_at: api,
+        }
     }
 
     async fn ask(&mut self) -> Option<Vec<Pod>> {

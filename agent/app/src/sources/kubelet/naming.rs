@@ -62,11 +62,18 @@ impl<'a> ContainerCgroup<'a> {
     }
 
     /// `plugin_dirs` are the folders that only a device plugin has reason to mount.
-    pub fn read_bundle(&self, runtime_socket: Option<&Path>, plugin_dirs: &[PathBuf]) -> Option<Workload> {
+    pub fn read_bundle(
+        &self,
+        runtime_socket: Option<&Path>,
+        plugin_dirs: &[PathBuf],
+    ) -> Option<(Workload, Vec<Mount>)> {
         let (content, metadata) =
             self.bundles(runtime_socket).iter().find_map(|bundle| text::read(bundle).ok())?;
-        let workload = self.describe(serde_json::from_str(&content).ok()?, plugin_dirs)?;
-        Some(Workload { created_at: clock::modified(&metadata), ..workload })
+        let bundle: Bundle = serde_json::from_str(&content).ok()?;
+        let mounts =
+            bundle.mounts.iter().flatten().filter(|mount| mount.source.is_absolute()).cloned().collect();
+        let workload = self.describe(bundle, plugin_dirs)?;
+        Some((Workload { created_at: clock::modified(&metadata), ..workload }, mounts))
     }
 
     fn describe(&self, bundle: Bundle, plugin_dirs: &[PathBuf]) -> Option<Workload> {
@@ -158,10 +165,11 @@ struct Bundle {
     linux: Linux,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Mount {
-    source: PathBuf,
+pub struct Mount {
+    pub source: PathBuf,
+    pub destination: PathBuf,
 }
 
 #[derive(Default, Deserialize)]

@@ -112,6 +112,9 @@ impl Engine {
             memory.troubled.extend([first.holder.clone(), second.holder.clone()]);
             faults.push(health::given_twice(id, &self.owner_of(first), &self.owner_of(second)));
         }
+        for (id, first, last) in health::overbookings(live) {
+            faults.push(health::overbooked(id, &self.owner_of(first), &self.owner_of(last)));
+        }
         faults
     }
 

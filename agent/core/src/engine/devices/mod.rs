@@ -182,7 +182,11 @@ impl Engine {
 
     /// What a deleted pod was given is no longer on record, and it is about to be killed.
     pub(super) fn may_open_any_device(&self, tracked: &Tracked) -> bool {
-        self.devices.exempt.contains(&tracked.workload.holder.group) || tracked.listing == Listing::Departed
+        let group = &tracked.workload.holder.group;
+        self.devices.exempt.contains(group)
+            || tracked.listing == Listing::Departed
+            || self.awaits_api(tracked)
+            || self.ledger.api.as_ref().is_some_and(|api| api.agents.contains(group))
     }
 
     pub(super) fn is_missing_from_roster(&self, tracked: &Tracked) -> bool {

@@ -139,7 +139,7 @@ impl Examination<'_> {
 /// A plugin's ids are its own, but hardware is the same under any resource name.
 pub fn double_allocations<'a>(live: &[&'a DeviceAllocation]) -> Vec<(&'a str, usize, usize)> {
     let (mut first_holders, mut found) = (BTreeMap::new(), Vec::new());
-    for (index, allocation) in live.iter().enumerate() {
+    for (index, allocation) in live.iter().enumerate().filter(|(_, one)| one.shares.is_empty()) {
         let is_hardware = |id: &String| allocation.hardware.iter().any(|hardware| hardware.id == *id);
         let ids = allocation.ids.iter().map(|id| (id, (!is_hardware(id)).then_some(&allocation.resource)));
         // Only one process can use a VFIO group, whatever ids led to it.
@@ -157,6 +157,33 @@ pub fn double_allocations<'a>(live: &[&'a DeviceAllocation]) -> Vec<(&'a str, us
         }
     }
     found
+}
+
+/// The devices whose shares add up to more than the whole, each with its first holder and the one that is too many.
+pub fn overbookings<'a>(
+    live: &[&'a DeviceAllocation],
+) -> Vec<(&'a str, &'a DeviceAllocation, &'a DeviceAllocation)> {
+    let (mut totals, mut counted, mut found) = (BTreeMap::new(), BTreeSet::new(), BTreeMap::new());
+    for allocation in live.iter().copied() {
+        // Each container of a pod has an allocation with the pod's whole share.
+        for id in allocation.ids.iter().filter(|id| counted.insert((*id, &allocation.holder.group))) {
+            for (measure, percent) in &allocation.shares {
+                let (first, total) = totals.entry((id, measure)).or_insert((allocation, 0_u32));
+                *total = total.saturating_add(*percent);
+                if *total > 100 && first.holder != allocation.holder {
+                    found.entry(id).or_insert((id.as_str(), *first, allocation));
+                }
+            }
+        }
+    }
+    found.into_values().collect()
+}
+
+pub fn overbooked(id: &str, first: &Arc<WorkloadName>, last: &Arc<WorkloadName>) -> Fault {
+    let message = format!(
+        "The shares of {id} add up to more than the whole, with {first} and {last} among its holders; recreate one of them."
+    );
+    Fault { message, ..given_twice(id, first, last) }
 }
 
 pub fn given_twice(id: &str, first: &Arc<WorkloadName>, second: &Arc<WorkloadName>) -> Fault {

@@ -1,0 +1,131 @@
+//! Koordinator as an authority beside the kubelet: its scheduler's annotations on this node's pods.
+
+mod cpus;
+mod devices;
+mod pod;
+
+use std::time::Duration;
+
+use allocguard_core::model::{ApiLedger, Doubt, Ledger, Time};
+use anyhow::{Result, ensure};
+
+pub use self::pod::Allocation;
+use super::devices::Resolver;
+use crate::clients::kubernetes::{Api, Pod};
+use crate::host::{clock, cpusets};
+use crate::settings::{Authority, Settings};
+
+const KOORDINATOR: &str = "Koordinator";
+const KUBELET: &str = "the kubelet";
+/// koordlet polls the kubelet for pods, then works out the pools, and then writes them.
+const GRACE: Duration = Duration::from_secs(30);
+/// Long enough for a watch to be set up again.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Koordinator {
+    pub api: Api,
+    /// Once it is, it stays so: an empty node is no sign that it has gone.
+    is_in_use: bool,
+    winner: Option<Authority>,
+    /// When the newest pod with CPUs had come, at the first read. Shared pods may still have been on its CPUs.
+    first_read_gap: Option<Time>,
+    resolver: Resolver,
+}
+
+fn shows_koordinator(allocation: &Allocation) -> bool {
+    allocation.qos_class.is_some()
+        || allocation.cpus.is_some()
+        || !allocation.devices.is_empty()
+        || allocation.cpu_problem.is_some()
+        || allocation.is_koordlet()
+}
+
+fn arrival(pod: &Pod) -> Time {
+    let date = pod.status.start_time.as_ref().or(pod.metadata.creation_timestamp.as_ref());
+    date.and_then(|date| humantime::parse_rfc3339(date).ok()).map_or_else(clock::now, clock::from_date)
+}
+
+impl Koordinator {
+    pub fn new(settings: &Settings) -> Result<Option<Self>> {
+        if settings.koordinator == Some(false) {
+            return Ok(None);
+        }
+        let is_in_use = settings.koordinator == Some(true);
+        // The kubelet lowers the case of the host name.
+        let api =
+            Api::follow(settings.kubeconfig.as_deref(), settings.node_name().to_lowercase(), pod::is_read)?;
+        ensure!(
+            api.is_some() || !is_in_use,
+            "Koordinator is read from the Kubernetes API; give --kubeconfig, or run in a pod"
+        );
+        let resolver = Resolver::new(settings.cdi_dirs());
+        Ok(api.map(|api| Self { api, is_in_use, winner: settings.authority, first_read_gap: None, resolver }))
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        self.is_in_use.then(|| {
+            format!("Koordinator, with {} pods on node {}", self.api.snapshot().pods.len(), self.api.node)
+        })
+    }
+
+    pub fn unchecked(&self) -> Option<String> {
+        let snapshot = self.api.snapshot();
+        let problem = snapshot.problem.as_ref().filter(|_| !self.is_in_use && snapshot.read_at.is_none())?;
+        Some(format!("whether Koordinator is in use, since the Kubernetes API cannot be read: {problem}"))
+    }
+
+    /// Turns the kubelet's ledger into the joint one. Returns when the last full read of the API began.
+    pub fn add_to(&mut self, ledger: &mut Ledger) -> Option<Time> {
+        let snapshot = self.api.snapshot();
+        let live =
+            snapshot.pods.values().filter(|pod| !["Succeeded", "Failed"].contains(&&*pod.status.phase));
+        let pods: Vec<_> = live.map(|pod| (pod, Allocation::of(pod))).collect();
+        self.is_in_use |=
+            snapshot.topology.contains_key(cpus::POOLS) || pods.iter().any(|(_, one)| shows_koordinator(one));
+        if !self.is_in_use {
+            return None;
+        }
+        let kubelet = ledger.cpus.value.take();
+        let uid = |(_, allocation): &(&Pod, Allocation)| allocation.uid.as_str().into();
+        ledger.api = Some(ApiLedger {
+            groups: pods.iter().map(uid).collect(),
+            agents: pods.iter().filter(|(_, one)| one.is_koordlet()).map(uid).collect(),
+            disputes: kubelet.as_ref().map(|kubelet| cpus::disputes(&pods, kubelet)).unwrap_or_default(),
+            winner: self
+                .winner
+                .map(|winner| if winner == Authority::Kubelet { KUBELET } else { KOORDINATOR }),
+        });
+        ledger.grace = ledger.grace.max(GRACE);
+
+        let doubt = |problem: fn(&Allocation) -> &Option<String>| {
+            let cause = snapshot
+                .problem
+                .as_ref()
+                .or_else(|| pods.iter().find_map(|(_, one)| problem(one).as_ref()))?;
+            Some(Doubt {
+                patience: PATIENCE,
+                ..Doubt::new("Koordinator's record in the Kubernetes API", cause)
+            })
+        };
+        ledger.cpus.doubt = ledger.cpus.doubt.take().or_else(|| doubt(|one| &one.cpu_problem));
+        ledger.devices.doubt = ledger.devices.doubt.take().or_else(|| doubt(|one| &one.device_problem));
+        let read_at = snapshot.read_at?;
+        let newest = || pods.iter().filter(|(_, one)| one.cpus.is_some()).map(|(pod, _)| arrival(pod)).max();
+        let gap_ended = *self.first_read_gap.get_or_insert_with(|| newest().unwrap_or_default());
+        ledger.cpus.value = match kubelet {
+            // A pod whose entry cannot be read has not lost it.
+            _ if ledger.cpus.doubt.is_some() => None,
+            Some(kubelet) if self.winner == Some(Authority::Kubelet) => Some(kubelet),
+            _ => cpusets::online_cpus().map(|online| {
+                let mut joint = cpus::ledger(&pods, &snapshot.topology, &online, kubelet.as_ref());
+                (joint.gaps, joint.gap_ended) = (joint.gaps + 1, joint.gap_ended.max(gap_ended));
+                joint
+            }),
+        };
+        self.resolver.begin_pass();
+        let allocations: Vec<_> =
+            pods.iter().flat_map(|(pod, one)| devices::allocations(pod, one, &mut self.resolver)).collect();
+        ledger.devices.value.get_or_insert_default().allocations.extend(allocations);
+        Some(read_at)
+    }
+}

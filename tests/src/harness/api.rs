@@ -1,0 +1,159 @@
+//! A real kube-apiserver and etcd in the node guest, on loopback, with the kubelet as their one node.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use super::{Container, Pod, sh, try_sh, wait_until};
+
+const SERVER: &str = "https://127.0.0.1:6443";
+const PODS: &str = "/api/v1/namespaces/default/pods";
+const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
+const TOPOLOGIES: &str = "/apis/topology.node.k8s.io/v1alpha1/noderesourcetopologies";
+
+pub struct Api;
+
+fn write_kubeconfig(user: &str) {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "clusters": [{"name": "lab", "cluster": {"server": SERVER, "certificate-authority": "ca.crt"}}],
+        "users": [{"name": user, "user": {"token": user}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": user}}],
+    });
+    fs::write(format!("/etc/kubernetes/{user}.conf"), config.to_string()).unwrap();
+}
+
+impl Api {
+    /// The agent's setting. Its user has only the documented rights.
+    pub const AGENT: &str = "--kubeconfig /etc/kubernetes/agent.conf";
+
+    /// Restarts the kubelet with this CPU policy, once the server is up.
+    pub fn start(cpu_policy: &str) -> Self {
+        sh(
+            "systemctl stop kubelet && systemd-run --unit lab-etcd etcd --data-dir /run/etcd --unsafe-no-fsync --log-level error",
+        );
+        fs::write("/etc/kubernetes/tokens", "admin,admin,1,system:masters\nagent,agent,2\n").unwrap();
+        let new_key = "openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+        sh(&format!(
+            "cd /etc/kubernetes && {new_key} -x509 -subj /CN=ca -keyout ca.key -out ca.crt && \
+             {new_key} -x509 -subj /CN=lab -keyout api.key -out api.crt -CA ca.crt -CAkey ca.key \
+             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        ));
+        Self::start_server();
+        let rule = |group, resource, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
+        let rules = [
+            rule("", "pods", &["list", "watch"]),
+            rule("topology.node.k8s.io", "noderesourcetopologies", &["get"]),
+        ];
+        Self::call(
+            "POST",
+            "/apis/rbac.authorization.k8s.io/v1/clusterroles",
+            &json!({"metadata": {"name": "agent"}, "rules": rules}),
+        );
+        Self.admit_agent();
+        ["admin", "agent"].into_iter().for_each(write_kubeconfig);
+        fs::write("/etc/kubernetes/flags", "FLAGS=--kubeconfig=/etc/kubernetes/admin.conf").unwrap();
+        sh(&format!(
+            "sed -i 's/Policy: static/Policy: {cpu_policy}/' /etc/kubernetes/kubelet.yaml && rm /var/lib/kubelet/cpu_manager_state && systemctl start kubelet"
+        ));
+        Self
+    }
+
+    pub fn start_server() {
+        sh("cd /etc/kubernetes && systemd-run --collect --same-dir --unit lab-api /opt/kube-apiserver \
+            --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 \
+            --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/24 \
+            --tls-cert-file api.crt --tls-private-key-file api.key --token-auth-file tokens --authorization-mode RBAC \
+            --service-account-key-file api.key --service-account-signing-key-file api.key --service-account-issuer lab \
+            --disable-admission-plugins ServiceAccount --enable-priority-and-fairness=false --allow-privileged");
+        wait_until("the API server", || {
+            try_sh("busybox nc -z 127.0.0.1 6443").code == 0
+                && Self::try_call("GET", "/api/v1/namespaces/default", &Value::Null).code == 0
+        });
+    }
+
+    pub fn signal_server(&self, signal: &str) {
+        sh(&format!("systemctl kill --signal {signal} lab-api"));
+    }
+
+    fn try_call(method: &str, path: &str, body: &Value) -> super::Ran {
+        fs::write("/tmp/request", body.to_string()).unwrap();
+        let kind = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
+        let data = if body.is_null() { "" } else { "--data-binary @/tmp/request" };
+        try_sh(&format!(
+            "curl -sS --fail-with-body --cacert /etc/kubernetes/ca.crt -H 'Authorization: Bearer admin' \
+             -H 'Content-Type: application/{kind}' -X {method} {data} '{SERVER}{path}'"
+        ))
+    }
+
+    #[track_caller]
+    fn call(method: &str, path: &str, body: &Value) -> String {
+        let ran = Self::try_call(method, path, body);
+        assert_eq!(ran.code, 0, "{method} {path}: {ran:?}");
+        ran.stdout
+    }
+
+    pub fn admit_agent(&self) {
+        let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "agent"});
+        let subjects = [json!({"kind": "User", "name": "agent"})];
+        Self::call(
+            "POST",
+            BINDINGS,
+            &json!({"metadata": {"name": "agent"}, "roleRef": role, "subjects": subjects}),
+        );
+    }
+
+    pub fn forbid_agent(&self) {
+        Self::call("DELETE", &format!("{BINDINGS}/agent"), &Value::Null);
+    }
+
+    /// Binds the pod to the node, with these labels and annotations. Its name is as a static pod's would be.
+    pub fn submit(&self, pod: &Pod, labels: Value, annotations: Value) {
+        let mut spec = pod.spec.clone();
+        spec["nodeName"] = json!("lab");
+        let metadata =
+            json!({"name": format!("{}-lab", pod.name), "labels": labels, "annotations": annotations});
+        Self::call("POST", PODS, &json!({"metadata": metadata, "spec": spec}));
+    }
+
+    pub fn run(&self, pod: &Pod) -> Container {
+        self.submit(pod, json!({}), json!({}));
+        Container::wait_for(&pod.name)
+    }
+
+    pub fn get(&self, pod: &str) -> String {
+        Self::call("GET", &format!("{PODS}/{pod}-lab"), &Value::Null)
+    }
+
+    /// `part` is empty, or names a subresource with its slash.
+    pub fn patch(&self, pod: &str, part: &str, change: Value) {
+        Self::call("PATCH", &format!("{PODS}/{pod}-lab{part}"), &change);
+    }
+
+    pub fn force_delete(&self, pod: &str) {
+        Self::call("DELETE", &format!("{PODS}/{pod}-lab?gracePeriodSeconds=0"), &Value::Null);
+    }
+
+    /// Publishes the node's NodeResourceTopology object with these annotations.
+    pub fn publish_topology(&self, annotations: Value) {
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let definition = json!({
+            "metadata": {
+                "name": "noderesourcetopologies.topology.node.k8s.io",
+                "annotations": {"api-approved.kubernetes.io": "unapproved, a test's own"},
+            },
+            "spec": {
+                "group": "topology.node.k8s.io", "scope": "Cluster",
+                "names": {"plural": "noderesourcetopologies", "kind": "NodeResourceTopology"},
+                "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
+            },
+        });
+        Self::call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition);
+        let object = json!({
+            "apiVersion": "topology.node.k8s.io/v1alpha1", "kind": "NodeResourceTopology",
+            "metadata": {"name": "lab", "annotations": annotations},
+        });
+        wait_until("the new kind to be served", || Self::try_call("POST", TOPOLOGIES, &object).code == 0);
+    }
+}

@@ -1,0 +1,156 @@
+//! Koordinator's allocations, in a real API server. The scenarios write the annotations as its scheduler
+//! would, and the cpusets as koordlet would.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Agent, Api, Container, Gpus, Pod, check, is_refused, sh, try_sh, wait_until};
+
+scenarios![
+    cpus_and_gpus_by_class_and_share[UsualNode],
+    a_disagreement_with_the_kubelet_is_one_conflict[UsualNode],
+    a_failing_api_server_makes_the_ledger_stale[UsualNode, Long],
+];
+
+const STATUS: &str = "scheduling.koordinator.sh/resource-status";
+const DEVICES: &str = "scheduling.koordinator.sh/device-allocated";
+
+fn class(name: &str) -> Value {
+    json!({"koordinator.sh/qosClass": name})
+}
+
+fn cpus(list: &str) -> Value {
+    json!({STATUS: json!({"cpuset": list}).to_string()})
+}
+
+fn gpu(minor: u32, percent: &str) -> Value {
+    let resources = json!({"koordinator.sh/gpu-core": percent, "koordinator.sh/gpu-memory-ratio": percent});
+    json!({DEVICES: json!({"gpu": [{"minor": minor, "resources": resources}]}).to_string()})
+}
+
+fn annotate(api: &Api, pod: &str, annotations: Value) {
+    api.patch(pod, "", json!({"metadata": {"annotations": annotations}}));
+}
+
+/// A process is named after the link that it was started by.
+fn write_as(program: &str, container: &Container, cpus: &str) {
+    let file = container.cgroup.file("cpuset.cpus");
+    sh(&format!("ln -sf /bin/dash /tmp/{program} && /tmp/{program} -c 'echo {cpus} > {file}'"));
+}
+
+fn cpus_and_gpus_by_class_and_share() {
+    let api = Api::start("none");
+    Gpus::install();
+    api.publish_topology(
+        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": "0"}]).to_string()}),
+    );
+    api.submit(&Pod::exclusive("lse", 1), class("LSE"), cpus("3"));
+    api.submit(&Pod::exclusive("lsr", 1), class("LSR"), cpus("2"));
+    api.submit(&Pod::shared("ls").privileged(), class("LS"), gpu(0, "50"));
+    api.submit(&Pod::shared("be").privileged(), class("BE"), gpu(0, "50"));
+    annotate(&api, "lse", gpu(1, "100"));
+    let [lse, lsr, ls, be] = ["lse", "lsr", "ls", "be"].map(Container::wait_for);
+    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    for (container, cpus) in [(&lse, "3"), (&lsr, "2"), (&ls, "0-1"), (&be, "0-2"), (&be, "1-2")] {
+        write_as("koordlet", container, cpus);
+    }
+    assert_eq!([&ls, &be].map(|holder| holder.open_device("/dev/nvidia0").code), [0, 0]);
+    assert_eq!(check(Api::AGENT).0, 0);
+    agent.expect_silence();
+    std::fs::write("/tmp/pod.json", api.get("lse")).unwrap();
+    assert!(
+        sh("allocguard inspect /tmp/pod.json | tr -s ' '")
+            .contains("default/lse-lab LSE 3 - gpu 1 (gpu-core 100%")
+    );
+
+    // koordlet is never refused, and is put right once the API has been read again.
+    write_as("koordlet", &ls, "0-2");
+    agent
+        .finding("cpu-double-pin", &ls.name())
+        .expect(&[("other.name", &lsr.name()), ("action", "repaired")]);
+    assert_eq!(ls.cgroup.cpus(), "0");
+    agent.expect_refusal(|| is_refused(be.cgroup.set_cpus("0-3")));
+    agent.finding("cpu-double-pin", &be.name()).expect(&[("other.name", &lse.name()), ("action", "refused")]);
+    assert_eq!(agent.all(&[("workload.name", &be.name()), ("other.name", &lsr.name())]).len(), 0);
+    agent.expect_refusal(|| ls.open_device("/dev/nvidia1").was_refused());
+    agent.finding("device-foreign", &ls.name()).expect(&[("other.pod", "lse-lab")]);
+
+    // A change that the agent has not heard of yet.
+    agent.signal(nix::sys::signal::Signal::SIGSTOP);
+    annotate(&api, "lsr", cpus("1"));
+    write_as("koordlet", &be, "1-2");
+    write_as("koordlet", &lsr, "1");
+    agent.signal(nix::sys::signal::Signal::SIGCONT);
+    annotate(&api, "be", gpu(0, "60"));
+    assert!(agent.record(&[("rule", "ledger-conflict")]).text("message").contains("shares of gpu 0"));
+    assert_eq!(
+        (&*lsr.cgroup.cpus(), agent.all(&[("type", "finding"), ("workload.name", &lsr.name())]).len()),
+        ("1", 0)
+    );
+    annotate(&api, "lse", json!({STATUS: null}));
+    agent.finding("entitlement-lost", &lse.name());
+    assert_eq!(lse.cgroup.cpus(), "3");
+}
+
+fn a_disagreement_with_the_kubelet_is_one_conflict() {
+    let api = Api::start("static");
+    let web = api.run(&Pod::shared("web"));
+    api.submit(&Pod::exclusive("app", 1), class("LSR"), cpus("3"));
+    let app = Container::wait_for("app");
+    let own = app.cgroup.cpus();
+    assert_ne!(own, "3");
+    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    for _ in 0..3 {
+        write_as("koordlet", &app, "3");
+        write_as("runc", &app, &own);
+    }
+    let conflict = agent.finding("ledger-conflict", &app.name());
+    conflict.expect(&[
+        ("expected", "CPUs 3 by Koordinator"),
+        ("observed", &format!("CPUs {own} by the kubelet")),
+    ]);
+    assert_eq!(conflict.text("message").matches(" writes ").count(), 2, "{conflict:?}");
+    wait_until("the kubelet's update", || web.cgroup.cpus() != "0-3");
+    assert_eq!((agent.rules_fired(), app.cgroup.cpus()), (vec!["ledger-conflict".to_owned()], own.clone()));
+    annotate(&api, "app", cpus(&own));
+    assert!(agent.resolution(&conflict).text("message").contains("flips: 5"));
+    agent.stop();
+
+    annotate(&api, "app", cpus("3"));
+    for (authority, wrong, right) in [("koordinator", &*own, "3"), ("kubelet", "3", &*own)] {
+        let agent = Agent::start(&format!("--mode repair --authority {authority} {}", Api::AGENT));
+        write_as("koordlet", &app, wrong);
+        app.cgroup.wait_for_cpus(right);
+        agent.finding("ledger-conflict", &app.name());
+        agent.stop();
+    }
+}
+
+fn a_failing_api_server_makes_the_ledger_stale() {
+    let api = Api::start("none");
+    api.submit(&Pod::exclusive("lse", 1), class("LSE"), cpus("3"));
+    let lse = Container::wait_for("lse");
+    write_as("koordlet", &lse, "3");
+    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    let outage = |cause: &str, begin: &dyn Fn(), end: &dyn Fn()| {
+        let earlier = agent.all(&[("rule", "ledger-unusable"), ("state", "open")]).len();
+        begin();
+        wait_until("the finding", || {
+            agent.all(&[("rule", "ledger-unusable"), ("state", "open")]).len() > earlier
+        });
+        let finding = agent.record(&[("rule", "ledger-unusable")]);
+        assert!(finding.text("observed").contains(cause), "{finding:?}");
+        lse.cgroup.set_cpus("2-3").unwrap();
+        agent.catch_up();
+        assert_eq!(
+            (&*lse.cgroup.cpus(), try_sh(&format!("allocguard check {}", Api::AGENT)).code == 0),
+            ("2-3", false)
+        );
+        end();
+        lse.cgroup.wait_for_cpus("3");
+        agent.resolution(&finding);
+    };
+    outage("403", &|| api.forbid_agent(), &|| api.admit_agent());
+    outage("no answer", &|| api.signal_server("STOP"), &|| api.signal_server("CONT"));
+    outage("refused", &|| api.signal_server("KILL"), &Api::start_server);
+    assert!(agent.rules_fired().iter().all(|rule| ["ledger-unusable", "cpu-drift"].contains(&rule.as_str())));
+}
