@@ -1,5 +1,6 @@
-//! Scenarios that run inside the guests, and the demo. `cargo xtask test` carries them there.
+//! Scenarios that run inside the guests, the demo and the benchmark. `cargo xtask test` carries them there.
 
+pub mod bench;
 pub mod demo;
 pub mod harness;
 pub mod plugin_api;

@@ -1,5 +1,6 @@
 //! `cargo xtask`: everything that a developer or CI does besides a plain build.
 
+mod bench;
 mod build_ebpf;
 mod demo;
 mod lab;
@@ -23,6 +24,8 @@ enum Task {
     Demo(demo::Options),
     /// Check format and lints, then run the unit tests and the guest scenarios
     Test(test::Options),
+    /// Count the instructions that the hooks add to unrelated system calls
+    Bench,
 }
 
 fn main() -> ExitCode {
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
         Task::Setup => setup::run(),
         Task::BuildEbpf => build_ebpf::run(),
         Task::Demo(options) => demo::run(&options),
+        Task::Bench => bench::run(),
         Task::Test(options) => test::run(&options),
     };
     match result {

@@ -59,16 +59,13 @@ fn device_denied(context: FExitContext) -> i32 {
     0
 }
 
-/// Unbinding and hot-unplugging both come here, in the task that asked for them.
-#[fentry(function = "device_release_driver_internal")]
+/// Unbinding and hot-unplugging a PCI function both come here, in the task that asked for them.
+#[fentry(function = "pci_device_remove")]
 fn device_unbound(context: FEntryContext) -> i32 {
     let name = Address(context.arg(0)).follow(layout!(device_name));
-    // Of all devices, only a PCI function has a name like `0000:3b:02.0`.
-    if matches!(name.bytes::<11>(), [_, _, _, _, b':', _, _, b':', _, _, b'.']) {
-        events::send(kind::DEVICE_UNBOUND, 0, 0, |event| {
-            name.copy_string(&mut event.text);
-        });
-    }
+    events::send(kind::DEVICE_UNBOUND, 0, 0, |event| {
+        name.copy_string(&mut event.text);
+    });
     0
 }
 

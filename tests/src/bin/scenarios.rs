@@ -1,8 +1,8 @@
-//! `scenarios list`, `scenarios run NAME` and `scenarios demo`.
+//! `scenarios list`, `scenarios run NAME`, `scenarios demo` and `scenarios bench`.
 
 use std::process::ExitCode;
 
-use allocguard_tests::{demo, harness, scenarios};
+use allocguard_tests::{bench, demo, harness, scenarios};
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -17,10 +17,11 @@ fn main() -> ExitCode {
         ["run", name] => {
             scenarios::all().into_iter().find(|scenario| scenario.name() == name).map(|scenario| scenario.run)
         }
+        ["bench"] => Some(bench::run as fn()),
         ["demo"] => Some(demo::run as fn()),
         _ => None,
     };
-    let job = job.expect("usage: scenarios list | run NAME | demo");
+    let job = job.expect("usage: scenarios list | run NAME | demo | bench");
     assert!(
         harness::in_guest(),
         "scenarios load eBPF programs and change cgroups, so they run only in a lab guest"

@@ -40,6 +40,8 @@ impl Node {
 pub enum Special {
     Iommu,
     BootedDisarmed,
+    /// One emulated CPU, on which a nanosecond is an instruction.
+    Counting,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -111,6 +113,9 @@ impl Machine {
 
     /// Four CPUs on two NUMA nodes. A small guest also has two PCI functions that no driver claims.
     pub(super) fn hardware(&self) -> Vec<String> {
+        if self.special == Some(Special::Counting) {
+            return ["-smp", "1", "-m", "768", "-icount", "shift=0,sleep=off"].map(str::to_owned).into();
+        }
         let megabytes = if self.node.is_some() { 768 } else { 384 };
         let mut args = format!("-smp 4,sockets=2,cores=2 -m {}", 2 * megabytes);
         for (node, cpus) in ["0-1", "2-3"].iter().enumerate() {
@@ -136,7 +141,7 @@ impl Machine {
         args += match self.special {
             Some(Special::Iommu) => " intel_iommu=on",
             Some(Special::BootedDisarmed) => " allocguard.disarm",
-            None => "",
+            Some(Special::Counting) | None => "",
         };
         if self.cgroups == Cgroups::V1 {
             args += " lab.cgroups=v1 systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";

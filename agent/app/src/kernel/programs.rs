@@ -25,7 +25,7 @@ const PROGRAMS: [(&str, &str, Capability); 27] = [
     ("char_opened", "chrdev_open", CharDeviceOpens),
     ("block_opened", "blkdev_open", BlockDeviceOpens),
     ("device_denied", "devcgroup_check_permission", DeviceDenials),
-    ("device_unbound", "device_release_driver_internal", DeviceUnbinds),
+    ("device_unbound", "pci_device_remove", DeviceUnbinds),
     ("ledger_replaced", "d_move", LedgerSignal),
     ("ledger_renamed", "security_inode_rename", LedgerSignal),
     ("ledger_deleted", "security_inode_unlink", LedgerSignal),

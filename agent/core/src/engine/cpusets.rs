@@ -205,11 +205,17 @@ impl Engine {
             }
             _ => Time::ZERO,
         };
+        // A write can fall between the reading of the events and that of the state.
+        let awaits_writer = placement.wrong_write.is_none()
+            && placement.found.is_none()
+            && placement.delivered.as_ref() != Some(&observed)
+            && self.caught_up < since;
+        let is_early = seen_at < settled_at || awaits_writer;
         let written_at = placement.wrong_write.as_ref().map_or(since, |write| write.at.max(since));
         let unconfirmed = !overridden && self.needs_confirmation(cgroup, resource, &observed, since);
-        if seen_at < settled_at || unconfirmed || self.api_predates(written_at.max(settled_at)) {
+        if is_early || unconfirmed || self.api_predates(written_at.max(settled_at)) {
             self.node.workloads.get_mut(&cgroup)?.placement_mut(resource).undecided = true;
-            self.effects.push(match (unconfirmed, seen_at < settled_at) {
+            self.effects.push(match (unconfirmed, is_early) {
                 (true, _) => Effect::ConfirmLedger,
                 (false, true) => Effect::Observe(cgroup, settled_at),
                 (false, false) => Effect::ReadApi,

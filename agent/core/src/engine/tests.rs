@@ -535,3 +535,17 @@ fn cpus_that_another_driver_places_are_not_judged() {
         (vec![], false, true)
     );
 }
+
+#[test]
+fn a_write_that_a_scan_sees_first_still_has_its_writer() {
+    let mut node = Node::new(Mode::Audit);
+    let cpus = CpusetFile { configured: set("0-3"), effective: set("0-3") };
+    node.feed(Input::Observed(
+        S,
+        CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
+    ));
+    node.feed(Input::Tick);
+    node.write(S, "0-3");
+    let opened = |effect: &Effect| matches!(effect, Effect::Finding(found) if found.fault.actor.is_some());
+    assert!(node.effects.iter().any(opened));
+}
