@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 pub const MAX_FOLDERS: u32 = 1024;
 pub const MAX_NRI_SOCKETS: u32 = 16;
 pub const MAX_GUARDS: u32 = 1024;
-pub const CAPTURE_SLOTS: u32 = 256;
+pub const CAPTURE_SLOTS: u32 = 4096;
 
 /// A new connection to an NRI socket, whose first bytes go to the agent. Its slot is its inode number's
 /// remainder, so any other send is turned away by one comparison.

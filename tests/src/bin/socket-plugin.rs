@@ -89,7 +89,8 @@ fn serve(mut socket: UnixStream, name: &str) -> io::Result<()> {
 fn keep_connected(path: &'static str, habit: Habit, name: &'static str, mut loops: u32) {
     thread::spawn(move || {
         while loops > 0 {
-            for _ in 0..loops {
+            let attempts = loops;
+            for _ in 0..attempts {
                 match UnixStream::connect(path) {
                     Ok(socket) => {
                         loops -= 1;

@@ -1,6 +1,8 @@
 //! A real kube-apiserver and etcd in the node guest, on loopback, with the kubelet as their one node.
 
 use std::fs;
+use std::net::TcpStream;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
@@ -64,12 +66,19 @@ impl Api {
             --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 \
             --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/24 \
             --tls-cert-file api.crt --tls-private-key-file api.key --token-auth-file tokens --authorization-mode RBAC \
-            --service-account-key-file api.key --service-account-signing-key-file api.key --service-account-issuer lab \
+            --service-account-key-file api.crt --service-account-signing-key-file api.key --service-account-issuer lab \
             --disable-admission-plugins ServiceAccount --enable-priority-and-fairness=false --allow-privileged");
-        wait_until("the API server", || {
-            try_sh("busybox nc -z 127.0.0.1 6443").code == 0
-                && Self::try_call("GET", "/api/v1/namespaces/default", &Value::Null).code == 0
-        });
+        // Under emulation each stage takes a while.
+        for path in ["/version", "/api/v1/namespaces/default", "/readyz"] {
+            wait_until(&format!("the API server's {path}"), || {
+                assert!(
+                    Path::new("/sys/fs/cgroup/system.slice/lab-api.service").exists(),
+                    "the API server has ended"
+                );
+                TcpStream::connect("127.0.0.1:6443").is_ok()
+                    && Self::try_call("GET", path, &Value::Null).code == 0
+            });
+        }
     }
 
     pub fn signal_server(&self, signal: &str) {

@@ -120,7 +120,9 @@ fn run(seed: u64, trace: bool) -> bool {
             && fault.actor.is_some()),
         "seed {seed}: the fault was missed"
     );
-    assert_eq!(stuck, mode != Mode::Enforce, "seed {seed}: {mode}");
+    // An agent that takes over a narrowing cannot know that the runtime no longer has the first value.
+    let may_be_stored = world.kernel.cgroups[&victim].workload.initial_cpus.as_ref() == Some(&wrong);
+    assert!(stuck == (mode != Mode::Enforce) || (stuck && may_be_stored), "seed {seed}: {mode}");
     assert_eq!(
         world.kernel.cpus(victim),
         if mode == Mode::Audit { &wrong } else { &right },

@@ -73,7 +73,7 @@ pub async fn run(options: Options) -> Result<u8> {
     let audit = engine::Settings { modes: Modes::default(), ..settings.engine() };
     let mut monitor = Monitor::new(&settings, audit, Hierarchy::find()?, None)?;
     monitor.recall(&Starts { held_since: Default::default(), ..handover::load(Starts::FILE) });
-    let deadline = clock::now() + LONGEST_WAIT;
+    let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
     monitor.round().await?;
     // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
     let is_worth_waiting = |engine: &Engine| {
@@ -110,8 +110,7 @@ pub async fn run(options: Options) -> Result<u8> {
     unchecked.extend(monitor.engine.unchecked_devices().cloned());
     unchecked.extend(monitor.engine.unchecked_cpusets().cloned());
     if monitor.plugins.is_blind() {
-        unchecked
-            .push("plugins' sockets, which only root with the right to trace processes can see".to_owned());
+        unchecked.push("plugins' sockets, which only root on the host can see".to_owned());
     }
     let report = Report {
         node: settings.node_name(),

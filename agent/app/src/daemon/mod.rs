@@ -161,6 +161,9 @@ impl Daemon {
             old.remove()?;
         }
         daemon.after_round();
+        if let Some(what) = daemon.monitor.source.unchecked() {
+            tracing::warn!("not checked: {what}");
+        }
         let source =
             daemon.monitor.source.describe().unwrap_or_else(|missing| format!("nothing yet ({missing})"));
         daemon.report_coverage(

@@ -30,7 +30,7 @@ use self::programs::{Dormant, Loaded};
 pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
 use crate::host::cgroups::Hierarchy;
-use crate::host::clock;
+use crate::host::{clock, sockets};
 use crate::settings::Settings;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
@@ -97,6 +97,14 @@ impl Kernel {
         };
         kernel.prove();
         kernel.prove_sockets();
+        if !sockets::can_look() {
+            let why = "other processes' sockets cannot be seen, so no socket or NRI rule applies; that needs CAP_SYS_PTRACE and the host's PID namespace";
+            kernel.dormant.clear();
+            kernel.give_up(Capability::SocketEvents, why.to_owned());
+            if kernel.coverage.contains_key(&Capability::SocketRefusal) {
+                kernel.give_up(Capability::SocketRefusal, why.to_owned());
+            }
+        }
         Ok(kernel)
     }
 

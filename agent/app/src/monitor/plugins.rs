@@ -36,6 +36,11 @@ enum Target {
     File((u64, u64)),
 }
 
+/// Process ids are reused.
+fn lives(Party { actor, .. }: &Party) -> bool {
+    processes::describe(actor.pid.cast_signed(), "").is_some_and(|now| now.executable == actor.executable)
+}
+
 impl Plugins {
     pub fn look_at(&mut self, at: Time) {
         self.due = Some(self.due.map_or(at, |due| due.min(at)));
@@ -126,7 +131,12 @@ impl Monitor {
             let party = self.party(processes::describe(pid, &path)?, self.hierarchy.id_of(&path)?);
             Some((party, processes::command_line(pid)))
         };
-        let known = self.plugins.holders.get(&id).filter(|(party, _)| party.actor.pid.cast_signed() == pid);
+        // What seems a host process may be in a container that could not be named yet.
+        let known = self
+            .plugins
+            .holders
+            .get(&id)
+            .filter(|(party, _)| party.actor.pid.cast_signed() == pid && party.is_workload);
         Some((id, known.cloned().or_else(describe)?))
     }
 
@@ -170,6 +180,12 @@ impl Monitor {
                 .map(|path| (path.display().to_string(), survey.places.kind_of(path)))
                 .collect(),
             connections: survey.connections.open.iter().filter_map(connection).collect(),
+            living: self
+                .engine
+                .absent_plugins()
+                .filter(|one| lives(&one.holder))
+                .map(|one| one.holder.actor.pid)
+                .collect(),
         };
         self.plugins.names =
             all.connections.iter().filter_map(|one| Some((one.id, one.plugin.clone()?))).collect();
@@ -253,15 +269,10 @@ impl Monitor {
             })
         };
         let guards: Vec<_> = refusals.guarded.iter().filter_map(guard).collect();
-        // Process ids are reused.
-        let is_same = |Party { actor, .. }: &Party| {
-            processes::describe(actor.pid.cast_signed(), "")
-                .is_some_and(|now| now.executable == actor.executable)
-        };
         let bars: Vec<_> = refusals
             .barred
             .iter()
-            .filter(|(party, _)| is_same(party))
+            .filter(|(party, _)| lives(party))
             .map(|(party, kept)| (party.actor.pid, *kept))
             .collect();
         if let Some(kernel) = &mut self.kernel {

@@ -88,7 +88,8 @@ impl Source {
 
     /// Why there may be more promises than the ledger has.
     pub fn unchecked(&self) -> Option<String> {
-        self.koordinator()?.unchecked()
+        let Self::Kubelet(kubelet) = self else { return None };
+        kubelet.koordinator.as_ref()?.unchecked(kubelet.has_containers())
     }
 
     /// Its root, and its folder for device plugins. A node with a ledger file may have a kubelet too.

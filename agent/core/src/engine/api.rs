@@ -60,6 +60,11 @@ impl Engine {
         self.ledger.api.iter().filter(|api| api.winner.is_none()).flat_map(|api| &api.disputes)
     }
 
+    /// Whether its workload runs.
+    pub(super) fn is_fought(&self, dispute: &Dispute) -> bool {
+        self.api.fights.contains_key(&dispute.holder.group)
+    }
+
     pub(super) fn is_disputed(&self, holder: &Holder) -> bool {
         self.disputes().any(|dispute| dispute.holder.group == holder.group)
     }

@@ -291,8 +291,9 @@ impl Engine {
         };
         let named = |(owner, cpus)| Some((self.node.workloads.get(&owner)?.name().clone(), cpus));
         let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
-        let limit = self.limit_of(&tracked.workload.holder).filter(|_| resource == Resource::Cpus);
-        let expected = limit.map_or(range.target(), |limit| &limit.usual);
+        let limited =
+            self.limit_of(&tracked.workload.holder).and_then(|_| self.repair_target(tracked, resource));
+        let expected = limited.as_ref().unwrap_or(range.target());
         Misplacement { workload: tracked.name(), resource, expected, observed, cause }.faults(&victims)
     }
 

@@ -253,8 +253,8 @@ impl Engine {
         });
         self.index_owners();
         self.update_listings();
-        self.judge_ledger(now);
         self.judge_disputes(now);
+        self.judge_ledger(now);
     }
 
     pub(super) fn update_listings(&mut self) {
@@ -295,7 +295,8 @@ impl Engine {
             self.ledger.cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
         let found: Vec<_> =
             found.iter().filter(|found| !found.cpus.is_subset(&self.free_for_all())).collect();
-        self.promises.contradictory = !found.is_empty() || self.unsettled_disputes().next().is_some();
+        self.promises.contradictory =
+            !found.is_empty() || self.unsettled_disputes().any(|dispute| self.is_fought(dispute));
         faults.extend(found.into_iter().map(|found| conflict(found, |holder| self.node.name_of(holder))));
         self.findings.set(Scope::Ledger, faults, now);
     }

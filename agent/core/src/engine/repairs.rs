@@ -71,7 +71,12 @@ impl Engine {
         let placed = (placement.delivered.as_ref()).filter(|placed| {
             tracked.workload.role == Role::SelfPlaced && range.admits(placed, &self.node.ignored)
         });
-        let placed = placed.or(self.limit_of(&tracked.workload.holder).map(|limit| &limit.usual));
+        // So was one with a limit of its own, and no record has that place.
+        let limited = self.limit_of(&tracked.workload.holder).map(|limit| {
+            let kept = placement.delivered.as_ref().map(|delivered| delivered & &limit.most);
+            kept.filter(|kept| !kept.is_empty()).unwrap_or_else(|| limit.usual.clone())
+        });
+        let placed = placed.or(limited.as_ref());
         Some(&self.with_own_shared_cpus(tracked, placed.unwrap_or(range.target())) & &self.node.online)
     }
 

@@ -549,3 +549,21 @@ fn a_write_that_a_scan_sees_first_still_has_its_writer() {
     let opened = |effect: &Effect| matches!(effect, Effect::Finding(found) if found.fault.actor.is_some());
     assert!(node.effects.iter().any(opened));
 }
+
+#[test]
+fn a_gpu_that_two_authorities_give_out_is_a_conflict_and_shares_that_fit_are_not() {
+    for (second_share, findings) in
+        [(Some(50), vec![]), (Some(51), vec![Rule::LedgerConflict]), (None, vec![Rule::LedgerConflict])]
+    {
+        let mut node = Node::new(Mode::Audit);
+        node.give_gpu(&["a", "s"]);
+        let allocations = &mut node.ledger.devices.value.as_mut().unwrap().allocations;
+        for (allocation, share) in allocations.iter_mut().zip([Some(50), second_share]) {
+            allocation.shares.extend(share.map(|percent| ("core".to_owned(), percent)));
+            allocation.ids.extend(share.map(|_| "gpu 0".to_owned()));
+        }
+        node.wait(0);
+        node.wait(1);
+        assert_eq!(node.opened(), findings);
+    }
+}

@@ -106,7 +106,8 @@ impl Engine {
             let slot = &mut tracked.placement_mut(write.resource).wrong_write;
             let unreported = slot.as_ref().map_or(0, |earlier| earlier.unreported) + 1;
             *slot = Some(WrongWrite {
-                at: write.at,
+                // A writer that repeats itself cannot keep its verdict waiting.
+                at: slot.as_ref().map_or(write.at, |earlier| earlier.at),
                 value: value.clone(),
                 actor: write.actor.clone(),
                 unreported,

@@ -47,7 +47,7 @@ pub struct Dispute {
 pub struct Limit {
     /// This can include CPUs that are exclusive to others, who lend them.
     pub most: CpuSet,
-    /// The part that a repair gives it.
+    /// What a repair gives it, if it has had nothing within `most`.
     pub usual: CpuSet,
 }
 

@@ -68,6 +68,8 @@ pub struct Sockets {
     /// Files that nobody listens on.
     pub dead: Vec<(String, SocketKind)>,
     pub connections: Vec<Connection>,
+    /// The processes of absent NRI plugins that have not ended.
+    pub living: Vec<u32>,
 }
 
 /// What a process did to the path of a live listener.

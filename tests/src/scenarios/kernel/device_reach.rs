@@ -95,9 +95,14 @@ fn restoring_stops_at_whatever_keeps_revoking() {
     let (kubelet, a, _s) = FakeKubelet::start();
     kubelet.grant(&[Grant::accel("a", "accel0")], &[]);
     let agent = Agent::start("--mode repair");
-    for _ in 0..5 {
-        a.allow_only_terminals(&[]);
-        wait_until("the repair", || a.open_device(NODE).code == 0);
-    }
-    agent.finding("writer-fight", A);
+    let has_stopped = || !agent.all(&[("rule", "writer-fight"), ("workload.name", A)]).is_empty();
+    let mut revocations = 0;
+    wait_until("the fight to be reported", || {
+        if a.open_device(NODE).code == 0 {
+            a.allow_only_terminals(&[]);
+            revocations += 1;
+        }
+        has_stopped()
+    });
+    assert!(revocations >= 5);
 }

@@ -111,7 +111,7 @@ fn enforce_keeps_one_connection_of_a_plugin_that_multiplies() {
     wait_until("all four retry loops to connect", || runtime.sockets() == 5);
     let agent = Agent::start("--mode enforce");
     wait_until("the next agent to keep one", || runtime.sockets() == 2);
-    assert_eq!(agent.all(&[("event", "nri-ended")]).len(), 3);
+    wait_until("its records", || agent.all(&[("event", "nri-ended")]).len() == 3);
 }
 
 fn a_short_overlap_and_the_switch_leave_both_connections() {

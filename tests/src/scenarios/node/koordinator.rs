@@ -41,7 +41,7 @@ fn cpus_and_gpus_by_class_and_share() {
     let api = Api::start("none");
     Gpus::install();
     api.publish_topology(
-        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": "0"}]).to_string()}),
+        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": "0-1"}]).to_string()}),
     );
     api.submit(&Pod::exclusive("lse", 1), class("LSE"), cpus("3"));
     api.submit(&Pod::exclusive("lsr", 1), class("LSR"), cpus("2"));
@@ -54,7 +54,7 @@ fn cpus_and_gpus_by_class_and_share() {
         write_as("koordlet", container, cpus);
     }
     assert_eq!([&ls, &be].map(|holder| holder.open_device("/dev/nvidia0").code), [0, 0]);
-    assert_eq!(check(Api::AGENT).0, 0);
+    assert_eq!([check(Api::AGENT).0, check(&format!("{} --node-name other", Api::AGENT)).0], [0, 2]);
     agent.expect_silence();
     std::fs::write("/tmp/pod.json", api.get("lse")).unwrap();
     assert!(
@@ -67,7 +67,7 @@ fn cpus_and_gpus_by_class_and_share() {
     agent
         .finding("cpu-double-pin", &ls.name())
         .expect(&[("other.name", &lsr.name()), ("action", "repaired")]);
-    assert_eq!(ls.cgroup.cpus(), "0");
+    assert_eq!(ls.cgroup.cpus(), "0-1");
     agent.expect_refusal(|| is_refused(be.cgroup.set_cpus("0-3")));
     agent.finding("cpu-double-pin", &be.name()).expect(&[("other.name", &lse.name()), ("action", "refused")]);
     assert_eq!(agent.all(&[("workload.name", &be.name()), ("other.name", &lsr.name())]).len(), 0);

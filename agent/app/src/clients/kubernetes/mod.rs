@@ -31,6 +31,7 @@ use crate::host::clock;
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// A watch that has gone dead looks like a quiet one, so each is short.
 const WATCH_TIME: Duration = Duration::from_secs(10);
+const TOPOLOGY_LIFE: Duration = Duration::from_secs(60);
 /// A full read is costly for the server.
 const LEAST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -146,6 +147,13 @@ async fn read<T: DeserializeOwned>(body: Body) -> Result<T> {
     Ok(serde_json::from_slice(&bytes)?)
 }
 
+async fn object(client: &Client, path: &str) -> Result<Option<Object>> {
+    match get(client, path).await? {
+        Some(body) => read(body).await.map(Some),
+        None => Ok(None),
+    }
+}
+
 async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(limit, work).await.ok().with_context(|| format!("no answer in {} s", limit.as_secs()))?
 }
@@ -161,13 +169,11 @@ impl Follower {
     async fn run(self, keep: fn(&str) -> bool) {
         let mut pause = LEAST_PAUSE;
         loop {
-            let before = self.snapshot.borrow().read_at;
+            let began = clock::now();
             let Err(error) = self.follow(keep).await;
-            pause = if self.snapshot.borrow().read_at == before {
-                (2 * pause).min(LONGEST_PAUSE)
-            } else {
-                LEAST_PAUSE
-            };
+            // A list that works beside a watch that does not is still a failure.
+            let has_worked = self.snapshot.borrow().problem.is_none() && began + WATCH_TIME < clock::now();
+            pause = if has_worked { LEAST_PAUSE } else { (2 * pause).min(LONGEST_PAUSE) };
             let problem = format!("{error:#}");
             if self.snapshot.borrow().problem.is_none() {
                 tracing::warn!("cannot follow the pods of node {}: {problem}", self.node);
@@ -189,9 +195,17 @@ impl Follower {
                 self.wanted.notified().await;
             };
             let watching = async {
+                let mut topology_due = clock::now() + TOPOLOGY_LIFE;
                 loop {
                     let least = sleep(LEAST_PAUSE);
                     in_time(WATCH_TIME + ANSWER_TIME, self.watch(&client, &mut version, keep)).await?;
+                    if topology_due <= clock::now() {
+                        topology_due = clock::now() + TOPOLOGY_LIFE;
+                        let new = self.topology(&client).await;
+                        self.snapshot.send_if_modified(|known| {
+                            std::mem::replace(&mut known.topology, new) != known.topology
+                        });
+                    }
                     least.await;
                 }
             };
@@ -209,26 +223,28 @@ impl Follower {
     /// With no version given, the server answers from its store as it is now. Returns that version.
     async fn read_all(&self, client: &Client, keep: fn(&str) -> bool) -> Result<String> {
         let began = clock::now();
-        let object = async |path: String| -> Result<Option<Object>> {
-            match get(client, &path).await? {
-                Some(body) => read(body).await.map(Some),
-                None => Ok(None),
-            }
-        };
-        let list = in_time(ANSWER_TIME, object(self.pods_path())).await?.context("the server has no pods")?;
+        let list = in_time(ANSWER_TIME, object(client, &self.pods_path()))
+            .await?
+            .context("the server has no pods")?;
         ensure!(!list.metadata.resource_version.is_empty(), "the answer is not a list of pods");
-        let path = format!("/apis/topology.node.k8s.io/v1alpha1/noderesourcetopologies/{}", self.node);
-        // It only narrows where shared pods may run, so it can be done without.
-        let topology = in_time(ANSWER_TIME, object(path))
-            .await
-            .inspect_err(|error| tracing::debug!("no topology: {error:#}"));
-        self.snapshot.send_replace(Snapshot {
-            pods: list.items.into_iter().map(|pod| slim(pod, keep)).collect(),
-            topology: topology.ok().flatten().unwrap_or_default().metadata.annotations,
-            read_at: Some(began),
-            problem: None,
+        let topology = self.topology(client).await;
+        self.snapshot.send_modify(|known| {
+            known.pods = list.items.into_iter().map(|pod| slim(pod, keep)).collect();
+            (known.topology, known.read_at) = (topology, Some(began));
         });
         Ok(list.metadata.resource_version)
+    }
+
+    /// It only narrows where shared pods may run, so on a failure the last one will do.
+    async fn topology(&self, client: &Client) -> Labels {
+        let path = format!("/apis/topology.node.k8s.io/v1alpha1/noderesourcetopologies/{}", self.node);
+        match in_time(ANSWER_TIME, object(client, &path)).await {
+            Ok(found) => found.unwrap_or_default().metadata.annotations,
+            Err(error) => {
+                tracing::debug!("cannot read the node's topology: {error:#}");
+                self.snapshot.borrow().topology.clone()
+            }
+        }
     }
 
     async fn watch(&self, client: &Client, version: &mut String, keep: fn(&str) -> bool) -> Result<()> {
@@ -238,6 +254,7 @@ impl Follower {
         );
         let (mut body, mut pending) =
             (get(client, &path).await?.context("the server has no pods")?, Vec::new());
+        self.snapshot.send_if_modified(|known| known.problem.take().is_some());
         while let Some(frame) = body.frame().await {
             pending.extend(frame?.into_data().unwrap_or_default());
             ensure!(

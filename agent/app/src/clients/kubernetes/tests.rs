@@ -46,7 +46,8 @@ async fn an_expired_watch_and_a_senseless_answer_leave_the_pods_in_place() {
         (json!({"type": "ADDED", "object": pod("b")}), "ab", None),
         (json!({"type": "ERROR", "object": {"code": 410, "message": "too old"}}), "ab", Some("410: too old")),
         (json!({}), "ab", Some("the answer is not a list of pods")),
-        (list("c"), "c", None),
+        (list("c"), "c", Some("the answer is not a list of pods")),
+        (json!({"type": "BOOKMARK", "object": pod("")}), "c", None),
     ];
     for (answer, pods, problem) in steps {
         server.send(format!("{answer}\n")).unwrap();

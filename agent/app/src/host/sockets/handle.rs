@@ -52,7 +52,9 @@ fn copy_descriptor(pid: i32, descriptor: i32) -> nix::Result<OwnedFd> {
 /// Whether this process may look at the sockets of others. That the first process has no such descriptor
 /// is found out only after the permission.
 pub fn can_look() -> bool {
-    nix::unistd::geteuid().is_root() && copy_descriptor(1, i32::MAX).err() == Some(Errno::EBADF)
+    const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
+    let is_on_host = fs::metadata("/proc/self/ns/pid").is_ok_and(|own| own.ino() == HOST_PID_NAMESPACE);
+    is_on_host && nix::unistd::geteuid().is_root() && copy_descriptor(1, i32::MAX).err() == Some(Errno::EBADF)
 }
 
 /// The sockets in this process's network namespace that have a path and no peer.

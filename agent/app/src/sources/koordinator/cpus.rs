@@ -32,6 +32,7 @@ struct Reserved {
 struct Report {
     pools: Vec<Pool>,
     reserved: CpuSet,
+    system: CpuSet,
 }
 
 impl Report {
@@ -39,6 +40,7 @@ impl Report {
         let reserved = ["node.koordinator.sh/reservation", "node.koordinator.sh/system-qos-resource"]
             .map(|key| annotation::<Reserved>(annotations, key).unwrap_or_default());
         Self {
+            system: reserved[1].cpus.clone(),
             pools: annotation(annotations, POOLS).unwrap_or_default(),
             reserved: CpuSet::union_of(
                 reserved.iter().filter(|one| one.is_exclusive != Some(false)).map(|one| &one.cpus),
@@ -53,9 +55,12 @@ impl Report {
         let [own, others] = [true, false].map(|wanted| {
             CpuSet::union_of(self.pools.iter().filter(|pool| is_own(pool) == wanted).map(|pool| &pool.cpuset))
         });
-        let most = &(free - &self.reserved) - &others;
-        Limit { usual: if own.intersects(&most) { &own & &most } else { most.clone() }, most }
+        within(&(free - &self.reserved) - &others, &own)
     }
+}
+
+fn within(most: CpuSet, usual: &CpuSet) -> Limit {
+    Limit { usual: if usual.intersects(&most) { usual & &most } else { most.clone() }, most }
 }
 
 /// `kubelet` is given under its static policy. Its entries stand for the pods that Koordinator leaves to it.
@@ -80,14 +85,15 @@ pub fn ledger(
     }
     let pool = online - &CpuSet::union_of(exclusive.values());
     let free = kubelet.map_or(pool.clone(), |own| &pool | &own.returning);
-    let (report, within) = (Report::read(topology), |most: CpuSet| Limit { usual: most.clone(), most });
+    let report = Report::read(topology);
     let limit = |(pod, allocation): &(&Pod, Allocation)| {
         let limit = match allocation.qos_class.as_deref() {
             Some("LS") => report.shared(allocation, &free),
-            Some("BE") => within(&free | &lent),
-            _ if pod.status.qos_class == "BestEffort" => within(&free | &lent),
-            Some("SYSTEM") => within(free.clone()),
-            _ if kubelet.is_some() => within(free.clone()),
+            Some("SYSTEM") => within(free.clone(), &report.system),
+            class if class == Some("BE") || pod.status.qos_class == "BestEffort" => {
+                within(&free | &lent, &(online - &report.reserved))
+            }
+            _ if let Some(kubelet) = kubelet => within(free.clone(), &kubelet.pool),
             _ => report.shared(allocation, &free),
         };
         (allocation.uid.as_str().into(), limit)
@@ -153,10 +159,7 @@ mod tests {
         let found = ledger(&allocated(&pods), &topology, &"0-7".parse().unwrap(), None);
         let limits: Vec<_> =
             found.limits.iter().map(|(uid, limit)| format!("{uid} {} {}", limit.most, limit.usual)).collect();
-        assert_eq!(
-            limits,
-            ["be 0-1,3-7 0-1,3-7", "ls 1,4-7 1,4-6", "numa 4-7 4-6", "system 0-1,4-7 0-1,4-7"]
-        );
+        assert_eq!(limits, ["be 0-1,3-7 1,3-7", "ls 1,4-7 1,4-6", "numa 4-7 4-6", "system 0-1,4-7 1"]);
     }
 
     #[test]

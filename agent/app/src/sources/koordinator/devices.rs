@@ -51,9 +51,8 @@ fn resolve(device: &Device, resolver: &mut Resolver) -> DeviceAllocation {
     });
     // Whether the nodes are put into the container depends on koordlet's feature gates.
     found.nodes.iter_mut().for_each(|node| node.optional = true);
-    let ids = (!device.shares.is_empty())
-        .then(|| format!("{} {}", device.r#type, device.minor))
-        .into_iter()
-        .collect();
+    // Only a GPU's minor says which device it is.
+    let id = if device.r#type == "gpu" { Some(format!("gpu {}", device.minor)) } else { device.id.clone() };
+    let ids = id.filter(|_| !device.shares.is_empty()).into_iter().collect();
     DeviceAllocation { ids, shares: device.shares.clone(), ..found }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use allocguard_core::model::{ApiLedger, Doubt, Ledger, Time};
 use anyhow::{Result, ensure};
 
-pub use self::pod::Allocation;
+pub use self::pod::{Allocation, is_koordlet};
 use super::devices::Resolver;
 use crate::clients::kubernetes::{Api, Pod};
 use crate::host::{clock, cpusets};
@@ -25,16 +25,16 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Koordinator {
     pub api: Api,
     /// Once it is, it stays so: an empty node is no sign that it has gone.
-    is_in_use: bool,
+    pub is_in_use: bool,
     winner: Option<Authority>,
     /// When the newest pod with CPUs had come, at the first read. Shared pods may still have been on its CPUs.
     first_read_gap: Option<Time>,
     resolver: Resolver,
 }
 
+/// The class label is no sign: anyone can set it, on any node.
 fn shows_koordinator(allocation: &Allocation) -> bool {
-    allocation.qos_class.is_some()
-        || allocation.cpus.is_some()
+    allocation.cpus.is_some()
         || !allocation.devices.is_empty()
         || allocation.cpu_problem.is_some()
         || allocation.is_koordlet()
@@ -68,8 +68,14 @@ impl Koordinator {
         })
     }
 
-    pub fn unchecked(&self) -> Option<String> {
+    pub fn unchecked(&self, pods_run: bool) -> Option<String> {
         let snapshot = self.api.snapshot();
+        if pods_run && snapshot.read_at.is_some() && snapshot.pods.is_empty() {
+            let node = &self.api.node;
+            return Some(format!(
+                "Koordinator's allocations, since the Kubernetes API has no pods on a node named {node}; see --node-name"
+            ));
+        }
         let problem = snapshot.problem.as_ref().filter(|_| !self.is_in_use && snapshot.read_at.is_none())?;
         Some(format!("whether Koordinator is in use, since the Kubernetes API cannot be read: {problem}"))
     }

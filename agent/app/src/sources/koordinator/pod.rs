@@ -162,8 +162,12 @@ impl Allocation {
     }
 
     pub fn is_koordlet(&self) -> bool {
-        self.name.starts_with("koordlet") && self.namespace.starts_with("koord")
+        is_koordlet(&self.namespace, &self.name)
     }
+}
+
+pub fn is_koordlet(namespace: &str, pod: &str) -> bool {
+    pod.contains("koordlet") && (namespace.starts_with("koordinator") || namespace == "kube-system")
 }
 
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {

@@ -24,7 +24,7 @@ use self::discovery::{Config, KubeletProcess};
 use self::naming::{ContainerCgroup, Mount};
 use self::state_file::StateFile;
 use super::devices::Resolver;
-use super::koordinator::Koordinator;
+use super::koordinator::{Koordinator, is_koordlet};
 use super::{Reading, Recognition, TEMPORARIES, Watch};
 use crate::clients::cri;
 use crate::clients::pod_resources::{self, Pod};
@@ -110,6 +110,10 @@ impl Kubelet {
             mounts: BTreeMap::new(),
             koordinator: Koordinator::new(settings)?,
         })
+    }
+
+    pub fn has_containers(&self) -> bool {
+        !self.containers.is_empty()
     }
 
     pub fn folders(&self) -> (PathBuf, PathBuf) {
@@ -200,6 +204,12 @@ impl Kubelet {
             (workload, _) => workload,
         };
         let Some((workload, mounts)) = workload else { return Recognition::Unnamed };
+        // This shows it even while the API is down.
+        if let (Some(koordinator), Some(namespace), Some(pod)) =
+            (&mut self.koordinator, &workload.name.namespace, &workload.name.pod)
+        {
+            koordinator.is_in_use |= is_koordlet(namespace, pod);
+        }
         self.mounts.insert(cgroup.id.to_owned(), mounts);
         self.containers.insert(cgroup.id.to_owned(), workload.clone());
         Recognition::Workload(workload.into())

@@ -112,6 +112,9 @@ impl Engine {
             memory.troubled.extend([first.holder.clone(), second.holder.clone()]);
             faults.push(health::given_twice(id, &self.owner_of(first), &self.owner_of(second)));
         }
+        for (path, one, other) in health::rival_grants(live) {
+            faults.push(health::given_twice(path, &self.owner_of(one), &self.owner_of(other)));
+        }
         for (id, first, last) in health::overbookings(live) {
             faults.push(health::overbooked(id, &self.owner_of(first), &self.owner_of(last)));
         }

@@ -14,7 +14,9 @@ use crate::model::{
 };
 use crate::rules::device::access;
 
-const RETRY_FAILED_REPAIR: Duration = Duration::from_secs(60);
+/// A repair also fails if the device is revoked again before it is verified, so the first retry comes soon.
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
 const UNREADABLE_FILTER: &str = "a device filter that allocguard cannot read";
 
 #[derive(Default)]
@@ -26,6 +28,7 @@ pub struct Memory {
     /// The revocations that a repair is under way for.
     repairing: Option<Vec<Fault>>,
     no_repair_before: Time,
+    pause: Duration,
     fight: Fight,
 }
 
@@ -142,10 +145,11 @@ impl Engine {
             return;
         };
         if works {
-            (memory.denied, memory.suspicions) = Default::default();
+            (memory.denied, memory.suspicions, memory.pause) = Default::default();
             memory.fight.undone_by(&Default::default(), now);
         } else {
-            memory.no_repair_before = now + RETRY_FAILED_REPAIR;
+            memory.pause = (2 * memory.pause).clamp(FIRST_RETRY, LONGEST_RETRY);
+            memory.no_repair_before = now + memory.pause;
         }
         let action = if works { Action::Repaired } else { Action::None };
         for fault in memory.repairing.take().into_iter().flatten() {

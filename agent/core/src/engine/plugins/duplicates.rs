@@ -36,8 +36,8 @@ pub struct Memory {
     given_up: BTreeMap<Key, Time>,
     /// By process id.
     bars: BTreeMap<u32, Bar>,
-    /// Processes that have had connections under several names, or an unknown one.
-    versatile: BTreeSet<u32>,
+    /// By process id: the names that it has lately registered, and when it last had a connection.
+    names: BTreeMap<u32, (BTreeSet<String>, Time)>,
 }
 
 struct Bar {
@@ -68,7 +68,7 @@ fn grouped<K: Ord>(
 }
 
 impl Memory {
-    fn follow(&mut self, sockets: &Sockets, before: &Sockets, now: Time) {
+    fn follow(&mut self, sockets: &Sockets, now: Time) {
         let connections = &sockets.connections;
         let seen = |one: &Connection| (one.id, self.first_seen.get(&one.id).copied().unwrap_or(sockets.at));
         self.first_seen = connections.iter().map(seen).collect();
@@ -78,16 +78,11 @@ impl Memory {
         });
         self.given_up.retain(|key, until| now < *until || grouped(connections, key_of).contains_key(key));
         self.bars.retain(|_, bar| self.first_seen.contains_key(&bar.kept));
-        self.versatile.retain(|pid| connections.iter().any(|one| one.holder.actor.pid == *pid));
+        self.names.retain(|_, (_, seen)| now < *seen + ENDINGS_MEMORY);
         for one in connections {
-            let is_sibling = |other: &Connection| {
-                other.id != one.id
-                    && other.holder.actor.pid == one.holder.actor.pid
-                    && other.plugin != one.plugin
-            };
-            if connections.iter().chain(&before.connections).any(is_sibling) {
-                self.versatile.insert(one.holder.actor.pid);
-            }
+            let (names, seen) = self.names.entry(one.holder.actor.pid).or_default();
+            names.extend(one.plugin.clone().filter(|_| names.len() < 2));
+            *seen = now;
         }
     }
 
@@ -100,7 +95,7 @@ impl Memory {
 impl Engine {
     pub(super) fn judge_duplicates(&mut self, before: &Sockets, now: Time) {
         let mut sockets = self.plugins.sockets.clone();
-        self.plugins.duplicates.follow(&sockets, before, now);
+        self.plugins.duplicates.follow(&sockets, now);
         let first_seen = self.plugins.duplicates.first_seen.clone();
         let age = |one: &Connection| first_seen.get(&one.id).copied().unwrap_or_default();
         sockets.connections.sort_by_key(|one| (age(one), one.id));
@@ -160,14 +155,26 @@ impl Engine {
         };
         let memory = &mut self.plugins.duplicates;
         let endings = memory.endings.entry(key.clone()).or_default();
-        if endings.len() == MAX_ENDINGS {
-            memory.give_up(key, now);
-            return self.effects.push(Effect::LookAtSockets(now));
+        // Connections that were all there before the last ending, and only settle one by one, are no comeback.
+        if endings.last() < memory.first_seen.get(&kept.id) {
+            if endings.len() == MAX_ENDINGS {
+                memory.give_up(key, now);
+                return self.effects.push(Effect::LookAtSockets(now));
+            }
+            endings.push(now);
         }
-        endings.push(now);
-        for holder in
-            others.iter().map(|one| &one.holder).filter(|one| !memory.versatile.contains(&one.actor.pid))
-        {
+        memory.bars.values_mut().filter(|bar| bar.key == key).for_each(|bar| bar.kept = kept.id);
+        let has_one_plugin = |holder: &&Party| {
+            let mut own = self
+                .plugins
+                .sockets
+                .connections
+                .iter()
+                .filter(|one| one.holder.actor.pid == holder.actor.pid);
+            own.all(|one| one.plugin.is_some())
+                && memory.names.get(&holder.actor.pid).is_some_and(|(names, _)| names.len() == 1)
+        };
+        for holder in others.iter().map(|one| &one.holder).filter(has_one_plugin) {
             let bar = Bar {
                 holder: holder.clone(),
                 key: key.clone(),

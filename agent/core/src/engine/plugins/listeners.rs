@@ -67,7 +67,6 @@ impl Engine {
         let (sockets, mut memory) =
             (self.plugins.sockets.clone(), std::mem::take(&mut self.plugins.listeners));
         let is_open = |id: &u64| sockets.listeners.iter().any(|listener| listener.id == *id);
-        memory.removers.retain(|id, _| is_open(id));
         let (mut faults, mut ailing_since) = (Vec::new(), BTreeMap::new());
         for listener in sockets.listeners.iter().filter(|one| !one.is_reachable || one.lacks_kubelet) {
             let since = memory.ailing_since.get(&listener.id).copied().unwrap_or(sockets.at);
@@ -77,9 +76,15 @@ impl Engine {
         memory.ailing_since = ailing_since;
 
         let is_dead = |path: &String| sockets.dead.iter().any(|(dead, _)| dead == path);
-        let closed = before.listeners.iter().filter(|old| is_plugin(old.kind) && !is_open(&old.id));
-        memory.ended.extend(closed.map(|old| (old.path.clone(), (old.clone(), sockets.at))));
         // A plugin that takes its own file with it has ended on purpose.
+        let has_tidied =
+            |old: &Listener| memory.removers.get(&old.id).is_some_and(|by| by.group == old.holder.group);
+        let closed = before
+            .listeners
+            .iter()
+            .filter(|old| is_plugin(old.kind) && !is_open(&old.id) && !has_tidied(old));
+        memory.ended.extend(closed.map(|old| (old.path.clone(), (old.clone(), sockets.at))));
+        memory.removers.retain(|id, _| is_open(id));
         memory.ended.retain(|path, (old, at)| {
             let is_missed = is_dead(path) || !old.is_reachable;
             is_missed && now < *at + MISSED_FOR && !sockets.listeners.iter().any(|new| succeeds(new, old))

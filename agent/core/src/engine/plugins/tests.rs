@@ -34,7 +34,7 @@ impl Runtime {
             at: self.now,
             listeners,
             connections: connections.iter().map(connection).collect(),
-            dead: Vec::new(),
+            ..Sockets::default()
         };
         for input in [Input::Sockets(sockets), Input::Tick] {
             self.effects.extend(self.engine.step(input, self.now));
@@ -109,4 +109,51 @@ fn a_plugin_is_missed_after_the_grace_and_not_for_ever() {
     runtime.look(600, &[]);
     runtime.look(5, &[]);
     assert_eq!(runtime.lasting(), []);
+}
+
+#[test]
+fn connections_that_settle_one_by_one_are_no_fight() {
+    let mut runtime = Runtime::new();
+    let all: Vec<_> = (1..=5).map(|id| (id, 7, "a")).collect();
+    (1..=5).for_each(|count| runtime.look(1, &all[..count]));
+    runtime.look(1, &all);
+    (0..4).for_each(|ended| runtime.look(1, &all[ended..]));
+    runtime.look(1, &all[4..]);
+    let kept: Vec<_> = runtime.engine.socket_refusals().barred.iter().map(|(_, kept)| *kept).collect();
+    assert_eq!((runtime.endings().len(), runtime.lasting(), kept), (4, vec![], vec![5]));
+}
+
+#[test]
+fn a_plugin_that_returns_under_a_new_name_is_back_and_its_sibling_is_not_it() {
+    for (returning, findings) in [("new", vec![]), ("sibling", vec![Rule::PluginLost])] {
+        let mut runtime = Runtime::new();
+        runtime.look(0, &[(1, 7, "old"), (2, 7, "sibling")]);
+        runtime.look(1, &[]);
+        for seconds in [1, 60] {
+            runtime.look(
+                seconds,
+                &[(3, 8, "sibling"), (4, 8, returning)][..if returning == "new" { 2 } else { 1 }],
+            );
+        }
+        assert_eq!(runtime.lasting(), findings);
+    }
+}
+
+#[test]
+fn a_plugin_that_removes_its_file_and_then_ends_is_not_missed() {
+    for (remover, findings) in [("own", vec![]), ("kubelet", vec![Rule::PluginLost])] {
+        let mut runtime = Runtime::new();
+        let party = |group: &str| Party { group: group.into(), ..Party::default() };
+        let listener =
+            Listener { kind: SocketKind::DevicePlugin, holder: party("own"), ..Listener::default() };
+        let looks = [(1, vec![listener.clone()]), (2, vec![]), (60, vec![])];
+        runtime
+            .engine
+            .step(Input::SocketAct((listener, SocketAct::Removed, party(remover)).into()), runtime.now);
+        for (seconds, listeners) in looks {
+            let at = Time::from_secs(100 + seconds);
+            runtime.engine.step(Input::Sockets(Sockets { at, listeners, ..Sockets::default() }), at);
+        }
+        assert_eq!(runtime.lasting(), findings);
+    }
 }

@@ -179,6 +179,28 @@ pub fn overbookings<'a>(
     found.into_values().collect()
 }
 
+/// The nodes of which one authority gives shares, while another gives the whole to a different group.
+pub fn rival_grants<'a>(
+    live: &[&'a DeviceAllocation],
+) -> Vec<(&'a str, &'a DeviceAllocation, &'a DeviceAllocation)> {
+    let mut found = Vec::new();
+    for shared in live.iter().copied().filter(|one| !one.shares.is_empty()) {
+        for whole in live
+            .iter()
+            .copied()
+            .filter(|one| one.shares.is_empty() && one.holder.group != shared.holder.group)
+        {
+            let is_rival = |node: &&DeviceNode| {
+                !node.divided
+                    && node.number.is_some_and(|number| !super::is_shared(number, &node.host_path))
+                    && shared.nodes.iter().any(|own| own.number == node.number)
+            };
+            found.extend(whole.nodes.iter().find(is_rival).map(|node| (&*node.host_path, shared, whole)));
+        }
+    }
+    found
+}
+
 pub fn overbooked(id: &str, first: &Arc<WorkloadName>, last: &Arc<WorkloadName>) -> Fault {
     let message = format!(
         "The shares of {id} add up to more than the whole, with {first} and {last} among its holders; recreate one of them."
