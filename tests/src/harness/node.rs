@@ -180,6 +180,10 @@ impl Container {
     pub fn delete(self) {
         fs::remove_file(format!("/etc/kubernetes/manifests/{}.json", self.pod)).unwrap();
         wait_until("the container to go", || !self.cgroup.directory().exists());
+        // Kubelet 1.23 keeps the CPUs of the pod that it admitted last, until it admits another.
+        if Node::is_old() {
+            Pod::shared("after").with("env", json!([{"name": "AFTER", "value": self.id}])).submit();
+        }
     }
 }
 
@@ -243,8 +247,9 @@ impl Node {
         state["defaultCpuSet"].as_str().unwrap().to_owned()
     }
 
-    pub fn has_sidecars() -> bool {
-        !fs::read_to_string("/proc/cmdline").unwrap().contains("lab.kubelet=1.23")
+    /// Whether it runs kubelet 1.23, which has no sidecars either.
+    pub fn is_old() -> bool {
+        fs::read_to_string("/proc/cmdline").unwrap().contains("lab.kubelet=1.23")
     }
 
     /// Waits until the kubelet's own update has reached this container.

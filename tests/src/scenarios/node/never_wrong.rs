@@ -22,7 +22,7 @@ fn expect_no_refusal() {
 fn restarts_reloads_and_init_containers() {
     let agent = Agent::start("--mode enforce");
     let web = Pod::shared("web").start();
-    let app = Pod::exclusive("app", 1).with_helpers(Node::has_sidecars()).start();
+    let app = Pod::exclusive("app", 1).with_helpers(!Node::is_old()).start();
     Node::wait_for_pool(&web, &agent);
     let app = app.crash();
     sh("systemctl daemon-reload && systemctl restart containerd kubelet");
