@@ -31,7 +31,7 @@ fn a_pod_that_must_start_again_waits_for_its_plugin() {
     Node::install_devices();
     Node::run_plugin("accel");
     let dpdk = Pod::shared("dpdk").with_device().start();
-    let agent = Agent::start("--mode enforce");
+    let agent = Agent::start("--mode enforce --plugin-grace 5m");
     Node::stop_plugin("accel");
     sh("systemctl restart kubelet");
     Pod::shared("web").start();
@@ -64,7 +64,7 @@ fn a_reboot_starts_a_pod_before_its_plugin_unless_it_is_held() {
             Agent::start("").finding("device-not-ready", DPDK).expect(&[("severity", "warning")]);
 
             fs::create_dir_all("/etc/allocguard").unwrap();
-            fs::write("/etc/allocguard/config.toml", "mode = 'enforce'\n").unwrap();
+            fs::write("/etc/allocguard/config.toml", "mode = 'enforce'\nplugin_grace = '5m'\n").unwrap();
             Agent::forget_earlier_runs();
             Agent::install_unit();
             Node::reboot();

@@ -94,7 +94,9 @@ impl Engine {
                 faults.push(plugin::ended(old));
             }
         }
-        let unexplained = sockets.dead.iter().filter(|(path, kind)| {
+        // After a reboot every file is dead, until the kubelet clears them.
+        let kubelet_runs = sockets.listeners.iter().any(|one| one.kind == SocketKind::Kubelet);
+        let unexplained = sockets.dead.iter().filter(|_| kubelet_runs).filter(|(path, kind)| {
             *kind == SocketKind::DevicePlugin
                 && self.is_first_word_on(path, before)
                 && !memory.ended.contains_key(path)
