@@ -138,7 +138,8 @@ impl Engine {
             self.timers.insert((placement.no_write_before, Some(cgroup)));
         }
         if file.is_some() {
-            placement.wrong_write = None;
+            // Whatever is wrong from here on is a new write's doing, whose event is to be waited for.
+            (placement.wrong_write, placement.suspect_since) = (None, None);
             placement.restorer = None;
             placement.last_writer = placement.last_writer.take().map(|(actor, _)| (actor, true));
             let follows_pool = resource == Resource::Cpus
