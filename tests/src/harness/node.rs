@@ -148,6 +148,15 @@ impl Container {
         ));
     }
 
+    /// The kubelet updates each new shared container once, which makes the runtime apply all of its settings again.
+    pub fn wait_for_first_update(&self) {
+        let search = format!(
+            "journalctl --unit containerd | grep -q 'UpdateContainerResources for.*{}.*successfully'",
+            self.id
+        );
+        wait_until("the kubelet's first update", || try_sh(&search).code == 0);
+    }
+
     pub fn exec(&self, command: &str) -> Ran {
         static EXECS: AtomicU32 = AtomicU32::new(0);
         let exec = EXECS.fetch_add(1, Ordering::Relaxed);

@@ -567,3 +567,14 @@ fn a_gpu_that_two_authorities_give_out_is_a_conflict_and_shares_that_fit_are_not
         assert_eq!(node.opened(), findings);
     }
 }
+
+#[test]
+fn a_write_that_is_ahead_of_the_watch_on_an_api_is_no_fault() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
+    node.wait(1);
+    node.write(A, "3");
+    node.feed(Input::ApiRead(node.now));
+    node.allocate("0-2", &[("a", "3")], &["a", "s"]);
+    assert_eq!((node.opened(), node.has_written()), (vec![], false));
+}

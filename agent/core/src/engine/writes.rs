@@ -148,6 +148,15 @@ impl Engine {
         else {
             return;
         };
+        // The watch on an API can be behind the orchestrator, whose write the fresh read then bears out.
+        let ignored = self.ignored_for(resource);
+        if let Some(tracked) = self.node.workloads.get_mut(&cgroup).filter(|_| self.ledger.api.is_some())
+            && tracked.placement(resource).history.standing(&write.value, &ignored, write.at)
+                != Standing::Never
+        {
+            tracked.placement_mut(resource).fight = Default::default();
+            return;
+        }
         if write.unreported == 0
             || self.is_in_doubt(resource)
             || self.api_predates(write.at)

@@ -11,6 +11,7 @@ fn a_device_that_systemd_does_not_know_of_is_revoked_and_restored() {
     Node::install_devices();
     Node::run_plugin("accel");
     let gpu = Pod::shared("gpu").with_device().start();
+    gpu.wait_for_first_update();
     let unit = gpu.unit();
     let agent = Agent::start("--mode repair");
     gpu.reload_unit(40);
