@@ -134,7 +134,7 @@ fn run(seed: u64, trace: bool) -> bool {
 /// In these a pool comes and goes unseen, behind failed saves or a stalled agent.
 #[test]
 fn schedules_that_are_rare_among_the_first_thousands() {
-    for seed in [35_938, 44_894, 206_109] {
+    for seed in [35_938, 44_894, 206_109, 369_606, 695_057] {
         run(seed, false);
     }
 }

@@ -119,6 +119,10 @@ impl History {
     /// that merely holds a value may have held it all along, while the pool left it and came back.
     pub fn reached(&mut self, value: &CpuSet, ignored: &CpuSet, at: Time) {
         let Some((position, _)) = self.find(value, ignored, at) else { return };
+        // Written during a gap, it may be a value of that gap, which others followed.
+        let is_within =
+            |gap: &Earlier| !gap.range.is_exact() && at <= gap.ended && gap.range.admits(value, ignored);
+        let position = self.earlier[..position].iter().position(is_within).unwrap_or(position);
         // A write that was in flight has taken it back, so it is no longer past these.
         self.earlier[position..].iter_mut().for_each(|earlier| earlier.overtaken = None);
         for earlier in &mut self.earlier[..position] {
