@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod demo;
+pub mod grpc;
 pub mod harness;
 pub mod plugin_api;
 pub mod scenarios;

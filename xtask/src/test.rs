@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Payload, Special, guest_cargo};
+use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Orchestrator, Payload, Special, guest_cargo};
 use crate::packages::conda;
 use crate::setup;
 use crate::shell::{Run, cargo, step, target_dir};
@@ -15,13 +15,15 @@ use crate::shell::{Run, cargo, step, target_dir};
 const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
 const LONG_LIMIT: Duration = Duration::from_secs(60 * 60);
 const MAX_GUESTS: usize = 4;
+const OLD_KUBELET: Orchestrator = Orchestrator::Kubelet(conda::KUBELET_OLD.version);
+const OLD_NOMAD: Orchestrator = Orchestrator::Nomad(conda::NOMAD_OLD.version);
 const SPECIALS: [Special; 2] = [Special::Iommu, Special::BootedDisarmed];
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Run only the guest scenarios whose names contain one of these, and nothing else
     filters: Vec<String>,
-    /// Add the other kernels, cgroup versions, runtimes and kubelets, and the soaks
+    /// Add the other kernels, cgroup versions, runtimes and orchestrators, and the soaks
     #[arg(long)]
     full: bool,
     /// Use only the guests whose descriptions contain this, such as "5.10" or "crun"
@@ -117,7 +119,7 @@ fn lint() -> Result<()> {
 }
 
 fn machines(options: &Options) -> Vec<Machine> {
-    let mut machines = vec![Machine::SMALL, Machine::NODE];
+    let mut machines = vec![Machine::SMALL, Machine::NODE, Machine::NOMAD];
     if options.full {
         for kernel in [Kernel::V5_10, Kernel::V6_1, Kernel::V6_12, Kernel::NEWEST] {
             let variants = [true, false].map(|bpf_lsm| Machine { kernel, bpf_lsm, ..Machine::SMALL });
@@ -125,13 +127,18 @@ fn machines(options: &Options) -> Vec<Machine> {
         }
         // Debian builds its later kernels without the v1 cpuset controller.
         let v1 = |kernel| Machine { kernel, cgroups: Cgroups::V1, ..Machine::SMALL };
-        let old = Node { kubelet: conda::KUBELET_OLD.version, cgroup_driver: "cgroupfs", ..Node::USUAL };
+        let old = Node { orchestrator: OLD_KUBELET, cgroup_driver: "cgroupfs", ..Node::USUAL };
         let crun = Node { runtime: "crun", ..Node::USUAL };
+        let nomad = |orchestrator, cgroup_driver| Some(Node { orchestrator, cgroup_driver, ..Node::NOMAD });
         machines.extend([
             v1(Kernel::V5_10),
             v1(Kernel::V6_1),
             Machine { node: Some(old), ..v1(Kernel::V6_1) },
             Machine { node: Some(crun), bpf_lsm: false, ..Machine::NODE },
+            Machine { node: nomad(Node::NOMAD.orchestrator, "cgroupfs"), bpf_lsm: false, ..Machine::NOMAD },
+            Machine { node: nomad(Node::NOMAD.orchestrator, "cgroupfs"), ..v1(Kernel::V6_1) },
+            Machine { node: nomad(OLD_NOMAD, "systemd"), ..Machine::NOMAD },
+            Machine { node: nomad(OLD_NOMAD, "cgroupfs"), ..v1(Kernel::V6_1) },
         ]);
     }
     let small = machines.iter().filter(|machine| machine.node.is_none());
@@ -172,10 +179,15 @@ impl Scenario {
     }
 
     fn suits(&self, machine: &Machine) -> bool {
-        let is_old = machine.node.is_some_and(|node| node.kubelet == conda::KUBELET_OLD.version);
-        self.needs.iter().any(|need| need.ends_with("Node")) == machine.node.is_some()
+        let orchestrator = machine.node.map(|node| node.orchestrator);
+        let needs_any = |kind| self.needs.iter().any(|need| need.ends_with(kind));
+        needs_any("Node") == matches!(orchestrator, Some(Orchestrator::Kubelet(_)))
+            && needs_any("Nomad") == matches!(orchestrator, Some(Orchestrator::Nomad(_)))
+            && (!self.needs("UsualNomad") || *machine == Machine::NOMAD)
+            && (!self.needs("NewNomad") || orchestrator != Some(OLD_NOMAD))
+            && (!self.needs("OldNomad") || orchestrator == Some(OLD_NOMAD))
             && (!self.needs("UsualNode") || *machine == Machine::NODE)
-            && (!self.needs("OldNode") || is_old)
+            && (!self.needs("OldNode") || orchestrator == Some(OLD_KUBELET))
             && SPECIALS.into_iter().find(|special| self.needs(&format!("{special:?}"))) == machine.special
             && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)
             && (!self.needs("NewKernel") || [Kernel::V6_12, Kernel::NEWEST].contains(&machine.kernel))

@@ -117,3 +117,28 @@ metadata:
     );
     assert_eq!(reports[1]["pods"][0]["devices"], found["devices"]);
 }
+
+#[test]
+fn nomads_answers_are_decoded_without_the_jobs_secrets() {
+    let task = json!({"Name": "t", "Driver": "docker", "Env": {"PASSWORD": "hunter2"}, "Lifecycle": null,
+        "CSIPluginConfig": {"ID": "ebs", "Type": "node", "MountDir": "/csi"}});
+    let given = json!({"Cpu": {"ReservedCores": [3, 2]}, "Devices": [{"Vendor": "v", "DeviceIDs": ["x"]}]});
+    let one = json!({"ID": "a", "JobID": "j", "TaskGroup": "g", "ClientStatus": "running", "TaskStates": null,
+        "AllocatedResources": {"Tasks": {"t": given}},
+        "Job": {"TaskGroups": [{"Name": "other", "Tasks": null}, {"Name": "g", "Tasks": [task]}]}});
+    let node = json!({"ID": "n", "NodeResources": {"Cpu": {"ReservableCpuCores": [0, 1, 2]}, "Devices": null},
+        "ReservedResources": {"Cpu": {"ReservedCpuCores": [0]}}});
+    let stored = json!({"Allocations": {"a": {"Alloc": one}}});
+    let (code, reports, _) = inspect(
+        &[json!([one]), one, stored, node].map(|file| file.to_string()).each_ref().map(|file| &**file),
+    );
+    assert_eq!((code, &reports[3]["cores"]), (0, &json!("1-2")));
+    for report in &reports.as_array().unwrap()[..3] {
+        let task = &report["allocations"][0]["tasks"][0];
+        assert_eq!(
+            [&task["cores"], &task["devices"][0]["ids"][0], &task["csi_plugin"]["id"]],
+            ["2-3", "x", "ebs"]
+        );
+    }
+    assert!(!reports.to_string().contains("hunter2"));
+}

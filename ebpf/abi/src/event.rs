@@ -34,6 +34,9 @@ pub mod kind {
     pub const NRI_SENT: u32 = 14;
     /// A process was refused another NRI connection.
     pub const NRI_BARRED: u32 = 15;
+    /// A task in `cgroup` found no folder for its socket. `text` has the path and `detail` of its mounts, which
+    /// are all of them if `origin` is 1.
+    pub const BIND_FAILED: u32 = 16;
 }
 
 pub const NAME_LEN: usize = 16;

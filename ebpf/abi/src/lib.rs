@@ -9,6 +9,7 @@ pub mod cpulist;
 pub mod event;
 pub mod hold;
 pub mod layout;
+pub mod mounts;
 pub mod policy;
 pub mod socket;
 pub mod writer;

@@ -20,6 +20,8 @@ mod ledger;
 #[cfg(target_arch = "bpf")]
 mod maps;
 #[cfg(target_arch = "bpf")]
+mod mounts;
+#[cfg(target_arch = "bpf")]
 mod nri;
 #[cfg(target_arch = "bpf")]
 mod socket;

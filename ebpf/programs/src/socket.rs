@@ -62,10 +62,12 @@ fn folder_of(dentry: Address) -> u64 {
 fn socket_bound(context: FExitContext) -> i32 {
     let (path, returned) = (Address(context.arg(1)).at(2), context.arg::<i32>(3));
     let dentry = Address(context.arg(0)).follow(layout!(socket_sk)).follow(layout!(unix_sock_dentry));
-    // An NRI socket can appear in a folder that did not exist a moment ago.
+    // These two can appear in a folder that did not exist a moment ago.
     let is_watched = || {
         SOCKET_FOLDERS.get_ptr(folder_of(dentry)).is_some()
-            || dentry.follow(layout!(dentry_name)).u64(0) == u64::from_ne_bytes(*b"nri.sock")
+            || [*b"nri.sock", *b"csi.sock"]
+                .map(u64::from_ne_bytes)
+                .contains(&dentry.follow(layout!(dentry_name)).u64(0))
     };
     if path.bytes() != [0] && (returned == ADDRESS_IN_USE || (returned == 0 && is_watched())) {
         events::send(kind::SOCKET_BOUND, 0, 0, |event| {

@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
+use allocguard_tests::grpc::{self, Answer, Call};
 use allocguard_tests::plugin_api::{
     AllocateReply, AllocateRequest, CdiDevice, ContainerReply, ContainerRequest, Device, DeviceList, Node,
     Registration,
@@ -15,10 +16,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::body::Body;
-use tonic::server::Grpc;
 use tonic::transport::{Endpoint, Server};
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
@@ -28,7 +27,7 @@ fn kind() -> String {
     std::env::args().nth(1).expect("usage: device-plugin accel|card")
 }
 
-async fn allocate(request: Request<AllocateRequest>) -> Result<Response<AllocateReply>, Status> {
+fn allocate(request: AllocateRequest) -> AllocateReply {
     let node = |id: &String| Node {
         container_path: "/dev/accel".into(),
         host_path: format!("/dev/lab/{id}"),
@@ -39,28 +38,19 @@ async fn allocate(request: Request<AllocateRequest>) -> Result<Response<Allocate
         "card" => ContainerReply { cdi_devices: ids.iter().map(by_name).collect(), ..Default::default() },
         _ => ContainerReply { nodes: ids.iter().map(node).collect(), ..Default::default() },
     };
-    Ok(Response::new(AllocateReply { containers: request.get_ref().containers.iter().map(reply).collect() }))
+    AllocateReply { containers: request.containers.iter().map(reply).collect() }
 }
 
-async fn answer(request: http::Request<Body>) -> Result<http::Response<Body>, Infallible> {
-    Ok(match request.uri().path().rsplit('/').next() {
-        Some("Allocate") => Grpc::new(ProstCodec::default()).unary(service_fn(allocate), request).await,
-        Some("ListAndWatch") => {
-            let watch = service_fn(|_: Request<()>| async {
-                let devices = [0, 1]
-                    .map(|index| Device { id: format!("{}{index}", kind()), health: "Healthy".into() })
-                    .into();
-                Ok(Response::new(
-                    tokio_stream::once(Ok(DeviceList { devices })).chain(tokio_stream::pending()),
-                ))
-            });
-            Grpc::new(ProstCodec::default()).server_streaming(watch, request).await
-        }
-        _ => {
-            Grpc::new(ProstCodec::default())
-                .unary(service_fn(|_: Request<()>| async { Ok(Response::new(())) }), request)
-                .await
-        }
+async fn answer(call: Call) -> Result<Answer, Infallible> {
+    let list = || {
+        let devices =
+            [0, 1].map(|index| Device { id: format!("{}{index}", kind()), health: "Healthy".into() }).into();
+        tokio_stream::once(Ok(DeviceList { devices })).chain(tokio_stream::pending())
+    };
+    Ok(match &*grpc::method(&call) {
+        "Allocate" => grpc::unary(call, allocate).await,
+        "ListAndWatch" => grpc::stream(call, list).await,
+        _ => grpc::unary(call, |()| ()).await,
     })
 }
 

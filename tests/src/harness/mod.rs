@@ -8,6 +8,7 @@ mod device_filter;
 mod device_ledger;
 mod hardware;
 mod node;
+mod nomad;
 mod plugin;
 
 use std::fs;
@@ -21,6 +22,7 @@ pub use self::cgroup::{Cgroup, is_refused, is_v1};
 pub use self::device_ledger::{Grant, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};
 pub use self::node::{Container, Node, Pod};
+pub use self::nomad::{Job, Nomad, Task};
 pub use self::plugin::{NRI_SOCKET, Plugin};
 
 /// Only a failing scenario waits this long.
@@ -88,7 +90,7 @@ pub fn replace_file(path: &str, content: &str) {
 }
 
 /// Two spare virtual terminals under other names. No runtime allows them by default.
-fn make_devices() {
+pub fn make_devices() {
     sh("rm -rf /dev/lab; mkdir /dev/lab; mknod /dev/lab/accel0 c 4 60; mknod /dev/lab/accel1 c 4 61");
 }
 

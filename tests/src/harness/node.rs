@@ -120,7 +120,7 @@ impl Container {
             let pid: u32 = fs::read_to_string(bundle.path().join("init.pid")).ok()?.parse().ok()?;
             fs::read_to_string(format!("/proc/{pid}/comm"))
                 .ok()
-                .filter(|name| ["sleep\n", "device-plugin\n"].contains(&name.as_str()))?;
+                .filter(|name| ["sleep\n", "device-plugin\n", "csi-plugin\n"].contains(&name.as_str()))?;
             let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
             let path = memberships
                 .lines()

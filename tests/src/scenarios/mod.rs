@@ -1,4 +1,5 @@
-//! The list of scenarios. `kernel` ones run in the small guest, and `node` ones beside a real kubelet.
+//! The list of scenarios. `kernel` ones run in the small guest, `node` ones beside a real kubelet, and
+//! `nomad` ones beside a real Nomad.
 
 /// What a scenario needs of its guest. `cargo xtask test` reads these by name.
 #[derive(Clone, Copy, Debug)]
@@ -8,6 +9,13 @@ pub enum Need {
     UsualNode,
     /// The node guest with kubelet 1.23.
     OldNode,
+    Nomad,
+    /// The newest Nomad on cgroup v2, with Docker on systemd's cgroup driver.
+    UsualNomad,
+    /// Any guest with the newest Nomad.
+    NewNomad,
+    /// Nomad 1.6.
+    OldNomad,
     CgroupV2,
     /// A small guest with a virtual IOMMU.
     Iommu,
@@ -61,6 +69,7 @@ mod kernel {
 
 mod node {
     pub mod api_pods;
+    pub mod csi;
     pub mod devices;
     pub mod holds;
     pub mod koordinator;
@@ -68,6 +77,13 @@ mod node {
     pub mod never_wrong;
     pub mod nri;
     pub mod repair;
+}
+
+mod nomad {
+    pub mod cores;
+    pub mod csi;
+    pub mod devices;
+    pub mod source;
 }
 
 pub fn all() -> Vec<&'static Scenario> {
@@ -93,7 +109,12 @@ pub fn all() -> Vec<&'static Scenario> {
         node::nri::ALL,
         node::koordinator::ALL,
         node::api_pods::ALL,
+        node::csi::ALL,
         node::never_wrong::ALL,
+        nomad::cores::ALL,
+        nomad::source::ALL,
+        nomad::devices::ALL,
+        nomad::csi::ALL,
     ];
     modules.into_iter().flatten().collect()
 }

@@ -22,17 +22,39 @@ pub enum Cgroups {
     V2,
 }
 
+/// Each with its version.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Orchestrator {
+    Kubelet(&'static str),
+    /// A server and a client, with Docker.
+    Nomad(&'static str),
+}
+
+impl Orchestrator {
+    fn name_and_version(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Kubelet(version) => ("kubelet", version),
+            Self::Nomad(version) => ("nomad", version),
+        }
+    }
+}
+
 /// The orchestrator's side of a node guest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Node {
-    pub kubelet: &'static str,
+    pub orchestrator: Orchestrator,
     pub cgroup_driver: &'static str,
     pub runtime: &'static str,
 }
 
 impl Node {
-    pub const USUAL: Self =
-        Self { kubelet: conda::KUBELET_NEW.version, cgroup_driver: "systemd", runtime: "runc" };
+    pub const USUAL: Self = Self {
+        orchestrator: Orchestrator::Kubelet(conda::KUBELET_NEW.version),
+        cgroup_driver: "systemd",
+        runtime: "runc",
+    };
+    pub const NOMAD: Self =
+        Self { orchestrator: Orchestrator::Nomad(conda::NOMAD_NEW.version), ..Self::USUAL };
 }
 
 /// What only a few scenarios want of a small guest. They name it as one of their needs.
@@ -57,6 +79,7 @@ impl Machine {
     pub const SMALL: Self =
         Self { kernel: Kernel::V6_12, cgroups: Cgroups::V2, bpf_lsm: true, node: None, special: None };
     pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
+    pub const NOMAD: Self = Self { node: Some(Node::NOMAD), ..Self::SMALL };
 
     /// Fetches and builds what a small guest of this kind needs.
     pub fn prepare(&self, payload: &Payload) -> Result<()> {
@@ -84,7 +107,7 @@ impl Machine {
         })
     }
 
-    /// A folder with the disk and memory of a node whose kubelet has run its first pod.
+    /// A folder with the disk and memory of a node whose orchestrator has run its first workload.
     fn saved_node(&self, accelerator: Accelerator, payload: &Path) -> Result<PathBuf> {
         let disk = node_disk::build()?;
         let recipe = (
@@ -104,7 +127,7 @@ impl Machine {
                 qemu.current_dir(dir);
                 let mut guest = Guest::launch(qemu)?;
                 guest.wait_until_ready(NODE_BOOT)?;
-                step("systemd is up; starting the kubelet and a first pod");
+                step("systemd is up; starting the orchestrator and a first workload");
                 guest.run_ok("lab-warm-up", NODE_BOOT)?;
                 guest.save("memory")
             })
@@ -146,8 +169,9 @@ impl Machine {
         if self.cgroups == Cgroups::V1 {
             args += " lab.cgroups=v1 systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
         }
-        if let Some(Node { kubelet, cgroup_driver, runtime }) = self.node {
-            args += &format!(" lab.kubelet={kubelet} lab.driver={cgroup_driver} lab.runtime={runtime}");
+        if let Some(Node { orchestrator, cgroup_driver, runtime }) = self.node {
+            let (name, version) = orchestrator.name_and_version();
+            args += &format!(" lab.{name}={version} lab.driver={cgroup_driver} lab.runtime={runtime}");
         }
         args
     }
@@ -162,8 +186,9 @@ impl fmt::Display for Machine {
         if !self.bpf_lsm {
             write!(f, ", BPF LSM off")?;
         }
-        if let Some(Node { kubelet, cgroup_driver, runtime }) = self.node {
-            write!(f, ", kubelet {kubelet}, {cgroup_driver}, {runtime}")?;
+        if let Some(Node { orchestrator, cgroup_driver, runtime }) = self.node {
+            let (name, version) = orchestrator.name_and_version();
+            write!(f, ", {name} {version}, {cgroup_driver}, {runtime}")?;
         }
         Ok(())
     }

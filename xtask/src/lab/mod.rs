@@ -1,6 +1,6 @@
 //! QEMU guests: the only place where tests and the demo load programs or touch cgroups.
 //!
-//! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd and a kubelet;
+//! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd, and a kubelet or Nomad;
 //! it boots once, is saved, and is restored for each use. No guest has a network card.
 
 mod guest;
@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 
 pub use self::guest::Guest;
 pub use self::kernel::Kernel;
-pub use self::machine::{Cgroups, Machine, Node, Special};
+pub use self::machine::{Cgroups, Machine, Node, Orchestrator, Special};
 pub use self::payload::{Payload, guest_cargo};
 use crate::packages::host;
 

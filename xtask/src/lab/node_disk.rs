@@ -1,4 +1,4 @@
-//! The node guest's root disk: Debian 13 with containerd, kubelets, an API server and one container image.
+//! The node guest's root disk: Debian 13 with containerd, Docker, kubelets, an API server, Nomad and one container image.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -11,22 +11,28 @@ use super::initramfs::{COMMAND_SERVER, busybox};
 use crate::packages::{conda, debian};
 use crate::shell::{Run, as_root, cached, find_program, keyed, program, sha256, step};
 
-const PACKAGES: &str =
-    "systemd,systemd-sysv,dbus,containerd,runc,crun,busybox-static,procps,jq,mount,etcd-server,curl,openssl";
+const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io";
 
-const FILES: [(&str, &str); 6] = [
+const FILES: [(&str, &str); 11] = [
     ("usr/local/bin/lab-commands", COMMAND_SERVER),
     ("usr/local/bin/lab-configure", include_str!("../../guest/node/lab-configure")),
     ("usr/local/bin/lab-warm-up", include_str!("../../guest/node/lab-warm-up")),
     ("etc/systemd/system/lab.service", include_str!("../../guest/node/lab.service")),
     ("etc/systemd/system/lab-configure.service", include_str!("../../guest/node/lab-configure.service")),
     ("etc/systemd/system/kubelet.service", include_str!("../../guest/node/kubelet.service")),
+    ("usr/local/bin/lab-configure-nomad", include_str!("../../guest/node/lab-configure-nomad")),
+    ("usr/local/bin/lab-warm-up-nomad", include_str!("../../guest/node/lab-warm-up-nomad")),
+    ("etc/systemd/system/nomad@.service", include_str!("../../guest/node/nomad@.service")),
+    ("etc/systemd/system/docker.service.d/lab.conf", ONLY_WITH_NOMAD),
+    ("etc/systemd/system/docker.socket.d/lab.conf", ONLY_WITH_NOMAD),
 ];
+const ONLY_WITH_NOMAD: &str = "[Unit]\nConditionKernelCommandLine=lab.nomad\n";
 const ENABLED: [&str; 2] = ["lab.service", "lab-configure.service"];
 const KUBELETS: [conda::Package; 2] = [conda::KUBELET_NEW, conda::KUBELET_OLD];
+const NOMADS: [conda::Package; 2] = [conda::NOMAD_NEW, conda::NOMAD_OLD];
 
 pub fn build() -> Result<PathBuf> {
-    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, conda::API_SERVER)), |dir| {
+    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, NOMADS, conda::API_SERVER)), |dir| {
         let system = base_system()?;
         let work = tempfile::tempdir_in(dir)?;
         let additions = work.path().join("additions.tar");
@@ -77,6 +83,10 @@ fn write_additions(path: &Path) -> Result<()> {
     for kubelet in &KUBELETS {
         let binary = fs::read(kubelet.unpacked()?.join("bin/kubelet"))?;
         add_file(&mut tar, &format!("opt/kubernetes-{}/kubelet", kubelet.version), 0o755, &binary)?;
+    }
+    for nomad in &NOMADS {
+        let binary = fs::read(nomad.unpacked()?.join("bin/nomad"))?;
+        add_file(&mut tar, &format!("opt/nomad-{}/nomad", nomad.version), 0o755, &binary)?;
     }
     add_file(
         &mut tar,

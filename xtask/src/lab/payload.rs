@@ -11,7 +11,8 @@ use super::node_disk::add_file;
 use crate::shell::{Run, cargo, step, target_dir};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const BINARIES: [&str; 4] = ["allocguard", "scenarios", "device-plugin", "socket-plugin"];
+const BINARIES: [&str; 6] =
+    ["allocguard", "scenarios", "device-plugin", "socket-plugin", "csi-plugin", "nomad-device-plugin"];
 /// Fixed, because a saved guest remembers the size of its disks.
 const DISK_SIZE: u64 = 256 << 20;
 

@@ -51,6 +51,23 @@ pub const KUBELET_OLD: Package = Package {
     sha256: "d3547492c55f455bafb2af1458eb218bd78e74f5475b4667028760b4a983710d",
 };
 
+pub const NOMAD_NEW: Package = Package {
+    name: "nomad",
+    version: "1.11.3",
+    platform: "linux-64",
+    suffix: "h7c397b8_0.conda",
+    sha256: "c74ba7ce3b5a9c420276cadcc49cd996f628b513d950450cf798ddc1852f7dc1",
+};
+
+/// The last one with the earlier cgroup layouts.
+pub const NOMAD_OLD: Package = Package {
+    name: "nomad",
+    version: "1.6.3",
+    platform: "linux-64",
+    suffix: "hd590300_0.conda",
+    sha256: "5abd4e6f56ea301eaef82a34a4ec148cae0e0fc3377b5e12ea7086834061596f",
+};
+
 impl Package {
     /// The folder with the package's files.
     pub fn unpacked(&self) -> Result<PathBuf> {

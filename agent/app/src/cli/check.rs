@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allocguard_core::engine::{self, Engine};
+use allocguard_core::engine;
 use allocguard_core::model::{Finding, Modes, Severity};
 use anyhow::Result;
 use serde::Serialize;
@@ -76,10 +76,13 @@ pub async fn run(options: Options) -> Result<u8> {
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
     monitor.round().await?;
     // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
-    let is_worth_waiting = |engine: &Engine| {
-        engine.suspects_a_device() || !(engine.undecided().is_empty() || engine.is_outage())
+    let is_worth_waiting = |monitor: &Monitor| {
+        let engine = &monitor.engine;
+        engine.suspects_a_device()
+            || monitor.next_mount_verdict().is_some()
+            || !(engine.undecided().is_empty() || engine.is_outage())
     };
-    while is_worth_waiting(&monitor.engine) && clock::now() < deadline {
+    while is_worth_waiting(&monitor) && clock::now() < deadline {
         tokio::time::sleep(RECHECK).await;
         monitor.request_scan();
         monitor.round().await?;
@@ -88,7 +91,7 @@ pub async fn run(options: Options) -> Result<u8> {
     let mut unchecked = Vec::new();
     let source = monitor.source.describe().inspect_err(|missing| unchecked.push(missing.to_string())).ok();
     let why = if monitor.engine.is_outage() {
-        "the kubelet or the runtime is down"
+        "the orchestrator or the runtime is down"
     } else {
         "the ledger keeps changing"
     };
@@ -104,7 +107,7 @@ pub async fn run(options: Options) -> Result<u8> {
     if monitor.engine.manages_devices() && !nix::unistd::geteuid().is_root() {
         unchecked.push("only root can see which devices other users' processes hold".to_owned());
     }
-    unchecked.extend(monitor.source.unchecked());
+    unchecked.extend(monitor.unchecked_sources().chain(monitor.engine.unchecked_tasks()));
     // Some allocations can never be checked, which must not fail every check of a healthy node.
     let is_complete = unchecked.is_empty();
     unchecked.extend(monitor.engine.unchecked_devices().cloned());

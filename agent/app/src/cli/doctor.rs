@@ -72,10 +72,11 @@ pub async fn run(options: Options) -> Result<u8> {
             note("ledger", Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause)))
         }
         (Ok(found), None) if !reading.vouched => {
-            note(
-                "ledger",
-                Status::Waiting(format!("{found}; nothing is refused until its PodResources API answers")),
-            );
+            let proof = match source {
+                Source::Nomad(_) => "its client is found among the processes",
+                _ => "its PodResources API answers",
+            };
+            note("ledger", Status::Waiting(format!("{found}; nothing is refused until {proof}")));
         }
         (Ok(found), None) if ledger.cpus.value.is_none() => {
             note(
@@ -85,7 +86,7 @@ pub async fn run(options: Options) -> Result<u8> {
         }
         (Ok(found), None) => note("ledger", Status::Proven(found)),
     }
-    source.unchecked().into_iter().for_each(|why| note("koordinator", Status::Waiting(why)));
+    source.unchecked(&settings).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
     if let Some(reason) = switch::reason_disarmed() {
         note("switch", Status::Waiting(format!("refusals and repairs are suspended by {reason}")));
     }

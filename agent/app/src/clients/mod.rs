@@ -3,5 +3,17 @@
 pub mod cri;
 mod grpc;
 pub mod kubernetes;
+pub mod nomad;
 pub mod pod_resources;
 pub mod systemd;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, work)
+        .await
+        .ok()
+        .with_context(|| format!("no answer in {} s", limit.as_secs()))?
+}

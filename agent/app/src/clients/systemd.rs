@@ -18,12 +18,21 @@ pub type DeviceRule = (DeviceKind, u32, Option<u32>, Permissions);
 
 /// The unit whose cgroup this is, if systemd manages it.
 pub fn unit_of(cgroup_path: &str) -> Option<&str> {
-    let mut components = cgroup_path.trim_start_matches('/').rsplit('/');
-    let unit = components
-        .next()
-        .filter(|name| [".scope", ".service", ".slice"].iter().any(|kind| name.ends_with(kind)))?;
-    (components.all(|name| name.ends_with(".slice")) && Path::new("/run/systemd/system").exists())
-        .then_some(unit)
+    let unit = unit_by_name(cgroup_path)?;
+    // A scope has no file but the one that systemd writes for it.
+    let proof = if unit.ends_with(".scope") { Path::new("transient").join(unit) } else { "system".into() };
+    Path::new("/run/systemd").join(proof).exists().then_some(unit)
+}
+
+/// A slice's name spells out the slices above it. Nomad's `nomad.slice/share.slice` only looks like one.
+fn unit_by_name(cgroup_path: &str) -> Option<&str> {
+    let (above, unit) = cgroup_path.rsplit_once('/')?;
+    let mut parent = String::new();
+    for slice in above.split('/').skip(1).chain(unit.ends_with(".slice").then_some(unit)) {
+        let stem = slice.strip_suffix(".slice").filter(|stem| stem.starts_with(&parent))?;
+        parent = format!("{stem}-");
+    }
+    [".scope", ".service", ".slice"].iter().any(|kind| unit.ends_with(kind)).then_some(unit)
 }
 
 /// Lets the units that are ordered after a `Type=notify` agent start.
@@ -82,4 +91,19 @@ pub async fn set_properties(unit: &str, mut assignments: Vec<String>, devices: &
         .chain(assignments.iter().map(String::as_str))
         .collect();
     systemctl(&arguments).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::unit_by_name;
+
+    #[test]
+    fn only_systemds_own_slices_hold_units() {
+        assert_eq!(unit_by_name("/kubepods.slice/kubepods-pod1.slice/a.scope"), Some("a.scope"));
+        assert_eq!(unit_by_name("/nomad.slice"), Some("nomad.slice"));
+        for path in ["/nomad.slice/share.slice", "/nomad.slice/reserve.slice/a.b.scope", "/a.service/b.scope"]
+        {
+            assert_eq!(unit_by_name(path), None, "{path}");
+        }
+    }
 }

@@ -161,7 +161,7 @@ impl Daemon {
             old.remove()?;
         }
         daemon.after_round();
-        if let Some(what) = daemon.monitor.source.unchecked() {
+        for what in daemon.monitor.unchecked_sources() {
             tracing::warn!("not checked: {what}");
         }
         let source =

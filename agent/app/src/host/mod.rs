@@ -4,6 +4,7 @@ pub mod cgroups;
 pub mod clock;
 pub mod cpusets;
 pub mod devices;
+pub mod mounts;
 pub mod processes;
 pub mod reach;
 pub mod sockets;

@@ -6,11 +6,24 @@ use std::fs;
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
 use procfs::process::Process;
 
+pub fn all() -> impl Iterator<Item = i32> {
+    numbers_in("/proc")
+}
+
+fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// Whether this is a container's own process, as opposed to the runtime that is still building it.
 pub fn is_workload(pid: i32) -> bool {
     // A process outside this PID namespace is listed as 0.
     if pid == 0 {
         return true;
+    }
+    // runc's library names its first process so, also as part of Nomad.
+    if fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with(b"runc:[")) {
+        return false;
     }
     let arguments = Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default();
     arguments.first().is_some_and(|program| {
@@ -89,8 +102,7 @@ pub fn affinity(thread: i32) -> Option<CpuSet> {
 }
 
 pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    numbers_in(&format!("/proc/{pid}/task"))
 }
 
 /// What a whole workload runs on, if that is less than its `cpuset` because of a mask from outside:

@@ -22,6 +22,7 @@ pub enum Capability {
     StartHolds,
     SocketEvents,
     SocketRefusal,
+    FailedBinds,
     NriRegistrations,
     NriRefusal,
 }
@@ -56,6 +57,7 @@ impl Capability {
             Self::StartHolds => "a pod that starts before its device plugin is reported, not held",
             Self::SocketEvents => "a lost socket is found by the next scan, without who removed it",
             Self::SocketRefusal => "the takeover of a socket is reported, not refused",
+            Self::FailedBinds => "a plugin that lacks a mount may be missed if it exits at once",
             Self::NriRegistrations => "NRI plugins have no names, so a duplicate is only suspected",
             Self::NriRefusal => "an NRI plugin whose duplicate was ended can connect again",
             Self::LedgerSignal => "nothing is refused",

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use allocguard_abi::cpulist::{Masks, Parser};
 use allocguard_abi::event::{self, Event, TEXT_LEN, kind};
+use allocguard_abi::mounts::PATH_BYTES;
 use allocguard_abi::policy::split_device_key;
 use allocguard_core::model::{
     Actor, CgroupId, CpuSet, DeviceKind, DeviceNumber, Outcome, Permissions, Resource, Time,
@@ -55,6 +56,17 @@ pub enum Happening {
     Held(String),
     LedgerTouched,
     Socket(SocketHappening),
+    BindFailed(FailedBind),
+}
+
+/// A `bind` that found no folder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FailedBind {
+    /// As the process gave it.
+    pub path: String,
+    /// The fingerprints of what it had mounted.
+    pub mounts: Vec<u32>,
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -207,6 +219,12 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
             Happening::Socket(SocketHappening::NriSent { socket: raw.detail, bytes })
         }
         kind::NRI_BARRED => Happening::Socket(SocketHappening::NriBarred),
+        kind::BIND_FAILED => {
+            let (path, prints) = raw.text.split_at(PATH_BYTES);
+            let prints = prints.as_chunks().0.iter().take(raw.detail as usize).copied();
+            let (mounts, is_complete) = (prints.map(u32::from_ne_bytes).collect(), raw.origin == 1);
+            Happening::BindFailed(FailedBind { path: text(path), mounts, is_complete })
+        }
         _ => return None,
     };
     let outcome = match (raw.refused, raw.errno) {

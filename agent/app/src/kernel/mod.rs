@@ -23,7 +23,7 @@ use aya::{Btf, EbpfLoader};
 use aya_log::EbpfLogger;
 
 pub use self::capability::{Capability, Coverage, Status};
-pub use self::events::{Events, Happening, KernelEvent, SocketHappening};
+pub use self::events::{Events, FailedBind, Happening, KernelEvent, SocketHappening};
 pub use self::policy::Policy;
 pub use self::programs::DEVICE_GUARD;
 use self::programs::{Dormant, Loaded};
@@ -97,6 +97,7 @@ impl Kernel {
         };
         kernel.prove();
         kernel.prove_sockets();
+        kernel.prove_failed_binds();
         if !sockets::can_look() {
             let why = "other processes' sockets cannot be seen, so no socket or NRI rule applies; that needs CAP_SYS_PTRACE and the host's PID namespace";
             kernel.dormant.clear();

@@ -15,7 +15,7 @@ use crate::settings::Settings;
 pub const DEVICE_GUARD: &str = "device_guard";
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 27] = [
+const PROGRAMS: [(&str, &str, Capability); 28] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
@@ -36,6 +36,7 @@ const PROGRAMS: [(&str, &str, Capability); 27] = [
     ("socket_bound", "unix_bind", SocketEvents),
     ("socket_unlinked", "security_inode_unlink", SocketEvents),
     ("socket_renamed", "security_inode_rename", SocketEvents),
+    ("bind_failed", "unix_bind", FailedBinds),
     ("listener_closed", "unix_release", SocketRefusal),
     ("unlink_guard", "inode_unlink", SocketRefusal),
     ("rename_guard", "inode_rename", SocketRefusal),

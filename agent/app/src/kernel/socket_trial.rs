@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::trial::{SCRATCH, on_scratch, seen};
 use super::{Capability, GuardedSocket, Happening, Kernel, KernelEvent, SocketHappening};
+use crate::host::mounts::Folder;
 
 fn inode(socket: impl AsFd) -> Result<u64> {
     Ok(nix::sys::stat::fstat(socket)?.st_ino)
@@ -63,6 +64,22 @@ impl Kernel {
         self.conclude(Capability::SocketEvents, "a socket was seen to come and go", watched);
         let refused = outcome(&refusal, "did not refuse exactly the removal of a live socket");
         self.conclude(Capability::SocketRefusal, "a live socket was kept, and a dead one was not", refused);
+    }
+
+    pub(super) fn prove_failed_binds(&mut self) {
+        let own = self.events.own_pid;
+        let _ = UnixListener::bind("/proc/allocguard/trial.sock");
+        let events = self
+            .events
+            .pick(|event| event.actor.pid == own && matches!(event.what, Happening::BindFailed(_)));
+        let dev =
+            Folder::of(std::process::id().cast_signed(), Path::new("/dev")).and_then(|dev| dev.fingerprint());
+        let listed = seen(
+            &events,
+            "this process's /dev among its mounts",
+            |event| matches!(&event.what, Happening::BindFailed(bind) if !bind.is_complete || dev.is_some_and(|dev| bind.mounts.contains(&dev))),
+        );
+        self.conclude(Capability::FailedBinds, "a failed bind came with its process's mounts", listed);
     }
 
     pub(super) fn prove_nri(&mut self) {

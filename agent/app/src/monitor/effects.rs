@@ -88,7 +88,7 @@ impl Monitor {
             return Input::Wrote { cgroup, resource, state: None };
         };
         let (hierarchy, directory) = (&self.hierarchy, self.hierarchy.directory(&path));
-        let needed = value - &self.engine.ignored_for(resource);
+        let needed = self.engine.needed_of(cgroup, resource, value);
         let written = match purpose {
             Purpose::FollowPool => repair::set_cpuset(hierarchy, &directory, resource, value),
             Purpose::Repair => repair::restore_cpuset(hierarchy, &directory, resource, (value, &needed))

@@ -57,6 +57,7 @@ impl Monitor {
                 }
             }
             Happening::Socket(what) => self.note_socket_event(&event, what),
+            Happening::BindFailed(bind) => self.note_failed_bind(&event, bind),
             Happening::Write { .. } | Happening::Denied(..) => {}
         }
         gathered.inputs.extend(self.input_for(event, true));

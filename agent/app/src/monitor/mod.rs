@@ -4,6 +4,7 @@
 mod devices;
 mod effects;
 mod events;
+mod mounts;
 mod plugins;
 mod workloads;
 
@@ -39,6 +40,7 @@ pub struct Monitor {
     pub hierarchy: Hierarchy,
     pub units: Units,
     pub plugins: plugins::Plugins,
+    mounts: mounts::Mounts,
     /// Each ends with the input that tells its result.
     pub access_repairs: JoinSet<Input>,
     settings: Settings,
@@ -82,6 +84,7 @@ impl Monitor {
             hierarchy,
             units: Units::default(),
             plugins: Default::default(),
+            mounts: Default::default(),
             access_repairs: JoinSet::new(),
             settings: settings.clone(),
             tree: Tree::default(),
@@ -141,7 +144,7 @@ impl Monitor {
             return Time::ZERO;
         }
         let observation = self.observations_due.values().min().copied();
-        [self.engine.next_tick(), self.ledger_due, self.plugins.due, observation]
+        [self.engine.next_tick(), self.ledger_due, self.plugins.due, self.next_mount_verdict(), observation]
             .into_iter()
             .flatten()
             .fold(self.next_scan, Time::min)
@@ -155,9 +158,9 @@ impl Monitor {
         if lost > 0 {
             self.records.push(Body::gap("kernel", lost));
         }
-        let renamed = self.source.names_by_ledger() && self.watch.has_changed();
+        let renamed = self.source.has_new_names(&mut self.watch);
         let scans = self.next_scan <= started || lost > 0 || renamed;
-        if renamed || lost > 0 {
+        if (renamed && self.watch.has_changed()) || lost > 0 {
             self.next_descriptor_scan = Time::ZERO;
         }
         if is_first || lost > 0 {
@@ -207,6 +210,7 @@ impl Monitor {
         if scans || self.plugins.due.is_some_and(|due| due <= started) {
             self.look_at_sockets();
         }
+        self.look_at_mounts(gathered.touched);
         self.feed_all([Input::CaughtUp(started), Input::Booted(clock::booted())]);
         self.settle();
 
@@ -228,6 +232,7 @@ impl Monitor {
     /// The kernel learns which files to watch, and its generation is noted, before they are read. A change
     /// at any later moment then leaves the policy stale.
     async fn read_ledger(&mut self) -> (Reading, Input) {
+        self.source.reconsider(&self.settings);
         let files = self.watch.follow(&self.source.locate());
         let generation = self.kernel.as_mut().and_then(|kernel| {
             kernel.policy.watch_files(&files);
@@ -243,6 +248,10 @@ impl Monitor {
         let confirmed =
             if reading.vouched { Input::Confirmed { at, generation } } else { Input::Unconfirmed(at) };
         (reading, confirmed)
+    }
+
+    pub fn unchecked_sources(&self) -> impl Iterator<Item = String> + use<> {
+        self.source.unchecked(&self.settings).into_iter().map(|(_, why)| why)
     }
 
     /// Online CPUs that belong to no one alone.

@@ -107,13 +107,13 @@ impl Monitor {
 
     fn party(&self, actor: Actor, cgroup: CgroupId) -> Party {
         let workload = self.tree.workload(cgroup).and_then(|id| self.workloads.get(&id)?.workload.as_ref());
-        if let Some(workload) = workload {
-            return Party {
-                actor,
-                name: workload.name.clone(),
-                group: workload.holder.group.clone(),
-                is_workload: true,
+        if let Some(workload) = workload.map(|one| self.source.member_of(one, actor.pid.cast_signed())) {
+            // The tasks of one allocation share a socket folder, and no socket.
+            let group = match &workload.name.task {
+                Some(task) => format!("{}/{task}", workload.holder.group).into(),
+                None => workload.holder.group.clone(),
             };
+            return Party { actor, name: workload.name.clone(), group, is_workload: true };
         }
         // On cgroup v1 all services share the root cpuset.
         let group = if actor.cgroup == "/" { &actor.executable } else { &actor.cgroup };
@@ -201,8 +201,13 @@ impl Monitor {
 
     fn survey_sockets(&mut self) {
         let (root, device_plugins) = self.source.kubelet_folders();
-        let places =
-            Places::new(&root, device_plugins, &self.settings.socket_dirs, &self.settings.nri_sockets);
+        let places = Places::new(
+            &root,
+            device_plugins,
+            self.source.nomad_folders(),
+            &self.settings.socket_dirs,
+            &self.settings.nri_sockets,
+        );
         let coverage =
             self.kernel.as_ref().and_then(|kernel| kernel.coverage.get(&Capability::NriRegistrations));
         let hints = Hints {
@@ -262,10 +267,7 @@ impl Monitor {
                 file: known.file.1,
                 socket: *id,
                 owner: self.hierarchy.id_of(pod.map_or(own, |(pod, _)| pod))?,
-                spares_host: matches!(
-                    survey.places.kind_of(&known.path),
-                    SocketKind::DevicePlugin | SocketKind::Kubelet
-                ),
+                spares_host: survey.places.kind_of(&known.path).is_cleared_by_host(),
             })
         };
         let guards: Vec<_> = refusals.guarded.iter().filter_map(guard).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use allocguard_core::engine::Input;
-use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Time, Workload};
+use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Role, Time, Workload};
 use anyhow::Result;
 
 use super::{Gathered, Monitor};
@@ -18,6 +18,8 @@ pub struct Known {
     /// The affinity that its first process had asked for before it came.
     pub arrived_with: Option<CpuSet>,
     inherited_affinity: Option<CpuSet>,
+    /// A process of it has been compared with the mounts that it was promised.
+    pub mounts_seen: bool,
 }
 
 impl Monitor {
@@ -73,9 +75,16 @@ impl Monitor {
     }
 
     pub(super) fn remove_cgroup(&mut self, id: CgroupId, gathered: &mut Gathered) {
-        if self.workloads.remove(&id).is_some() {
-            self.source.forget(&self.tree.path(id));
-            gathered.inputs.push(Input::Gone(id));
+        self.note_ended_container(id);
+        gathered.inputs.extend(self.workloads.remove(&id).map(|_| Input::Gone(id)));
+        // By now the path may be a later cgroup's.
+        let path = self.tree.path(id);
+        if self
+            .workloads
+            .range(id..)
+            .all(|(later, _)| self.tree.get(*later).is_none_or(|later| later.path != path))
+        {
+            self.source.forget(&path);
         }
         self.unnamed.remove(&id);
         self.tree.remove(id);
@@ -96,7 +105,10 @@ impl Monitor {
             !pids.is_empty() && (known.running || pids.iter().any(|pid| processes::is_workload(*pid)));
         let cpus = self.hierarchy.read_cpuset(&directory, Resource::Cpus)?;
         let mems = self.hierarchy.read_cpuset(&directory, Resource::Mems)?;
-        if thorough {
+        if known.workload.as_ref().is_some_and(|workload| workload.role == Role::Pool) {
+            // On cgroup v1 it has no CPUs until its first allocation.
+            known.running = !cpus.effective.is_empty();
+        } else if thorough {
             known.inherited_affinity =
                 processes::inherited_affinity(&pids, &cpus.effective, known.arrived_with.as_ref());
         }
@@ -109,7 +121,7 @@ impl Monitor {
         })
     }
 
-    /// A ledger file can list one workload inside another, whose processes are then not the outer one's.
+    /// One workload can be inside another, as in a ledger file or Nomad's pool, whose processes are then not the outer one's.
     pub(super) fn own_processes(&self, id: CgroupId) -> Vec<i32> {
         let in_cgroup = |id| cgroups::processes(&self.hierarchy.directory(&self.tree.path(id)));
         let mut pids = in_cgroup(id);

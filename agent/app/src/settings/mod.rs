@@ -36,7 +36,7 @@ pub struct Settings {
     #[arg(long, env = "ALLOCGUARD_LISTEN", value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
 
-    /// Take allocations from this TOML or YAML file, and not from a kubelet
+    /// Take allocations from this TOML or YAML file, and not from an orchestrator
     #[arg(long, env = "ALLOCGUARD_LEDGER", value_name = "FILE")]
     pub ledger: Option<PathBuf>,
 
@@ -75,7 +75,7 @@ pub struct Settings {
     #[serde(alias = "action-limit")]
     action_limit: Option<usize>,
 
-    /// Pods that may open any device, as NAMESPACE/POD with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
+    /// Pods or jobs that may open any device, as NAMESPACE/NAME with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
     #[arg(long, env = "ALLOCGUARD_INFRASTRUCTURE", value_name = "PATTERN", value_delimiter = ',')]
     infrastructure: Vec<String>,
 
@@ -140,6 +140,15 @@ pub struct Settings {
     /// Whose word counts where Koordinator and the kubelet disagree [default: neither's]
     #[arg(long, env = "ALLOCGUARD_AUTHORITY")]
     pub authority: Option<Authority>,
+
+    /// Take allocations from Nomad [default: if no kubelet runs, and a Nomad client does or NOMAD_ADDR is set]
+    #[arg(long, env = "ALLOCGUARD_NOMAD", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    pub nomad: Option<bool>,
+
+    /// A file with the secret of Nomad's ACL token, which can change while the agent runs [default: $NOMAD_TOKEN]
+    #[arg(long, env = "ALLOCGUARD_NOMAD_TOKEN_FILE", value_name = "FILE")]
+    #[serde(alias = "nomad-token-file")]
+    pub nomad_token_file: Option<PathBuf>,
 
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "ALLOCGUARD_LOG_LEVEL", value_name = "LEVEL")]
@@ -209,8 +218,11 @@ impl Settings {
 
     fn read(path: &Path) -> Result<Self> {
         let mut file: Self = text::parse_document(path, &text::read(path)?.0)?;
-        file.ledger = file.ledger.map(|ledger| path.with_file_name("").join(ledger));
-        file.kubeconfig = file.kubeconfig.map(|kubeconfig| path.with_file_name("").join(kubeconfig));
+        for named in
+            [&mut file.ledger, &mut file.kubeconfig, &mut file.nomad_token_file].into_iter().flatten()
+        {
+            *named = path.with_file_name("").join(&named);
+        }
         Ok(file)
     }
 
@@ -241,6 +253,8 @@ impl Settings {
             kubeconfig: self.kubeconfig.or(file.kubeconfig),
             koordinator: self.koordinator.or(file.koordinator),
             authority: self.authority.or(file.authority),
+            nomad: self.nomad.or(file.nomad),
+            nomad_token_file: self.nomad_token_file.or(file.nomad_token_file),
             log_level: self.log_level.or(file.log_level),
             overrides: file.overrides,
         }
@@ -310,7 +324,9 @@ impl Settings {
     }
 
     pub fn is_infrastructure(&self, name: &WorkloadName) -> bool {
-        let (Some(namespace), Some(pod)) = (&name.namespace, &name.pod) else { return false };
+        let (Some(namespace), Some(pod)) = (&name.namespace, name.pod.as_ref().or(name.job.as_ref())) else {
+            return false;
+        };
         self.infrastructure.iter().any(|pattern| infrastructure::matches(pattern, namespace, pod))
     }
 }

@@ -17,6 +17,8 @@ const OPTIONAL_GPU_NODES: [&str; 3] = ["nvidia-uvm", "nvidia-uvm-tools", "nvidia
 pub struct Handout<'a> {
     /// Host path, container path and permissions.
     pub nodes: Vec<[&'a str; 3]>,
+    /// Host paths, of which it is not known where the holder has them.
+    pub host_nodes: Vec<&'a str>,
     pub cdi_names: Vec<&'a str>,
     /// Ids, of which those count that are a PCI address or name a GPU.
     pub names: Vec<&'a str>,
@@ -67,6 +69,9 @@ impl Resolver {
             DeviceAllocation { resolved_by_runtime: !handout.cdi_names.is_empty(), ..Default::default() };
         for [host_path, container_path, permissions] in &handout.nodes {
             self.add_path(&mut found, host_path, Some(container_path), Permissions::parse(permissions));
+        }
+        for path in &handout.host_nodes {
+            self.add_path(&mut found, path, None, Permissions::default());
         }
         for name in &handout.cdi_names {
             self.add_cdi_device(&mut found, name);
@@ -237,7 +242,7 @@ impl Resolver {
     }
 }
 
-fn is_gpu(name: &str) -> bool {
+pub fn is_gpu(name: &str) -> bool {
     name.starts_with("GPU-") || name.starts_with("MIG-")
 }
 

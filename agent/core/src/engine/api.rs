@@ -78,7 +78,7 @@ impl Engine {
             .fights
             .iter()
             .filter(|(_, fight)| !fight.is_reported)
-            .map(|(group, _)| format!("pod {group}"))
+            .map(|(group, _)| format!("pod or allocation {group}"))
     }
 
     /// Counts a flip. Returns whether the write is part of an unsettled dispute, and so neither right nor wrong.

@@ -7,7 +7,7 @@ use super::history::Standing;
 use super::node::Tracked;
 use super::repairs::PendingWrite;
 use super::{Effect, Engine};
-use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Resource, Time};
+use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Resource, Role, Time};
 use crate::rules::cpu::{self, Cause, Misplacement};
 
 /// For a new cgroup to get its first value, and for hotplug to finish.
@@ -100,7 +100,11 @@ impl Engine {
             Listing::Departed => placement.delivered.as_ref() == Some(value) || placement.found.is_some(),
             _ => false,
         };
+        let is_inside = tracked.workload.role == Role::InPool;
         match placement.history.standing(value, &ignored, tracked.state.at) {
+            // What comes from above is the pool's fault.
+            _ if is_inside && tracked.state.file(resource).configured.is_empty() => Verdict::Right,
+            Standing::Current if is_inside => Verdict::Right,
             // With all its CPUs offline it runs on its parent's, which `cpu-offline` reports.
             Standing::Current if range.admits(effective, &ignored) || value.is_subset(&ignored) => {
                 Verdict::Right
@@ -186,7 +190,9 @@ impl Engine {
         overridden: bool,
         now: Time,
     ) -> Option<Vec<Fault>> {
-        let pinned_by = self.first_pinning_due(self.node.workloads.get(&cgroup)?, resource);
+        let tracked = self.node.workloads.get(&cgroup)?;
+        let pinned_by = self.first_pinning_due(tracked, resource);
+        let passing_ends = self.passing_ends(tracked, resource, overridden);
         let tracked = self.node.workloads.get_mut(&cgroup)?;
         let observed = if overridden {
             &tracked.state.file(resource).effective
@@ -204,7 +210,8 @@ impl Engine {
                 pinned_by.max(if is_new { running_since + SETTLE } else { Time::ZERO })
             }
             _ => Time::ZERO,
-        };
+        }
+        .max(passing_ends);
         // A write can fall between the reading of the events and that of the state.
         let awaits_writer = placement.wrong_write.is_none()
             && placement.found.is_none()
@@ -291,9 +298,10 @@ impl Engine {
         };
         let named = |(owner, cpus)| Some((self.node.workloads.get(&owner)?.name().clone(), cpus));
         let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
-        let limited =
-            self.limit_of(&tracked.workload.holder).and_then(|_| self.repair_target(tracked, resource));
-        let expected = limited.as_ref().unwrap_or(range.target());
+        let is_loose = self.limit_of(&tracked.workload.holder).is_some()
+            || (self.client().is_some() && !range.is_exact() && tracked.workload.role != Role::InPool);
+        let target = is_loose.then(|| self.repair_target(tracked, resource)).flatten();
+        let expected = target.as_ref().unwrap_or(range.target());
         Misplacement { workload: tracked.name(), resource, expected, observed, cause }.faults(&victims)
     }
 

@@ -18,6 +18,9 @@ pub enum Scope {
     DeviceNodes,
     Holds,
     Sockets,
+    /// Socket paths that the ledger gives out twice.
+    PromisedSockets,
+    Mounts,
     NriDuplicates,
     NriPlugins,
     /// Where two authorities disagree.

@@ -96,7 +96,9 @@ impl Engine {
     }
 
     fn is_shared(&self, tracked: &Tracked) -> bool {
-        tracked.is_judged() && self.own_cpus(&tracked.workload.holder).is_none()
+        tracked.is_judged()
+            && tracked.workload.role != Role::InPool
+            && self.own_cpus(&tracked.workload.holder).is_none()
     }
 
     fn guard(&self, tracked: &Tracked, now: Time) -> Option<Guard> {

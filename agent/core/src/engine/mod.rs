@@ -5,6 +5,7 @@
 //! ledger first, then events, then cgroup states, and ends with [`Input::Tick`], which does the judging.
 
 mod api;
+mod client;
 mod cpusets;
 mod devices;
 mod findings;
@@ -32,8 +33,8 @@ pub use self::plugins::SocketRefusals;
 use self::restraint::Breaker;
 use crate::model::{
     Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event, Finding,
-    Holder, Ledger, Listener, Mode, Modes, NodeView, Party, Permissions, PolicyChange, Resource, Role, Rule,
-    SocketAct, Sockets, TaskMove, Time, Workload, WorkloadName,
+    Holder, Ledger, Listener, Mode, Modes, MountCheck, NodeView, Party, Permissions, PolicyChange, Resource,
+    Role, Rule, SocketAct, Sockets, TaskMove, Time, Workload, WorkloadName,
 };
 
 #[derive(Clone, Debug)]
@@ -129,6 +130,7 @@ pub enum Input {
     Sockets(Sockets),
     /// This comes before the look that shows its result.
     SocketAct(Box<(Listener, SocketAct, Party)>),
+    Mounts(Box<MountCheck>),
     /// This process was refused an NRI connection at this time.
     Barred(u32, Time),
     /// The result of an [`Effect::EndConnections`].
@@ -209,6 +211,7 @@ pub struct Engine {
     pool: History,
     promises: promises::Memory,
     api: api::Memory,
+    tasks: client::Memory,
     node: Node,
     devices: devices::Devices,
     plugins: plugins::Plugins,
@@ -243,6 +246,7 @@ impl Engine {
             pool: History::default(),
             promises: Default::default(),
             api: Default::default(),
+            tasks: Default::default(),
             node: Node::default(),
             devices: Default::default(),
             plugins: Default::default(),
@@ -289,6 +293,7 @@ impl Engine {
             Input::MovedBack { pid, done } => self.on_moved_back(pid, done, now),
             Input::Sockets(sockets) => self.on_sockets(sockets, now),
             Input::SocketAct(act) => self.on_socket_act(&act.0, act.1, act.2, now),
+            Input::Mounts(check) => self.on_mounts(*check, now),
             Input::Barred(pid, at) => self.on_barred(pid, at, now),
             Input::ConnectionsEnded(ended) => self.on_connections_ended(&ended, now),
             Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
@@ -326,7 +331,13 @@ impl Engine {
         let workloads =
             self.node.workloads.values().filter(waiting).map(|tracked| tracked.name().to_string());
         let devices = self.suspects_a_device().then(|| "a device".to_owned());
-        let plugins = self.plugins.undecided.iter().cloned().chain(self.unreported_disputes());
+        let plugins = self
+            .plugins
+            .undecided
+            .iter()
+            .cloned()
+            .chain(self.unreported_disputes())
+            .chain(self.missed_tasks());
         workloads.chain(self.promises.unreported_doubts()).chain(devices).chain(plugins).collect()
     }
 
@@ -501,6 +512,8 @@ impl Engine {
             self.note_other_authority();
             self.index_devices();
             self.judge_devices(now);
+            self.judge_tasks(now);
+            self.judge_mounts(now);
             self.dirty = self.node.workloads.keys().copied().collect();
         }
         let dirty = std::mem::take(&mut self.dirty);

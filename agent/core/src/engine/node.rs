@@ -40,6 +40,8 @@ pub struct Placement {
     /// Who last wrote to a cgroup above, while the effect of that is in question.
     pub ancestor_writer: Option<Actor>,
     pub wrong_write: Option<WrongWrite>,
+    /// Who has emptied the file, for as long as it stays empty.
+    pub emptied_by: Option<Actor>,
     /// Since when the file, or its effect, has looked wrong.
     pub suspect_since: Option<Time>,
     pub write_pending: Option<super::repairs::PendingWrite>,
@@ -125,6 +127,8 @@ pub struct Node {
     /// The running workloads to which each exclusive CPU belongs.
     pub owners: BTreeMap<u32, Vec<CgroupId>>,
     pub owners_stale: bool,
+    /// What the ledger calls holders, where it names them.
+    pub names: BTreeMap<Holder, Arc<WorkloadName>>,
 }
 
 impl Node {
@@ -150,18 +154,21 @@ impl Node {
         self.members(group).any(|(_, member)| member.state.running)
     }
 
-    /// The holder's newest cgroup.
+    /// The holder's newest cgroup that runs, or else its newest.
     pub fn find(&self, holder: &Holder) -> Option<&Tracked> {
         self.members(&holder.group)
             .map(|(_, member)| member)
             .filter(|member| member.workload.holder == *holder)
-            .last()
+            .max_by_key(|member| member.state.running)
     }
 
     /// A name for a holder, also when it has no cgroup yet.
     pub fn name_of(&self, holder: &Holder) -> Arc<WorkloadName> {
         if let Some(tracked) = self.find(holder).filter(|tracked| tracked.workload.role != Role::Sandbox) {
             return tracked.name().clone();
+        }
+        if let Some(name) = self.names.get(holder) {
+            return name.clone();
         }
         let sibling = self.members(&holder.group).next().map(|(_, sibling)| &**sibling.name());
         Arc::new(match sibling {

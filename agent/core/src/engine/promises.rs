@@ -31,7 +31,7 @@ impl Memory {
 fn pool_range(cpus: &CpuLedger) -> Range {
     match cpus.pool_is_a_limit {
         true => Range::within(cpus.pool.clone()),
-        false => Range { least: cpus.pool.clone(), most: &cpus.pool | &cpus.returning },
+        false => Range { least: &cpus.pool - &cpus.withheld, most: &cpus.pool | &cpus.returning },
     }
 }
 
@@ -66,6 +66,8 @@ impl Engine {
         self.ledger_confirmed = false;
         self.all_dirty = true;
         self.index_grants();
+        let tasks = self.client().into_iter().flat_map(|client| &client.tasks);
+        self.node.names = tasks.map(|(holder, task)| (holder.clone(), task.name.clone())).collect();
         let gap = self.follow_pool(now);
         self.update_ignored();
         let mut workloads = std::mem::take(&mut self.node.workloads);
@@ -140,19 +142,29 @@ impl Engine {
 
     /// `None` also for a workload whose entry has vanished: it is reported, and never moved.
     fn promised_cpus(&self, workload: &Workload) -> Option<Range> {
-        let cpus = self.promises.last_cpus.as_ref()?;
+        let cpus = self.promises.last_cpus.as_ref().filter(|_| !self.is_off_record(&workload.holder))?;
         match (cpus.exclusive.get(&workload.holder), workload.role) {
+            (Some(own), Role::AlsoOnPool) => {
+                let pool = pool_range(cpus);
+                Some(Range { least: own | &pool.least, most: own | &pool.most })
+            }
             (Some(own), _) => Some(Range::exactly(own)),
             (None, _) if self.entitled.contains_key(&workload.holder) => None,
             (None, Role::Ordinary) => Some(match cpus.limits.get(&workload.holder.group) {
                 Some(limit) => Range::within(limit.most.clone()),
                 None => pool_range(cpus),
             }),
+            (None, Role::AlsoOnPool | Role::Pool) => Some(pool_range(cpus)),
+            (None, Role::InPool) => Some(Range { most: &self.node.online | &cpus.pool, ..pool_range(cpus) }),
             (None, Role::SelfPlaced) => {
                 Some(Range::within(&self.node.online - &CpuSet::union_of(cpus.exclusive.values())))
             }
             (None, Role::Sandbox) => None,
         }
+    }
+
+    pub(super) fn last_cpus(&self) -> Option<&CpuLedger> {
+        self.promises.last_cpus.as_ref()
     }
 
     pub(super) fn limit_of(&self, holder: &Holder) -> Option<&Limit> {
@@ -161,7 +173,8 @@ impl Engine {
 
     /// The running owners that `value` reaches, each with the CPUs concerned, apart from those lent to this workload.
     pub(super) fn victims(&self, cgroup: CgroupId, value: &CpuSet) -> Vec<(CgroupId, CpuSet)> {
-        let Some(holder) = self.node.workloads.get(&cgroup).map(|tracked| &tracked.workload.holder) else {
+        let workload = self.node.workloads.get(&cgroup).map(|tracked| &tracked.workload);
+        let Some(Workload { holder, .. }) = workload.filter(|workload| workload.role != Role::InPool) else {
             return Vec::new();
         };
         match self.limit_of(holder) {
@@ -290,7 +303,10 @@ impl Engine {
                 self.wake_at(due, None);
             }
         }
-        let is_live = |holder: &Holder| self.node.find(holder).is_some_and(|tracked| tracked.state.running);
+        let is_live = |holder: &Holder| {
+            self.node.find(holder).is_some_and(|tracked| tracked.state.running)
+                || self.task(holder).is_some_and(|task| task.is_running)
+        };
         let found =
             self.ledger.cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
         let found: Vec<_> =

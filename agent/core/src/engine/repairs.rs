@@ -67,6 +67,11 @@ impl Engine {
         if resource == Resource::Mems {
             return Some(range.target().clone());
         }
+        if self.client().is_some() && !range.is_exact() || tracked.workload.role == Role::InPool {
+            return Some(
+                &self.with_own_shared_cpus(tracked, &self.clients_value(tracked)?) & &self.node.online,
+            );
+        }
         // Its promise is only a limit, and it was placed within that for a reason.
         let placed = (placement.delivered.as_ref()).filter(|placed| {
             tracked.workload.role == Role::SelfPlaced && range.admits(placed, &self.node.ignored)
@@ -78,6 +83,27 @@ impl Engine {
         });
         let placed = placed.or(limited.as_ref());
         Some(&self.with_own_shared_cpus(tracked, placed.unwrap_or(range.target())) & &self.node.online)
+    }
+
+    /// What the client would write. Of the CPUs that it may be withholding, a workload keeps those that it had.
+    fn clients_value(&self, tracked: &Tracked) -> Option<CpuSet> {
+        if tracked.workload.role == Role::InPool {
+            // Like the empty value, which is never written, this leaves it to the pool's cgroup.
+            return Some(self.node.online.clone());
+        }
+        let (cpus, delivered) = (self.last_cpus()?, &tracked.placement(Resource::Cpus).delivered);
+        let had = delivered.as_ref().unwrap_or_else(|| Self::value_of(tracked, Resource::Cpus));
+        let kept = &cpus.pool - &(&cpus.withheld - had);
+        let pool = if kept.is_empty() { &cpus.pool } else { &kept };
+        Some(CpuSet::union_of(self.own_cpus(&tracked.workload.holder).into_iter().chain([pool])))
+    }
+
+    /// The part of a repair's value that has to take effect.
+    pub fn needed_of(&self, cgroup: CgroupId, resource: Resource, value: &CpuSet) -> CpuSet {
+        match self.node.workloads.get(&cgroup).map(|tracked| tracked.workload.role) {
+            Some(Role::InPool) => CpuSet::default(),
+            _ => value - &self.ignored_for(resource),
+        }
     }
 
     /// The ledger has no say over CPUs that are shared on purpose, so a workload keeps those that it had.
@@ -125,13 +151,14 @@ impl Engine {
         let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
         let (name, is_exclusive) =
             (tracked.name().clone(), self.entitled.contains_key(&tracked.workload.holder));
+        let is_inside = tracked.workload.role == Role::InPool;
         let placement = tracked.placement_mut(resource);
         let Some(PendingWrite { value, faults, times }) = placement.write_pending.take() else { return };
         let is_repair = !faults.is_empty();
         let file = state.as_ref().map(|state| state.file(resource));
         let stuck = file.is_some_and(|file| file.configured == value);
         let took_effect = file.is_some_and(|file| &file.effective - &ignored == &value - &ignored);
-        let verified = stuck && (took_effect || !is_repair);
+        let verified = stuck && (took_effect || is_inside || !is_repair);
         // A different value in the read-back is another writer's, which is judged next like any other.
         if file.is_none() || (stuck && !verified) {
             placement.no_write_before = now + RETRY_FAILED_WRITE;
@@ -140,10 +167,11 @@ impl Engine {
         if file.is_some() {
             // Whatever is wrong from here on is a new write's doing, whose event is to be waited for.
             (placement.wrong_write, placement.suspect_since) = (None, None);
-            placement.restorer = None;
+            (placement.restorer, placement.emptied_by) = (None, None);
             placement.last_writer = placement.last_writer.take().map(|(actor, _)| (actor, true));
             let follows_pool = resource == Resource::Cpus
                 && !is_exclusive
+                && self.ledger.api.is_none()
                 && self.ledger.cpus.usable().is_some_and(|cpus| !cpus.pool_is_a_limit);
             placement.own_write = follows_pool.then(|| (now, value.clone()));
             placement.ours = Some(value.clone())

@@ -20,7 +20,10 @@ impl Engine {
             .filter(|(_, _, left)| {
                 let (theirs, ours) = (&left.workload.holder, &host.workload.holder);
                 // A runtime, or a tool that acts as one, moves itself or its child, or has systemd do it.
-                let is_runtime = actor.pid == pid || actor.pid == 1 || left.name().encloses(&actor.cgroup);
+                let is_runtime = actor.pid == pid
+                    || actor.pid == 1
+                    || left.name().encloses(&actor.cgroup)
+                    || self.is_by_client(&actor);
                 theirs.group != ours.group && (is_exclusive(theirs) || is_exclusive(ours)) && !is_runtime
             });
         let Some((origin, to, left)) =

@@ -62,13 +62,18 @@ impl Engine {
         let is_newer = write.at >= tracked.state.at;
         let unchanged =
             is_newer && write.value.as_ref() == Some(&tracked.state.file(write.resource).configured);
+        let had_value = is_newer && is_judged && !tracked.state.file(write.resource).configured.is_empty();
         let gets_no_updates = matches!(tracked.listing, Listing::PodOnly | Listing::Departed);
         let placement = tracked.placement_mut(write.resource);
         // What an empty or unreadable value amounts to shows in the state that is read next.
         let Some(value) = write.value.as_ref().filter(|value| !value.is_empty()) else {
             placement.last_writer = Some((write.actor.clone(), true));
+            if had_value && write.value.is_some() {
+                placement.emptied_by = Some(write.actor.clone());
+            }
             return false;
         };
+        placement.emptied_by = None;
         let is_rewrite =
             placement.delivered.as_ref() == Some(value) || (unchanged && placement.found.is_some());
         let is_right = placement.history.standing(value, &ignored, write.at) != Standing::Never
@@ -149,10 +154,11 @@ impl Engine {
             return;
         };
         // The watch on an API can be behind the orchestrator, whose write the fresh read then bears out.
-        let ignored = self.ignored_for(resource);
+        let (ignored, is_passing) = (self.ignored_for(resource), self.is_by_client(&write.actor));
         if let Some(tracked) = self.node.workloads.get_mut(&cgroup).filter(|_| self.ledger.api.is_some())
-            && tracked.placement(resource).history.standing(&write.value, &ignored, write.at)
-                != Standing::Never
+            && (is_passing
+                || tracked.placement(resource).history.standing(&write.value, &ignored, write.at)
+                    != Standing::Never)
         {
             tracked.placement_mut(resource).fight = Default::default();
             return;
@@ -182,7 +188,7 @@ impl Engine {
     }
 
     /// What is left out of every comparison.
-    pub fn ignored_for(&self, resource: Resource) -> CpuSet {
+    pub(super) fn ignored_for(&self, resource: Resource) -> CpuSet {
         if resource == Resource::Cpus { self.node.ignored.clone() } else { CpuSet::default() }
     }
 }

@@ -27,6 +27,7 @@ pub enum Rule {
     NriDuplicate,
     PluginLost,
     SocketCollision,
+    MountMissing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -49,7 +50,9 @@ impl Rule {
             | Self::DeviceRevoked
             | Self::DeviceForeign => Subject::Device,
             Self::LedgerConflict | Self::LedgerUnusable => Subject::Ledger,
-            Self::NriDuplicate | Self::PluginLost | Self::SocketCollision => Subject::Plugin,
+            Self::NriDuplicate | Self::PluginLost | Self::SocketCollision | Self::MountMissing => {
+                Subject::Plugin
+            }
             _ => Subject::Cpu,
         }
     }
@@ -186,6 +189,8 @@ pub enum EventKind {
     NriEnded,
     /// Something other than the ledger's authority places containers, so cpusets are not judged.
     CpusetsUnchecked,
+    /// A running task's processes are in no cgroup that is judged.
+    TaskUnchecked,
 }
 
 /// A change that is in order.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{CpuSet, DeviceAllocation, DeviceLedger, Holder, Time, WorkloadName};
+use super::{Client, CpuSet, DeviceAllocation, DeviceLedger, Holder, Time, WorkloadName};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
@@ -30,6 +30,7 @@ pub struct ApiLedger {
     pub disputes: Vec<Dispute>,
     /// The authority that the operator has ranked first, whose word the rest of the ledger then is.
     pub winner: Option<&'static str>,
+    pub client: Option<Client>,
 }
 
 /// Two authorities place one workload differently.
@@ -111,6 +112,8 @@ pub struct CpuLedger {
     pub limits: BTreeMap<Arc<str>, Limit>,
     /// CPUs of departed holders. The pool in the authority's memory may hold them already.
     pub returning: CpuSet,
+    /// CPUs of the pool that the authority may still keep out of it.
+    pub withheld: CpuSet,
     /// Rises whenever the authority may have held a pool that was never read.
     pub gaps: u64,
     /// When the last gap ended.

@@ -1,5 +1,6 @@
 //! The vocabulary: what was promised, what is so, and what is said and done about it.
 
+mod client;
 mod cpuset;
 mod device;
 mod finding;
@@ -10,6 +11,7 @@ mod plugin;
 mod policy;
 mod workload;
 
+pub use self::client::{Client, Task};
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};
 pub use self::device::{
     DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, NodeView, Outage,
@@ -21,7 +23,7 @@ pub use self::ledger::{
 };
 pub use self::mode::{Mode, Modes, Override};
 pub use self::observation::{Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, Outcome, TaskMove};
-pub use self::plugin::{Connection, Listener, Party, SocketAct, SocketKind, Sockets};
+pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
 pub use self::policy::{DeviceGuard, Guard, PolicyChange, SetGuard};
 pub use self::workload::{CgroupId, Holder, Role, Workload, WorkloadName};
 

@@ -1,9 +1,12 @@
 //! Plugins, as their sockets show them. A socket's id is its inode number, which is not reused for a long time.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{Actor, Time, WorkloadName};
+use serde::{Deserialize, Serialize};
+
+use super::{Actor, CgroupId, Holder, Time, WorkloadName};
 
 /// A process, and the workload or service that it is part of.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -11,7 +14,7 @@ pub struct Party {
     pub actor: Actor,
     /// For a host process, its cgroup.
     pub name: Arc<WorkloadName>,
-    /// The same for all processes of one pod or service.
+    /// The same for all processes of one pod, task or service.
     pub group: Arc<str>,
     pub is_workload: bool,
 }
@@ -30,8 +33,17 @@ pub enum SocketKind {
     Kubelet,
     /// The runtime's own, to which NRI plugins connect.
     Nri,
+    /// Nomad's client connects to it, and removes its folder when a task ends.
+    NomadPlugin,
     #[default]
     Other,
+}
+
+impl SocketKind {
+    /// Whether the orchestrator removes such files while their listeners live.
+    pub fn is_cleared_by_host(self) -> bool {
+        matches!(self, Self::DevicePlugin | Self::Kubelet | Self::NomadPlugin)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,4 +90,24 @@ pub enum SocketAct {
     Removed,
     RemovalRefused,
     BindFailed,
+}
+
+/// A host's path, and where a workload has it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub destination: PathBuf,
+}
+
+/// One start of a plugin, compared with the mounts that it was promised.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MountCheck {
+    pub holder: Holder,
+    pub name: Arc<WorkloadName>,
+    /// Its cgroup, and its first process where starts share a cgroup.
+    pub start: (CgroupId, u32),
+    pub missing: Vec<Mount>,
+    /// The path that it could not bind for lack of a folder, and the process that tried.
+    pub failed_bind: Option<(String, Actor)>,
 }

@@ -14,9 +14,9 @@ pub struct CgroupId(pub u64);
 /// To whom a ledger makes a promise. It survives a container's restart, unlike the cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Holder {
-    /// The pod UID. Members of one group are never foreign to each other.
+    /// The pod UID or the allocation's id. Members of one group are never foreign to each other.
     pub group: Arc<str>,
-    /// The container name.
+    /// The name of the container or task.
     pub member: Arc<str>,
 }
 
@@ -29,7 +29,7 @@ impl Holder {
 /// How records name a workload. Whatever is not known is left out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct WorkloadName {
-    /// `namespace/pod/container`, or the name in a ledger file.
+    /// `namespace/pod/container`, `namespace/job/group/task/allocation`, or the name in a ledger file.
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
@@ -39,6 +39,14 @@ pub struct WorkloadName {
     pub container: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_uid: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allocation: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,6 +84,12 @@ impl fmt::Display for WorkloadName {
 pub enum Role {
     /// Runs on its own CPUs or on the shared pool.
     Ordinary,
+    /// Runs on the pool, and on its own CPUs too if it has any.
+    AlsoOnPool,
+    /// The one cgroup that puts many shared tasks on the pool. It counts as running while it is empty.
+    Pool,
+    /// Inside that cgroup, so its own file can only take CPUs away.
+    InPool,
     /// Placed by something else, as OpenShift's management pods are. Must only keep off exclusive CPUs.
     SelfPlaced,
     /// A pause container. It shows that its pod is alive, and is never judged.

@@ -79,6 +79,9 @@ pub fn disputed(
     };
     let advice = match winner {
         Some(winner) => format!("allocguard goes by {winner}"),
+        None if let Some(id) = &name.allocation => format!(
+            "an update in place has changed only the record, and nothing is done about CPUs until `nomad alloc stop {id}`"
+        ),
         None => {
             "nothing is done about CPUs until the kubelet's policy is none or `authority` is set".to_owned()
         }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::model::{Connection, CpuSet, Fault, Listener, Party, Rule, Severity, SocketAct, WorkloadName};
+use crate::model::{
+    Connection, CpuSet, Fault, Listener, Mount, MountCheck, Party, Rule, Severity, SocketAct, WorkloadName,
+};
 
 fn collision(victim: &Listener, other: &Party, what: &str, message: String) -> Fault {
     Fault { observed: Some(victim.path.clone()), ..Fault::new(Rule::SocketCollision, message) }
@@ -35,6 +37,37 @@ pub fn taken_over(victim: &Listener, taker: &Party) -> Fault {
         "{taker} has taken over {path} from {holder}, which still listens and cannot be reached; stop one of them."
     );
     collision(victim, taker, "taken over", message)
+}
+
+pub fn will_share(path: &str, one: &Arc<WorkloadName>, other: &Arc<WorkloadName>) -> Fault {
+    let message = format!(
+        "{one} and {other} are both to listen on {path}, so one will fail or displace the other; stop one, or give \
+         each plugin an allocation and an id of its own."
+    );
+    Fault { observed: Some(path.to_owned()), ..Fault::new(Rule::SocketCollision, message) }
+        .of(one)
+        .against(other)
+        .about(format!("{path} {one} {other}"))
+}
+
+pub fn mounts_missing(check: &MountCheck) -> Fault {
+    let MountCheck { holder, name, missing, failed_bind, .. } = check;
+    let list = |show: fn(&Mount) -> String| missing.iter().map(show).collect::<Vec<_>>().join(", ");
+    let places = list(|mount| mount.destination.display().to_string());
+    let effect = failed_bind.as_ref().map(|(path, _)| format!(", so its bind of {path} failed"));
+    let advice = match &name.allocation {
+        Some(id) => format!("a restart in place keeps that, so replace it with `nomad alloc stop {id}`"),
+        None => "delete its pod, so that it is created anew".to_owned(),
+    };
+    let message = format!("{name} lacks its mounts on {places}{}; {advice}.", effect.unwrap_or_default());
+    Fault::new(Rule::MountMissing, message)
+        .of(name)
+        .by(failed_bind.as_ref().map(|(_, actor)| actor))
+        .comparing(
+            list(|mount| format!("{} on {}", mount.source.display(), mount.destination.display())),
+            "not mounted",
+        )
+        .about(format!("{} {}", holder.group, holder.member))
 }
 
 fn lost(listener: &Listener, message: String) -> Fault {

@@ -1,5 +1,6 @@
 //! `allocguard inspect`: state files as tables or JSON, on any machine.
 
+mod nomad;
 mod tables;
 
 use std::collections::BTreeMap;
@@ -21,7 +22,7 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Kubelet checkpoints, CDI specs, saved pods or ledger files; - is standard input
+    /// Kubelet checkpoints, CDI specs, saved pods, saved answers of Nomad's API or ledger files; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The files are this machine's: look CDI names, PCI addresses and GPU UUIDs up on it
@@ -48,6 +49,10 @@ enum Content {
     KoordinatorPods {
         pods: Vec<Allocation>,
     },
+    NomadAllocations {
+        allocations: Vec<crate::clients::nomad::Allocation>,
+    },
+    NomadNode(crate::clients::nomad::Node),
     #[serde(untagged)]
     Checkpoint(Checkpoint),
 }
@@ -113,7 +118,7 @@ fn examine(path: &Path) -> Report {
                 Content::KoordinatorPods { pods } => {
                     pods.iter().find_map(|pod| pod.cpu_problem.as_deref().or(pod.device_problem.as_deref()))
                 }
-                Content::LedgerFile(_) | Content::CdiSpec(_) => None,
+                _ => None,
             };
             Report { file, error: error.map(str::to_owned), content: Some(content) }
         }
@@ -137,7 +142,9 @@ fn recognise(path: &Path, content: &str) -> Result<Content> {
     let json = &content[content.split_inclusive('\n').take_while(is_preamble).map(str::len).sum()..];
     let is_json = json.trim_start().starts_with('{');
     let lists_workloads = |line: &str| line.trim_start_matches(['[', ' ', '"']).starts_with("workload");
-    if content.contains("apiVersion") && content.contains("metadata") {
+    if let Some(found) = nomad::recognise(json) {
+        found
+    } else if content.contains("apiVersion") && content.contains("metadata") {
         pods(json, is_json)
     } else if text::content_lines(content).any(|line| line.contains("cdiVersion")) {
         Spec::parse(json).map(Content::CdiSpec)
@@ -148,7 +155,9 @@ fn recognise(path: &Path, content: &str) -> Result<Content> {
     } else if is_json || content.trim().is_empty() {
         Checkpoint::parse(json).map(Content::Checkpoint)
     } else {
-        bail!("it is neither a checkpoint of the kubelet, a CDI spec, a pod nor a ledger file")
+        bail!(
+            "it is neither a checkpoint of the kubelet, a CDI spec, a pod, an answer of Nomad's nor a ledger file"
+        )
     }
 }
 

@@ -1,6 +1,7 @@
 //! Each kind of file, for people.
 
 use super::{Content, Report};
+use crate::clients::nomad;
 use crate::sources::cdi::Spec;
 use crate::sources::file::LedgerFile;
 use crate::sources::koordinator::Allocation;
@@ -18,6 +19,8 @@ impl Report {
             Content::Checkpoint(Checkpoint::Dra(state)) => dra_text(state),
             Content::CdiSpec(spec) => cdi_text(spec),
             Content::KoordinatorPods { pods } => pods_text(pods),
+            Content::NomadAllocations { allocations } => allocations_text(allocations),
+            Content::NomadNode(node) => node_text(node),
             Content::LedgerFile(file) => ledger_text(file),
         };
         Some(format!("{}\n{body}", inert(&format!("{}: {title}", self.file))))
@@ -175,5 +178,42 @@ fn pods_text(pods: &[Allocation]) -> (String, String) {
     (
         "Koordinator's allocations".to_owned(),
         tabulate(["POD", "CLASS", "CPUS", "NUMA NODES", "DEVICES"], pods.iter().map(row)),
+    )
+}
+
+fn allocations_text(allocations: &[nomad::Allocation]) -> (String, String) {
+    let row = |one: &nomad::Allocation, task: &nomad::Task| {
+        let sidecar = if task.is_sidecar { " sidecar" } else { "" };
+        [
+            one.id.clone(),
+            [&*one.namespace, &one.job, &one.group, &task.name].join("/"),
+            task.driver.clone(),
+            format!("{}, {}", one.desired_status, one.client_status),
+            joined(task.lifecycle.iter().map(|hook| format!("{hook}{sidecar}"))),
+            task.cores.to_string(),
+            joined(
+                task.devices
+                    .iter()
+                    .map(|devices| format!("{} ({})", devices.resource(), joined(&devices.ids))),
+            ),
+            joined(task.csi_plugin.iter().map(|plugin| format!("{} {}", plugin.r#type, plugin.id))),
+        ]
+    };
+    let nameless = nomad::Task::default();
+    let rows = allocations.iter().flat_map(|one| {
+        one.tasks.iter().chain(one.tasks.is_empty().then_some(&nameless)).map(move |task| row(one, task))
+    });
+    let heading = ["ALLOCATION", "TASK", "DRIVER", "STATUS", "LIFECYCLE", "CORES", "DEVICES", "CSI PLUGIN"];
+    ("Nomad's allocations".to_owned(), tabulate(heading, rows))
+}
+
+fn node_text(node: &nomad::Node) -> (String, String) {
+    let row = |one: &nomad::Instance| {
+        [one.resource.clone(), one.id.clone(), one.is_healthy.to_string(), joined(&one.pci_bus_id)]
+    };
+    let cores = if node.cores.is_empty() { "not stated".to_owned() } else { node.cores.to_string() };
+    (
+        format!("node {} of Nomad {}, reservable cores {cores}", node.id, node.version),
+        tabulate(["DEVICE", "ID", "HEALTHY", "PCI BUS"], node.devices.iter().map(row)),
     )
 }

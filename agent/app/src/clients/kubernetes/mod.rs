@@ -22,10 +22,11 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use self::pod::Metadata;
 pub use self::pod::{Container, Labels, Pod};
+use super::in_time;
 use crate::host::clock;
 
 const ANSWER_TIME: Duration = Duration::from_secs(5);
@@ -154,12 +155,9 @@ async fn object(client: &Client, path: &str) -> Result<Option<Object>> {
     }
 }
 
-async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(limit, work).await.ok().with_context(|| format!("no answer in {} s", limit.as_secs()))?
-}
-
 fn slim(mut pod: Pod, keep: fn(&str) -> bool) -> (String, Pod) {
     pod.metadata.resource_version.clear();
+    pod.spec.keep_host_paths();
     pod.metadata.labels.retain(|key, _| keep(key));
     pod.metadata.annotations.retain(|key, _| keep(key));
     (pod.metadata.uid.clone(), pod)

@@ -1,7 +1,9 @@
 //! The parts of a pod that allocguard reads.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
+use allocguard_core::model::Mount;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -33,13 +35,64 @@ pub struct Spec {
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
     pub ephemeral_containers: Vec<Container>,
+    volumes: Vec<Volume>,
+}
+
+impl Spec {
+    fn host_path(volumes: &[Volume], mount: &VolumeMount) -> Option<PathBuf> {
+        let volume =
+            volumes.iter().find(|volume| volume.name == mount.name && mount.sub_path_expr.is_empty())?;
+        Some(volume.host_path.as_ref()?.path.join(&mount.sub_path).components().collect())
+    }
+
+    /// Every pod has other volumes, which would only cost memory.
+    pub(super) fn keep_host_paths(&mut self) {
+        self.volumes.retain(|volume| volume.host_path.is_some());
+        for container in self.containers.iter_mut().chain(&mut self.init_containers) {
+            container.volume_mounts.retain(|mount| Self::host_path(&self.volumes, mount).is_some());
+        }
+    }
+
+    /// The host's paths that this container asks for.
+    pub fn host_mounts(&self, container: &str) -> Option<Vec<Mount>> {
+        let container =
+            self.containers.iter().chain(&self.init_containers).find(|one| one.name == container)?;
+        let mount = |mount: &VolumeMount| {
+            let source = Self::host_path(&self.volumes, mount)?;
+            Some(Mount { source, destination: PathBuf::from("/").join(&mount.mount_path) })
+        };
+        Some(container.volume_mounts.iter().filter_map(mount).collect())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Volume {
+    name: String,
+    host_path: Option<HostPath>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
+struct HostPath {
+    path: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct VolumeMount {
+    name: String,
+    mount_path: PathBuf,
+    sub_path: String,
+    sub_path_expr: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub name: String,
     pub resources: Resources,
+    volume_mounts: Vec<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

@@ -1,13 +1,12 @@
 //! Device nodes as a workload's own processes see them.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use allocguard_core::model::{DeviceNode, Inside};
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 use super::number_of;
+use crate::host::mounts::{open_in, root_of};
 
 const MAX_PROCESSES: usize = 8;
 
@@ -18,11 +17,9 @@ pub struct Roots {
     is_whole: bool,
 }
 
-/// `O_PATH` reaches no driver. Links are resolved inside the root, so a workload cannot point them at the host.
-fn look(root: BorrowedFd, path: &str) -> Inside {
-    let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-    match openat2(root, path, OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve)) {
-        Ok(node) => File::from(node)
+fn look(root: &File, path: &str) -> Inside {
+    match open_in(root, path.as_ref()) {
+        Ok(node) => node
             .metadata()
             .map_or(Inside::Unknown, |node| number_of(&node).map_or(Inside::Absent, Inside::Found)),
         Err(Errno::ENOENT | Errno::ENOTDIR) => Inside::Absent,
@@ -33,12 +30,12 @@ fn look(root: BorrowedFd, path: &str) -> Inside {
 impl Roots {
     /// `None` if the processes have all ended.
     pub fn of(pids: &[i32]) -> Option<Self> {
-        let opened = pids.iter().take(MAX_PROCESSES).map(|pid| File::open(format!("/proc/{pid}/root")));
+        let opened = pids.iter().take(MAX_PROCESSES).map(|pid| root_of(*pid));
         let has_ended = |error: &std::io::Error| error.kind() == std::io::ErrorKind::NotFound;
         let opened: Vec<_> = opened.filter(|root| !root.as_ref().is_err_and(has_ended)).collect();
         let count = Some(opened.len()).filter(|count| *count > 0)?;
         // A process that has shut itself into a folder of its own says nothing about the container.
-        let has_dev = |root: &File| matches!(look(root.as_fd(), "/dev/null"), Inside::Found(_));
+        let has_dev = |root: &File| matches!(look(root, "/dev/null"), Inside::Found(_));
         let roots: Vec<_> = opened.into_iter().flatten().filter(has_dev).collect();
         let is_one = |pid: &i32| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
         let is_uniform =
@@ -49,13 +46,12 @@ impl Roots {
     /// The best that any of the processes has. A container that mounts the host's `/dev` has only the host's name.
     pub fn find(&self, node: &DeviceNode) -> Inside {
         let right = node.number.map(Inside::Found);
-        let in_root =
-            |root: &File| match look(root.as_fd(), node.container_path.as_deref().unwrap_or_default()) {
-                Inside::Absent => Some(look(root.as_fd(), &node.host_path))
-                    .filter(|found| Some(*found) == right)
-                    .unwrap_or(Inside::Absent),
-                found => found,
-            };
+        let in_root = |root: &File| match look(root, node.container_path.as_deref().unwrap_or_default()) {
+            Inside::Absent => Some(look(root, &node.host_path))
+                .filter(|found| Some(*found) == right)
+                .unwrap_or(Inside::Absent),
+            found => found,
+        };
         let seen: Vec<_> = self.roots.iter().map(in_root).collect();
         match seen.iter().find(|found| Some(**found) == right) {
             Some(found) => *found,

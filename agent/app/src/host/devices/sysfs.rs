@@ -96,6 +96,15 @@ fn entry_of(DeviceNumber { kind, major, minor }: DeviceNumber) -> PathBuf {
     by_number(kind).join(format!("{major}:{minor}"))
 }
 
+/// The host's node for this number: the `likely` path, or the one that the kernel names.
+pub fn node_path(number: DeviceNumber, likely: &str) -> Option<String> {
+    let details = fs::read_to_string(entry_of(number).join("uevent")).unwrap_or_default();
+    let named = details.lines().find_map(|line| Some(format!("/dev/{}", line.strip_prefix("DEVNAME=")?)));
+    let leads_to_it =
+        |path: &String| fs::metadata(path).is_ok_and(|node| super::number_of(&node) == Some(number));
+    [Some(likely.to_owned()), named].into_iter().flatten().find(leads_to_it)
+}
+
 /// Differs for each device that has had this number.
 pub fn registration(number: DeviceNumber) -> Option<u64> {
     fs::metadata(entry_of(number)).ok().map(|entry| entry.ino())

@@ -9,7 +9,7 @@ use std::time::Duration;
 use allocguard_core::model::Time;
 
 use super::handle::{FileId, Handle, bound_in_namespace_of, file_id};
-use crate::host::clock;
+use crate::host::{clock, mounts, processes};
 
 pub const NRI_NAME: &str = "nri.sock";
 /// `bind` makes the file before the socket has its name, and some programs then rename it into place.
@@ -35,20 +35,9 @@ pub struct Listeners {
     pub found_nri: BTreeSet<PathBuf>,
 }
 
-fn processes() -> impl Iterator<Item = i32> {
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
-
 /// What an absolute path leads to for that process.
 pub fn as_seen_by(pid: i32, path: &Path) -> Option<FileId> {
-    use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-    let root = fs::File::open(format!("/proc/{pid}/root")).ok()?;
-    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
-    Some(file_id(&fs::File::from(openat2(&root, path, how).ok()?).metadata().ok()?))
+    Some(file_id(&mounts::open_in(&mounts::root_of(pid).ok()?, path).ok()?.metadata().ok()?))
 }
 
 impl Listeners {
@@ -77,7 +66,7 @@ impl Listeners {
                 .iter()
                 .any(|(_, file)| !has_listener(self, file) && !self.dead.contains_key(&stamp(file)))
         {
-            self.search(processes());
+            self.search(processes::all());
         }
         let now = clock::now();
         let dead = files.iter().filter(|(_, file)| !has_listener(self, file));

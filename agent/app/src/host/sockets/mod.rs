@@ -23,6 +23,7 @@ const USUAL_NRI_SOCKETS: [&str; 2] = ["/var/run/nri/nri.sock", "/run/nri/nri.soc
 pub struct Places {
     pub device_plugins: PathBuf,
     pub folders: Vec<PathBuf>,
+    nomad_folders: Vec<PathBuf>,
     pub nri_sockets: Vec<PathBuf>,
 }
 
@@ -30,6 +31,7 @@ impl Places {
     pub fn new(
         kubelet_root: &Path,
         device_plugins: PathBuf,
+        nomad_folders: Vec<PathBuf>,
         folders: &[PathBuf],
         nri_sockets: &[PathBuf],
     ) -> Self {
@@ -44,12 +46,13 @@ impl Places {
         all.extend(
             folders
                 .iter()
+                .chain(&nomad_folders)
                 .cloned()
                 .chain(nri_sockets.iter().filter_map(|path| Some(path.parent()?.to_owned()))),
         );
         // Last, since of two names for one folder the later one is used.
         all.push(device_plugins.clone());
-        Self { device_plugins, folders: all, nri_sockets }
+        Self { device_plugins, folders: all, nomad_folders, nri_sockets }
     }
 
     pub fn kind_of(&self, path: &Path) -> SocketKind {
@@ -58,6 +61,9 @@ impl Places {
             true => SocketKind::DevicePlugin,
             false if path.ends_with(NRI_NAME) || self.nri_sockets.iter().any(|own| own == path) => {
                 SocketKind::Nri
+            }
+            false if self.nomad_folders.iter().any(|own| path.parent() == Some(own)) => {
+                SocketKind::NomadPlugin
             }
             false => SocketKind::Other,
         }

@@ -100,6 +100,7 @@ impl Koordinator {
             winner: self
                 .winner
                 .map(|winner| if winner == Authority::Kubelet { KUBELET } else { KOORDINATOR }),
+            client: None,
         });
         ledger.grace = ledger.grace.max(GRACE);
 

@@ -3,6 +3,7 @@
 mod agreement;
 mod allocations;
 pub mod checkpoint;
+mod csi;
 mod device_part;
 mod discovery;
 mod naming;
@@ -14,14 +15,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{
-    CpuLedger, CpuSet, Doubt, Holder, Ledger, Part, Reconciler, Role, Roster, Workload,
+    CpuLedger, CpuSet, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Roster, Workload,
 };
 use anyhow::{Result, ensure};
 
 use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState};
 pub use self::discovery::DEFAULT_ROOT;
 use self::discovery::{Config, KubeletProcess};
-use self::naming::{ContainerCgroup, Mount};
+use self::naming::ContainerCgroup;
 use self::state_file::StateFile;
 use super::devices::Resolver;
 use super::koordinator::{Koordinator, is_koordlet};
@@ -120,13 +121,13 @@ impl Kubelet {
         (self.root.clone(), self.plugin_dir.clone())
     }
 
-    pub fn host_path(&self, cgroup_path: &str, path: &Path) -> Option<PathBuf> {
-        let mounts = self.mounts.get(ContainerCgroup::parse(cgroup_path)?.id)?;
-        // A later mount hides an earlier one.
-        mounts
-            .iter()
-            .rev()
-            .find_map(|mount| Some(mount.source.join(path.strip_prefix(&mount.destination).ok()?)))
+    pub fn runs_here() -> bool {
+        KubeletProcess::find().is_some()
+    }
+
+    /// Whether neither a kubelet nor a pod has been seen.
+    pub fn is_absent(&self) -> bool {
+        self.process.is_none() && self.roster.is_none() && !self.has_containers()
     }
 
     fn cpu_path(&self) -> PathBuf {
@@ -187,7 +188,7 @@ impl Kubelet {
                     .any(|file| file.exists);
                 ensure!(
                     found || !also.is_empty(),
-                    "no kubelet runs and {root} holds no state; give --kubelet-root or --ledger"
+                    "no kubelet runs, {root} holds no state and no Nomad client runs; give --kubelet-root, NOMAD_ADDR or --ledger"
                 );
                 Ok(format!("state files in {root}, with no kubelet running{also}"))
             }

@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use allocguard_core::model::{DeviceKind, DeviceNumber, Holder, Role, Workload, WorkloadName};
-use serde::Deserialize;
+use allocguard_core::model::{Holder, Mount, Role, Workload, WorkloadName};
 
 use crate::clients::cri;
 use crate::host::clock;
-use crate::text;
+use crate::sources::bundle::{Bundle, container_id};
 
 const CONTAINERD_STATES: [&str; 4] = [
     "/run/containerd",
@@ -42,10 +41,7 @@ impl<'a> ContainerCgroup<'a> {
             Some(slice) => slice.rsplit('-').next()?.strip_prefix("pod")?.replace('_', "-"),
             None => pod.strip_prefix("pod")?.to_owned(),
         };
-        let id = leaf.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
-        let is_container =
-            id.len() == 64 && id.bytes().all(|digit| digit.is_ascii_hexdigit()) && !leaf.contains("conmon");
-        is_container.then_some(Self { path, pod_uid: uid, id })
+        Some(Self { path, pod_uid: uid, id: container_id(leaf)? })
     }
 
     /// Pods of the other two classes have a level of their own in the path.
@@ -58,7 +54,7 @@ impl<'a> ContainerCgroup<'a> {
             runtime_socket.and_then(Path::parent).into_iter().chain(CONTAINERD_STATES.map(Path::new));
         let containerd = states.map(|state| state.join("io.containerd.runtime.v2.task/k8s.io").join(self.id));
         let crio = Path::new("/run/containers/storage/overlay-containers").join(self.id).join("userdata");
-        containerd.chain([crio]).map(|bundle| bundle.join("config.json")).collect()
+        containerd.chain([crio]).collect()
     }
 
     /// `plugin_dirs` are the folders that only a device plugin has reason to mount.
@@ -67,41 +63,33 @@ impl<'a> ContainerCgroup<'a> {
         runtime_socket: Option<&Path>,
         plugin_dirs: &[PathBuf],
     ) -> Option<(Workload, Vec<Mount>)> {
-        let (content, metadata) =
-            self.bundles(runtime_socket).iter().find_map(|bundle| text::read(bundle).ok())?;
-        let bundle: Bundle = serde_json::from_str(&content).ok()?;
-        let mounts =
-            bundle.mounts.iter().flatten().filter(|mount| mount.source.is_absolute()).cloned().collect();
-        let workload = self.describe(bundle, plugin_dirs)?;
-        Some((Workload { created_at: clock::modified(&metadata), ..workload }, mounts))
+        let (bundle, created_at) = Bundle::read(self.bundles(runtime_socket))?;
+        Some((Workload { created_at, ..self.describe(&bundle, plugin_dirs)? }, bundle.host_mounts()))
     }
 
-    fn describe(&self, bundle: Bundle, plugin_dirs: &[PathBuf]) -> Option<Workload> {
-        let Bundle { annotations, mounts, linux: Linux { resources } } = bundle;
+    fn describe(&self, bundle: &Bundle, plugin_dirs: &[PathBuf]) -> Option<Workload> {
+        let (annotations, cpu) = (&bundle.annotations, bundle.cpu());
         let is_sandbox = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"]
             .iter()
             .any(|key| annotations.get(*key).is_some_and(|kind| kind == "sandbox"));
-        let mut workload = self.named(&annotations, is_sandbox)?;
+        let mut workload = self.named(annotations, is_sandbox)?;
         let is_management = annotations.keys().any(|key| key.starts_with("target.workload.openshift.io/"));
         if is_management && !is_sandbox && Path::new(OPENSHIFT_PARTITIONING).exists() {
             workload.role = Role::SelfPlaced;
         }
-        let set = |list: Option<String>| list.filter(|list| !list.is_empty())?.parse().ok();
+        let set = |list: &Option<String>| list.as_ref().filter(|list| !list.is_empty())?.parse().ok();
         Some(Workload {
-            initial_cpus: set(resources.cpu.cpus),
-            initial_mems: set(resources.cpu.mems),
-            whole_cpus: resources
-                .cpu
+            initial_cpus: set(&cpu.cpus),
+            initial_mems: set(&cpu.mems),
+            whole_cpus: cpu
                 .shares
                 .filter(|shares| shares % SHARES_PER_CPU == 0 && self.is_guaranteed())
                 .map(|shares| shares / SHARES_PER_CPU),
-            initial_devices: resources
-                .devices
+            initial_devices: bundle.allowed_devices(),
+            manages_devices: bundle
+                .host_mounts()
                 .iter()
-                .flatten()
-                .filter_map(DeviceRule::allowed_device)
-                .collect(),
-            manages_devices: mounts.iter().flatten().any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
+                .any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
             ..workload
         })
     }
@@ -143,6 +131,7 @@ impl<'a> ContainerCgroup<'a> {
             pod_uid: Some(self.pod_uid.clone()),
             container_id: Some(self.id.to_owned()),
             cgroup: Some(self.path.to_owned()),
+            ..WorkloadName::default()
         };
         let role = if is_sandbox { Role::Sandbox } else { Role::Ordinary };
         Some(Workload {
@@ -155,61 +144,6 @@ impl<'a> ContainerCgroup<'a> {
 fn shows_a_plugin(mounted: &Path, plugin_dirs: &[PathBuf]) -> bool {
     let socket_folder = mounted.parent().filter(|_| mounted.ends_with("kubelet.sock"));
     plugin_dirs.iter().any(|folder| folder == mounted || Some(&**folder) == socket_folder)
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Bundle {
-    annotations: Labels,
-    mounts: Option<Vec<Mount>>,
-    linux: Linux,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Mount {
-    pub source: PathBuf,
-    pub destination: PathBuf,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Linux {
-    resources: Resources,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Resources {
-    cpu: Cpu,
-    devices: Option<Vec<DeviceRule>>,
-}
-
-#[derive(Default, Deserialize)]
-struct Cpu {
-    cpus: Option<String>,
-    mems: Option<String>,
-    shares: Option<usize>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct DeviceRule {
-    allow: bool,
-    r#type: String,
-    major: Option<i64>,
-    minor: Option<i64>,
-}
-
-impl DeviceRule {
-    fn allowed_device(&self) -> Option<DeviceNumber> {
-        let kind = match (self.allow, self.r#type.as_str()) {
-            (true, "c") => DeviceKind::Char,
-            (true, "b") => DeviceKind::Block,
-            _ => return None,
-        };
-        Some(DeviceNumber { kind, major: self.major?.try_into().ok()?, minor: self.minor?.try_into().ok()? })
-    }
 }
 
 #[cfg(test)]
@@ -250,7 +184,7 @@ mod tests {
             "mounts": [{"source": "/var/lib/kubelet/device-plugins/"}], "linux": {"resources": {"cpu": {"cpus": "0,2"}}}}"#;
         let cgroup = ContainerCgroup { path: "", pod_uid: "real".into(), id: "" };
         let workload = cgroup
-            .describe(serde_json::from_str(bundle).unwrap(), &["/var/lib/kubelet/device-plugins".into()])
+            .describe(&serde_json::from_str(bundle).unwrap(), &["/var/lib/kubelet/device-plugins".into()])
             .unwrap();
         assert_eq!((&*workload.name.name, &workload.holder), ("n/p/c", &Holder::new("real", "c")));
         assert!(workload.manages_devices && workload.initial_cpus == "0,2".parse().ok());

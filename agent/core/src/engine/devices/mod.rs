@@ -186,6 +186,7 @@ impl Engine {
         self.devices.exempt.contains(group)
             || tracked.listing == Listing::Departed
             || self.awaits_api(tracked)
+            || self.is_off_record(&tracked.workload.holder)
             || self.ledger.api.as_ref().is_some_and(|api| api.agents.contains(group))
     }
 

@@ -46,7 +46,9 @@ impl Engine {
     pub(super) fn judge_starts(&mut self, now: Time) {
         let is_trusted = self.ledger.devices.doubt.is_none();
         let waiting: Vec<_> = (self.ledger.allocations().iter())
-            .filter(|one| is_trusted && is_waiting(one) && !self.node.group_runs(&one.holder.group))
+            .filter(|one| {
+                is_trusted && self.can_hold() && is_waiting(one) && !self.node.group_runs(&one.holder.group)
+            })
             .collect();
         if is_trusted {
             let attempts = &mut self.devices.starts.first_attempts;
@@ -73,6 +75,11 @@ impl Engine {
         }
     }
 
+    /// A hold refuses a pod's first cgroup, which the kubelet tries again. Nomad would count a failed task.
+    fn can_hold(&self) -> bool {
+        self.client().is_none()
+    }
+
     fn hold_mode(&self, allocation: &DeviceAllocation) -> Mode {
         match &self.owner_of(allocation).namespace {
             _ if self.is_suspended() => Mode::Audit,
@@ -92,8 +99,8 @@ impl Engine {
             let began = self.node.members(&holder.group).map(|(_, member)| member.workload.created_at).min();
             let Some(outage) = allocation.outage.filter(|outage| Some(outage.from) < began) else { continue };
             if Some(created_at) < outage.until.or(self.read_at) {
-                let action =
-                    if self.hold_mode(allocation) < Mode::Enforce { Action::WouldHold } else { Action::None };
+                let would_hold = self.can_hold() && self.hold_mode(allocation) < Mode::Enforce;
+                let action = if would_hold { Action::WouldHold } else { Action::None };
                 let fault = start::too_early(tracked.name(), allocation, outage.inferred).with_action(action);
                 verdicts.insert(allocation.resource.clone(), fault);
             } else {

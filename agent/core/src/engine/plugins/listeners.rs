@@ -32,12 +32,12 @@ fn succeeds(new: &Listener, old: &Listener) -> bool {
 }
 
 fn is_plugin(kind: SocketKind) -> bool {
-    matches!(kind, SocketKind::DevicePlugin | SocketKind::Other)
+    matches!(kind, SocketKind::DevicePlugin | SocketKind::NomadPlugin | SocketKind::Other)
 }
 
-/// A starting kubelet clears its folder, under whatever name its distribution gives it.
+/// The orchestrator may run under any name.
 fn may_be_clearing(listener: &Listener, remover: &Party) -> bool {
-    matches!(listener.kind, SocketKind::DevicePlugin | SocketKind::Kubelet) && !remover.is_workload
+    listener.kind.is_cleared_by_host() && !remover.is_workload
 }
 
 impl Engine {

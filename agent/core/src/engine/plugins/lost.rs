@@ -95,9 +95,11 @@ impl Engine {
     /// Only `info` if it may have come just in time, or if nothing shows that containers are pinned on this node.
     fn started_without(&self, tracked: &Tracked, absence: &Absence) -> Option<Fault> {
         let (workload, file) = (&tracked.workload, &tracked.state.cpus);
-        // On cgroup v1 a cpuset is never empty, so only the bundle tells.
+        // On cgroup v1 a cpuset is never empty: the runtime copies its parent's.
         let is_unpinned = workload.initial_cpus.is_none()
-            && (file.configured.is_empty() || tracked.placement(Resource::Cpus).last_writer.is_none());
+            && (file.configured.is_empty()
+                || self.node.online.is_subset(&file.configured)
+                || tracked.placement(Resource::Cpus).last_writer.is_none());
         let is_sure = absence.missed_at < workload.created_at
             && (self.ledger.cpus.value.is_some() || self.plugins.other_authority.is_some());
         (tracked.is_judged() && absence.last_seen < workload.created_at && is_unpinned).then(|| {

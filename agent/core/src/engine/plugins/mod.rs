@@ -4,6 +4,7 @@ mod authority;
 mod duplicates;
 mod listeners;
 mod lost;
+mod mounts;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ pub struct Plugins {
     listeners: listeners::Memory,
     duplicates: duplicates::Memory,
     lost: lost::Memory,
+    mounts: mounts::Memory,
     /// Why the ledger has no say over cpusets, if it has none.
     pub other_authority: Option<String>,
     /// What looks wrong, and has yet to outlast its grace.

@@ -39,9 +39,10 @@ pub fn too_early(name: &Arc<WorkloadName>, allocation: &DeviceAllocation, inferr
         );
         return fault(name, allocation, message).with_severity(Severity::Warning);
     }
+    let (to, what) = if name.task.is_some() { ("Nomad", "task") } else { ("this kubelet", "container") };
     let message = format!(
-        "{name} started before its plugin had reported {devices} healthy to this kubelet; restart the container once \
-         the plugin is back."
+        "{name} started before its plugin had reported {devices} healthy to {to}; restart the {what} once the plugin \
+         is back."
     );
     fault(name, allocation, message)
 }

@@ -173,6 +173,7 @@ impl DeviceEntry {
         }
         visible_gpus.dedup();
         Handout {
+            host_nodes: Vec::new(),
             nodes: device_nodes
                 .iter()
                 .map(|node| [&*node.host_path, &node.container_path, &node.permissions])

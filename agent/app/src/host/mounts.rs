@@ -1,0 +1,84 @@
+//! What a path leads to for some process, and so which of the host's folders that process has mounted.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use allocguard_abi::mounts::fingerprint;
+use allocguard_abi::policy::device_number;
+use allocguard_core::model::Mount;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use procfs::process::Process;
+
+use super::sockets::file_id;
+
+/// The first process has the host's view, also when the agent runs in a container.
+const HOST: i32 = 1;
+
+pub fn root_of(pid: i32) -> std::io::Result<File> {
+    File::open(format!("/proc/{pid}/root"))
+}
+
+/// `O_PATH` reaches no driver. Links are resolved inside the root, so a workload cannot point them at the host.
+pub fn open_in(root: &File, path: &Path) -> nix::Result<File> {
+    let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
+    openat2(root, path, OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve))
+        .map(File::from)
+}
+
+pub struct Folder {
+    viewer: i32,
+    file: File,
+    id: (u64, u64),
+}
+
+impl Folder {
+    pub fn of(viewer: i32, path: &Path) -> Option<Self> {
+        let file = open_in(&root_of(viewer).ok()?, path).ok()?;
+        Some(Self { viewer, id: file_id(&file.metadata().ok().filter(fs::Metadata::is_dir)?), file })
+    }
+
+    pub fn on_host(path: &Path) -> Option<Self> {
+        Self::of(HOST, path)
+    }
+
+    /// As the kernel programs give it. On btrfs only the mount table has the device number that they see.
+    pub fn fingerprint(&self) -> Option<u32> {
+        let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.file.as_raw_fd())).ok()?;
+        let id: i32 = details.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim().parse().ok()?;
+        let table = Process::new(self.viewer).ok()?.mountinfo().ok()?;
+        let (major, minor) = table.iter().find(|mount| mount.mnt_id == id)?.majmin.split_once(':')?;
+        Some(fingerprint(device_number(major.parse().ok()?, minor.parse().ok()?), self.id.1))
+    }
+}
+
+pub fn shares_hosts_mounts(pid: i32) -> bool {
+    let [theirs, hosts] = [pid, HOST].map(|pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok());
+    theirs == hosts
+}
+
+/// One process's file system.
+pub struct View(File);
+
+impl View {
+    /// `None` if it has ended, or has shut itself into a folder, which says nothing about its container.
+    pub fn of(pid: i32) -> Option<Self> {
+        fs::read_link(format!("/proc/{pid}/root")).ok().filter(|root| root == Path::new("/"))?;
+        root_of(pid).ok().map(Self)
+    }
+
+    pub fn has(&self, mount: &Mount) -> bool {
+        let id = |root: &File, path| Some(file_id(&open_in(root, path).ok()?.metadata().ok()?));
+        let source = root_of(HOST).ok().and_then(|host| id(&host, &mount.source));
+        source.is_some() && source == id(&self.0, &mount.destination)
+    }
+
+    /// Never true of a folder that the host does not have either.
+    pub fn lacks(&self, mount: &Mount) -> bool {
+        Folder::on_host(&mount.source).is_some_and(|source| match open_in(&self.0, &mount.destination) {
+            Ok(found) => found.metadata().is_ok_and(|found| file_id(&found) != source.id),
+            Err(error) => matches!(error, Errno::ENOENT | Errno::ENOTDIR),
+        })
+    }
+}

@@ -1,0 +1,128 @@
+//! A container's OCI bundle, which its runtime writes before it makes the cgroup.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::{DeviceKind, DeviceNumber, Mount, Time};
+use serde::Deserialize;
+
+use crate::host::clock;
+use crate::text;
+
+/// The id in the name of a container's cgroup, under either cgroup driver.
+pub fn container_id(leaf: &str) -> Option<&str> {
+    let id = leaf.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
+    (id.len() == 64 && id.bytes().all(|digit| digit.is_ascii_hexdigit()) && !leaf.contains("conmon"))
+        .then_some(id)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Bundle {
+    pub annotations: BTreeMap<String, String>,
+    mounts: Option<Vec<Mount>>,
+    process: Process,
+    linux: Linux,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Process {
+    env: Option<Vec<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Linux {
+    resources: Resources,
+    devices: Option<Vec<Device>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    cpu: Cpu,
+    devices: Option<Vec<Device>>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Cpu {
+    pub cpus: Option<String>,
+    pub mems: Option<String>,
+    pub shares: Option<usize>,
+}
+
+/// A node to make, or a rule of the device filter.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Device {
+    path: String,
+    allow: bool,
+    r#type: String,
+    major: Option<i64>,
+    minor: Option<i64>,
+    access: String,
+}
+
+impl Device {
+    fn number(&self) -> Option<DeviceNumber> {
+        let kind = match self.r#type.as_str() {
+            "c" => DeviceKind::Char,
+            "b" => DeviceKind::Block,
+            _ => return None,
+        };
+        Some(DeviceNumber { kind, major: self.major?.try_into().ok()?, minor: self.minor?.try_into().ok()? })
+    }
+}
+
+/// A node that a container was given.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GivenNode {
+    pub container_path: String,
+    pub number: DeviceNumber,
+    pub access: String,
+}
+
+impl Bundle {
+    /// The first of these that can be read, and when it was written.
+    pub fn read(folders: impl IntoIterator<Item = PathBuf>) -> Option<(Self, Time)> {
+        let (content, metadata) =
+            folders.into_iter().find_map(|folder| text::read(&folder.join("config.json")).ok())?;
+        Some((serde_json::from_str(&content).ok()?, clock::modified(&metadata)))
+    }
+
+    pub fn cpu(&self) -> &Cpu {
+        &self.linux.resources.cpu
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.process.env.iter().flatten().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    pub fn host_mounts(&self) -> Vec<Mount> {
+        self.mounts.iter().flatten().filter(|mount| mount.source.is_absolute()).cloned().collect()
+    }
+
+    fn allowing(&self) -> impl Iterator<Item = &Device> {
+        self.linux.resources.devices.iter().flatten().filter(|rule| rule.allow)
+    }
+
+    pub fn allowed_devices(&self) -> Vec<DeviceNumber> {
+        self.allowing().filter_map(Device::number).collect()
+    }
+
+    /// Those that have a rule of their own, which a privileged container's have not.
+    pub fn given_nodes(&self) -> Vec<GivenNode> {
+        let given = |node: &Device| {
+            let number = node.number()?;
+            let access = self.allowing().find(|rule| rule.number() == Some(number))?.access.clone();
+            Some(GivenNode { container_path: node.path.clone(), number, access })
+        };
+        self.linux.devices.iter().flatten().filter_map(given).collect()
+    }
+}
+
+/// What a container's path is on the host. A later mount hides an earlier one.
+pub fn host_path(mounts: &[Mount], path: &Path) -> Option<PathBuf> {
+    mounts.iter().rev().find_map(|mount| Some(mount.source.join(path.strip_prefix(&mount.destination).ok()?)))
+}

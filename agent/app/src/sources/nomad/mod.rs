@@ -1,0 +1,273 @@
+//! Nomad as the authority: the servers' record of this node's allocations.
+
+mod cgroups;
+mod cpus;
+mod csi;
+mod devices;
+mod layout;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use allocguard_core::engine::IN_FLIGHT;
+use allocguard_core::model::{
+    ApiLedger, Client, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Task, Time, Workload,
+    WorkloadName,
+};
+use anyhow::{Result, bail};
+
+use self::cgroups::Cgroups;
+use self::csi::Promise;
+use self::devices::DevicePart;
+use super::{Reading, Recognition, bundle};
+use crate::clients::nomad::{Allocation, Api, CLIENT_DOWN, LocalClient, PROGRAM, Snapshot, Variables};
+use crate::host::cgroups::Hierarchy;
+use crate::host::{clock, cpusets};
+use crate::settings::Settings;
+
+/// The group of the cgroup that places the shared tasks.
+const POOL: &str = "pool";
+/// Long enough for the servers to elect a leader.
+const PATIENCE: Duration = Duration::from_secs(10);
+const RESTART_PATIENCE: Duration = Duration::from_secs(60);
+/// A token can gain a namespace without any change of the index.
+const RETRY_INCOMPLETE: Duration = Duration::from_secs(4);
+
+pub struct Nomad {
+    pub api: Api,
+    cgroups: Cgroups,
+    first_cores: cpus::FirstCores,
+    devices: DevicePart,
+    /// The version of the allocations by which cgroups were last named.
+    named_by: u64,
+    /// The present doubt began with the client's end, so it may be a restart.
+    is_restarting: bool,
+}
+
+fn name_of(holder: &Holder, allocation: Option<&Allocation>) -> WorkloadName {
+    let (id, task) = (&*holder.group, &*holder.member);
+    let known = allocation.iter().flat_map(|one| [&*one.namespace, &one.job, &one.group]);
+    WorkloadName {
+        name: known.chain([task, id.get(..8).unwrap_or(id)]).collect::<Vec<_>>().join("/"),
+        namespace: allocation.map(|one| one.namespace.clone()),
+        job: allocation.map(|one| one.job.clone()),
+        group: allocation.map(|one| one.group.clone()),
+        task: Some(task.to_owned()),
+        allocation: Some(id.to_owned()),
+        ..WorkloadName::default()
+    }
+}
+
+impl Nomad {
+    pub fn is_indicated() -> bool {
+        Variables::of_process(None).get("NOMAD_ADDR").is_some() || LocalClient::find().is_some()
+    }
+
+    pub fn new(settings: &Settings) -> Result<Self> {
+        Ok(Self {
+            api: Api::follow(Variables::of_process(settings.nomad_token_file.clone()), LocalClient::find)?,
+            cgroups: Cgroups::new(Hierarchy::find()?),
+            devices: DevicePart::new(settings.cdi_dirs()),
+            first_cores: Default::default(),
+            named_by: 0,
+            is_restarting: false,
+        })
+    }
+
+    pub fn describe(&self) -> Result<String> {
+        let Snapshot { node, read_at, problem, .. } = &*self.api.snapshot();
+        match (read_at, problem) {
+            (None, Some(problem)) => bail!("Nomad cannot be read: {problem}"),
+            _ => Ok(format!("Nomad {}, node {}", node.version, node.id)),
+        }
+    }
+
+    pub fn has_new_names(&mut self) -> bool {
+        let version = self.api.snapshot().version;
+        std::mem::replace(&mut self.named_by, version) != version
+    }
+
+    pub fn recognise(&mut self, path: &str) -> Recognition {
+        let snapshot = self.api.snapshot();
+        self.cgroups.learn(path, snapshot.cgroup_parent.as_deref());
+        let cgroup = Some(path.to_owned());
+        if self.cgroups.pools.contains_key(path) {
+            let name =
+                WorkloadName { name: path.trim_start_matches('/').to_owned(), cgroup, ..Default::default() };
+            // A task that the kernel has no entry for counts as part of the pool, and may have been given anything.
+            let pool = Workload {
+                role: Role::Pool,
+                manages_devices: true,
+                ..Workload::new(Holder::new(POOL, path), name)
+            };
+            return Recognition::Workload(pool.into());
+        }
+        let Some(found) = self.cgroups.tasks.get(path) else { return Recognition::NotAWorkload };
+        let allocation = snapshot.allocation(&found.holder.group);
+        let container_id = found.container.as_ref().map(|container| container.id.clone());
+        let name = WorkloadName { cgroup, container_id, ..name_of(&found.holder, allocation) };
+        // Before 1.7 on cgroup v1, Nomad moves a container's process into a cpuset of its own.
+        let container = found.container.as_ref().or_else(|| self.cgroups.container_of(&found.holder));
+        let task = allocation.and_then(|allocation| allocation.task(&found.holder.member));
+        Recognition::Workload(Box::new(Workload {
+            role: found.role,
+            created_at: found.container.as_ref().map_or(Time::ZERO, |container| container.created_at),
+            initial_devices: container.map(|container| container.allowed_devices.clone()).unwrap_or_default(),
+            manages_devices: task.is_some_and(|task| task.csi_plugin.is_some()),
+            ..Workload::new(found.holder.clone(), name)
+        }))
+    }
+
+    pub fn forget(&mut self, path: &str) {
+        self.cgroups.forget(path);
+    }
+
+    pub async fn read(&mut self) -> Reading {
+        self.api.first_answer().await;
+        let snapshot = self.api.snapshot();
+        let (mut holding, occupied) = (cpus::holding(&snapshot.allocations), self.cgroups.occupied());
+        let on_record = holding.iter().copied().chain(&snapshot.lost).flat_map(|one| {
+            let running = one.tasks.iter().filter(|task| task.state == "running");
+            running.map(|task| Holder::new(&one.id, &task.name))
+        });
+        self.cgroups.find_pooled(&on_record.filter(|holder| !occupied.contains_key(holder)).collect());
+        let pooled = &self.cgroups.pooled;
+        let runs_here =
+            |one: &&Allocation| occupied.keys().chain(pooled.keys()).any(|holder| *holder.group == one.id);
+        let lost = snapshot.lost.iter().find(runs_here);
+        holding.extend(lost.iter().flat_map(|_| &snapshot.lost));
+        let mut tasks = tasks(&snapshot, &holding, &occupied);
+
+        tasks.iter_mut().for_each(|(holder, task)| task.is_located |= pooled.contains_key(holder));
+
+        let is_down = snapshot.client.as_ref().is_some_and(|client| !client.is_alive());
+        let lost = lost.map(|one| {
+            format!("its index has gone back, and it has lost allocation {}, which runs here", one.id)
+        });
+        let problem = if is_down { Some(CLIENT_DOWN.to_owned()) } else { snapshot.problem.clone().or(lost) };
+        self.is_restarting = is_down || (self.is_restarting && problem.is_some());
+        let reconciler =
+            if problem.is_some() { Reconciler::Down } else { Reconciler::UpSince(snapshot.back_since) };
+        let patience = if self.is_restarting { RESTART_PATIENCE } else { PATIENCE };
+        let doubt = problem.or_else(|| self.left_out(&snapshot, &occupied));
+        let doubt = doubt.map(|cause| Doubt { patience, ..Doubt::new("Nomad's record of this node", cause) });
+
+        let mut groups: BTreeSet<_> = holding.iter().map(|one| one.id.as_str().into()).collect();
+        let mut ledger = Ledger { reconciler, grace: IN_FLIGHT, ..Ledger::default() };
+        let mut disputes = Vec::new();
+        if let Some(doubt) = doubt {
+            (ledger.cpus, ledger.devices) = (Part::unreadable(doubt.clone()), Part::unreadable(doubt));
+        } else {
+            let (online, set_aside) = (cpusets::online_cpus().unwrap_or_default(), self.cgroups.set_aside());
+            let runs = |holder: &Holder| occupied.contains_key(holder);
+            let cpus = cpus::ledger(&holding, &snapshot.node, (&online, set_aside.as_ref()), runs);
+            disputes = self.first_cores.disputes(&cpus, runs, |holder| self.cgroups.given_cores(holder));
+            // An empty value means all CPUs, but then no shared task fits on the node.
+            groups.extend((!cpus.pool.is_empty()).then(|| POOL.into()));
+            let devices =
+                self.devices.read(&holding, &snapshot.node, &self.cgroups, |one| pooled.contains_key(one));
+            (ledger.cpus, ledger.devices) = (Part::trusted(cpus), Part::trusted(devices));
+        }
+        // The kernel knows the client by its name, so nothing is refused unless it was found by that.
+        let vouched = snapshot.client.is_some();
+        let client = Client { program: if vouched { PROGRAM } else { "" }, tasks };
+        ledger.api = Some(ApiLedger { groups, disputes, client: Some(client), ..ApiLedger::default() });
+        Reading {
+            ledger,
+            vouched,
+            changed_at: snapshot.read_at.unwrap_or_default(),
+            api_read_at: snapshot.read_at,
+        }
+    }
+
+    /// The servers leave out, without a word, the allocations of namespaces that the token may not read.
+    fn left_out(&self, snapshot: &Snapshot, occupied: &BTreeMap<Holder, Time>) -> Option<String> {
+        let unknown = occupied.iter().filter(|(holder, _)| snapshot.allocation(&holder.group).is_none());
+        let ((holder, seen_at), read_at) = (unknown.min_by_key(|(_, seen_at)| **seen_at)?, snapshot.read_at?);
+        if read_at < *seen_at || read_at + RETRY_INCOMPLETE < clock::now() {
+            self.api.read_afresh();
+        }
+        (*seen_at <= read_at).then(|| {
+            let Holder { group, member } = holder;
+            format!(
+                "it lacks allocation {group}, whose task {member} runs here; the token needs read-job in every \
+                 namespace, or the servers have lost it"
+            )
+        })
+    }
+
+    /// `None` while its allocation is not known.
+    pub fn promised_mounts(&self, holder: &Holder) -> Option<Vec<Vec<Mount>>> {
+        let snapshot = self.api.snapshot();
+        let allocation = snapshot.allocation(&holder.group)?;
+        let task = allocation.task(&holder.member).filter(|_| allocation.is_live());
+        Some(
+            task.and_then(|task| Promise::of(&snapshot, &allocation.id, task))
+                .map(|one| one.mounts())
+                .unwrap_or_default(),
+        )
+    }
+
+    /// The task of a process in a pool's own cgroup.
+    pub fn member_of(&self, pool: &Workload, pid: i32) -> Option<Workload> {
+        let holder = cgroups::holder_of(pid)?;
+        let name = WorkloadName { cgroup: pool.name.cgroup.clone(), ..self.name(&holder) };
+        Some(Workload::new(holder, name))
+    }
+
+    /// The first process of each CSI plugin that runs in a pool's own cgroup.
+    pub fn pooled_plugins(&self) -> Vec<i32> {
+        let is_plugin = |holder| self.promised_mounts(holder).is_some_and(|sets| !sets.is_empty());
+        self.cgroups.pooled.iter().filter(|(holder, _)| is_plugin(holder)).map(|(_, pid)| *pid).collect()
+    }
+
+    pub fn name(&self, holder: &Holder) -> WorkloadName {
+        name_of(holder, self.api.snapshot().allocation(&holder.group))
+    }
+
+    pub fn given_mounts(&self, cgroup_path: &str) -> Option<&[Mount]> {
+        self.cgroups.tasks.get(cgroup_path)?.container.as_ref()?.mounts.as_deref()
+    }
+
+    pub fn host_path(&self, cgroup_path: &str, path: &Path) -> Option<PathBuf> {
+        let Some(found) = self.cgroups.tasks.get(cgroup_path) else { return Some(path.to_owned()) };
+        match (self.given_mounts(cgroup_path), self.promised_mounts(&found.holder)?.first()) {
+            (Some(mounts), _) => bundle::host_path(mounts, path),
+            (None, Some(mounts)) => bundle::host_path(mounts, path),
+            (None, None) => Some(path.to_owned()),
+        }
+    }
+
+    pub fn socket_folders(&self) -> Vec<PathBuf> {
+        let snapshot = self.api.snapshot();
+        let live = snapshot.allocations.iter().filter(|one| one.is_live());
+        let tasks = live.flat_map(|one| one.tasks.iter().map(move |task| (one, task)));
+        tasks
+            .filter_map(|(one, task)| Promise::of(&snapshot, &one.id, task))
+            .flat_map(|one| one.folders())
+            .collect()
+    }
+}
+
+fn tasks(
+    snapshot: &Snapshot,
+    holding: &[&Allocation],
+    occupied: &BTreeMap<Holder, Time>,
+) -> BTreeMap<Holder, Task> {
+    let mut tasks = BTreeMap::new();
+    for (allocation, task) in holding.iter().flat_map(|one| one.tasks.iter().map(move |task| (*one, task))) {
+        let holder = Holder::new(&allocation.id, &task.name);
+        let is_staying = !allocation.is_leaving() && task.state != "dead";
+        let socket =
+            Promise::of(snapshot, &allocation.id, task).filter(|_| is_staying).and_then(|one| one.socket());
+        let task = Task {
+            name: name_of(&holder, Some(allocation)).into(),
+            is_running: task.state == "running",
+            is_located: occupied.contains_key(&holder),
+            socket: socket.map(|path| path.display().to_string()),
+        };
+        tasks.insert(holder, task);
+    }
+    tasks
+}

@@ -1,0 +1,274 @@
+//! CPUs under a kubelet, or under an API beside it.
+
+use super::*;
+
+#[test]
+fn the_kubelets_window_is_an_event_until_it_outlasts_two_periods() {
+    for (lag, findings) in [(19, vec![]), (21, vec![Rule::CpuDoublePin])] {
+        let mut node = Node::new(Mode::Audit);
+        node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+        node.start(OTHER, "b", "main", "1");
+        assert_eq!(node.engine.undecided(), ["s"], "`check` must wait for the verdict");
+        node.wait(lag);
+        node.write(S, "0");
+        assert_eq!(node.opened(), findings);
+        let window = node
+            .effects
+            .iter()
+            .find_map(|effect| if let Effect::Event(event) = effect { event.duration_ms } else { None });
+        assert_eq!(window.map(|length| length / 1000), Some(lag));
+    }
+}
+
+#[test]
+fn grace_stands_still_during_an_outage() {
+    let mut node = Node::new(Mode::Audit);
+    node.ledger.reconciler = Reconciler::Down;
+    node.allocate("0-3", &[], &["s"]);
+    node.wait(3600);
+    node.ledger.reconciler = Reconciler::UpSince(node.now);
+    node.wait(19);
+    assert_eq!(node.opened(), []);
+    node.wait(2);
+    node.wait(0);
+    assert_eq!(node.opened(), [Rule::CpuDrift]);
+}
+
+#[test]
+fn a_listed_pod_without_its_entry_has_lost_it() {
+    let mut node = Node::new(Mode::Enforce);
+    node.allocate("0-3", &[], &["a", "s"]);
+    assert_eq!((node.opened(), node.has_written()), (vec![Rule::EntitlementLost], false));
+}
+
+#[test]
+fn an_ephemeral_container_keeps_the_pool_that_it_began_with() {
+    let mut node = Node::new(Mode::Audit);
+    node.start(OTHER, "s", "debugger", "0-1");
+    node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+    node.write(S, "0");
+    node.wait(3600);
+    node.write(OTHER, "0-1");
+    assert_eq!(node.opened(), []);
+    node.write(OTHER, "0-2");
+    assert_eq!(node.opened(), [Rule::CpuDoublePin]);
+}
+
+#[test]
+fn a_resized_container_may_hold_either_set_for_a_while() {
+    let mut node = Node::new(Mode::Enforce);
+    node.allocate("0", &[("a", "1-3")], &["a", "s"]);
+    node.write(S, "0");
+    node.write(A, "2-3");
+    node.wait(10);
+    node.write(A, "1-3");
+    node.wait(60);
+    assert_eq!((node.opened(), node.has_written()), (vec![], false));
+}
+
+#[test]
+fn a_self_placed_pod_must_only_keep_off_exclusive_cpus() {
+    let mut node = Node::new(Mode::Audit);
+    node.feed(Input::Workload(
+        OTHER,
+        Workload { role: Role::SelfPlaced, ..node.workload("s", "managed", "0") }.into(),
+    ));
+    node.observe(OTHER, "0");
+    node.wait(60);
+    assert_eq!(node.opened(), []);
+    node.write(OTHER, "0,2");
+    assert_eq!(node.opened(), [Rule::CpuDoublePin]);
+}
+
+#[test]
+fn without_a_cpu_policy_anyone_may_set_cpusets() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.cpus = Part::default();
+    node.wait(0);
+    node.write(S, "2");
+    node.wait(60);
+    assert_eq!((node.opened(), node.has_written()), (vec![], false));
+}
+
+#[test]
+fn a_half_finished_save_is_a_finding_only_if_it_stays() {
+    for (length, findings) in [(1, vec![]), (5, vec![Rule::LedgerUnusable])] {
+        let mut node = Node::new(Mode::Enforce);
+        node.ledger.cpus.doubt = Some(Doubt::new("file", "CPUs belong to nobody"));
+        node.wait(0);
+        node.wait(length);
+        assert_eq!(node.opened(), findings);
+    }
+}
+
+#[test]
+fn a_flapping_fault_is_one_finding() {
+    let mut node = Node::new(Mode::Audit);
+    for _ in 0..4 {
+        node.write(S, "0-3");
+        node.write(S, "0-1");
+        node.wait(2);
+    }
+    node.wait(5);
+    assert_eq!([node.opened(), node.findings(State::Resolved)], [[Rule::CpuDoublePin]; 2]);
+}
+
+#[test]
+fn a_repair_is_not_undone_when_early_narrowing_is_off() {
+    let mut node = Node::new(Mode::Repair);
+    node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+    node.wait(21);
+    node.wait(0);
+    assert_eq!(node.obey(), ["0"]);
+    node.feed(Input::Disarmed(true));
+    node.wait(0);
+    assert_eq!(node.obey(), ["0-1"]);
+}
+
+#[test]
+fn a_reload_may_undo_the_narrowing_of_an_ephemeral_container() {
+    let mut node = Node::new(Mode::Repair);
+    node.engine.settings.narrow_early = true;
+    node.start(OTHER, "s", "debugger", "0-1");
+    node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+    assert_eq!(node.obey(), ["0", "0"]);
+    node.write(S, "0");
+    node.wait(60);
+    node.write(OTHER, "0-1");
+    assert_eq!((node.obey(), node.opened()), (vec!["0".to_owned()], vec![]));
+}
+
+#[test]
+fn the_grace_lasts_while_a_slow_pass_goes_on() {
+    let mut node = Node::new(Mode::Audit);
+    let others = (10..25).map(CgroupId);
+    others.clone().for_each(|cgroup| node.start(cgroup, "s", "main", "0-1"));
+    node.allocate("0-3", &[], &["s"]);
+    for cgroup in others {
+        node.wait(2);
+        node.write(cgroup, "0-3");
+    }
+    assert_eq!(node.opened(), []);
+    node.wait(4);
+    node.wait(0);
+    assert_eq!(node.opened(), [Rule::CpuDrift], "the pass has ended, and left one out");
+}
+
+#[test]
+fn a_silent_kubelet_confirms_nothing() {
+    let mut node = Node::new(Mode::Repair);
+    let cpus = CpusetFile { configured: set("0"), effective: set("0") };
+    node.feed(Input::Observed(
+        S,
+        CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
+    ));
+    node.feed(Input::Unconfirmed(node.now));
+    node.feed(Input::Tick);
+    assert!(!node.has_written());
+    node.wait(0);
+    assert_eq!(node.obey(), ["0-1"]);
+}
+
+#[test]
+fn a_gap_of_long_ago_excuses_no_write() {
+    let mut node = Node::new(Mode::Audit);
+    let cpus = node.ledger.cpus.value.as_mut().unwrap();
+    (cpus.gaps, cpus.gap_ended) = (1, Time::from_secs(5));
+    node.feed(Input::Ledger(node.ledger.clone().into()));
+    node.write(S, "1");
+    node.wait(0);
+    let Some(Effect::Finding(finding)) = node.effects.iter().find(|one| matches!(one, Effect::Finding(_)))
+    else {
+        panic!("no finding")
+    };
+    assert_eq!((finding.fault.action, finding.fault.actor.is_some()), (Action::WouldRefuse, true));
+}
+
+#[test]
+fn a_repair_keeps_what_the_ledger_has_no_say_over() {
+    let mut node = Node::new(Mode::Repair);
+    (node.engine.settings.shared_cpus, node.engine.node.ignored) = (set("1"), set("1"));
+    node.write(A, "1-3");
+    node.write(A, "0");
+    assert_eq!(node.obey(), ["1-3"]);
+
+    let managed = Workload { role: Role::SelfPlaced, ..node.workload("s", "main", "0") };
+    node.feed(Input::Workload(OTHER, managed.into()));
+    node.observe(OTHER, "0");
+    node.write(OTHER, "0-3");
+    assert_eq!(node.obey(), ["0"]);
+}
+
+#[test]
+fn a_guaranteed_container_that_was_only_ever_seen_on_the_pool_is_pointed_out() {
+    let mut node = Node::new(Mode::Enforce);
+    node.allocate("0-1", &[("a", "2-3")], &["a", "b", "s"]);
+    node.feed(Input::Workload(
+        OTHER,
+        Workload { whole_cpus: Some(1), ..node.workload("b", "main", "0-1") }.into(),
+    ));
+    node.observe(OTHER, "0-1");
+    let open: Vec<_> =
+        node.engine.open_findings().map(|found| (found.fault.rule, found.fault.severity)).collect();
+    assert_eq!(open, [(Rule::EntitlementLost, Severity::Info)]);
+}
+
+#[test]
+fn an_api_ledger_is_read_again_before_each_repair() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
+    node.feed(Input::ApiRead(node.now));
+    node.wait(1);
+    node.write(S, "0-3");
+    assert!(!node.has_written() && node.effects.contains(&Effect::ReadApi));
+    node.feed(Input::ApiRead(node.now));
+    node.wait(0);
+    assert_eq!(node.obey(), ["0-1"]);
+
+    let guard = |node: &Node| {
+        node.engine.node.workloads[&OTHER].guard.as_ref().map(|guard| guard.spares_orchestrator)
+    };
+    node.start(OTHER, "unheard-of", "main", "0-1");
+    assert_eq!(guard(&node), None);
+    node.feed(Input::ApiRead(node.now));
+    node.wait(0);
+    assert_eq!(guard(&node), Some(true));
+}
+
+#[test]
+fn cpus_that_another_driver_places_are_not_judged() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.other_placer = Some("a DRA driver places containers".into());
+    node.wait(0);
+    node.write(S, "0-3");
+    node.wait(60);
+    assert_eq!(
+        (node.opened(), node.has_written(), node.engine.unchecked_cpusets().is_some()),
+        (vec![], false, true)
+    );
+}
+
+#[test]
+fn a_write_that_a_scan_sees_first_still_has_its_writer() {
+    let mut node = Node::new(Mode::Audit);
+    let cpus = CpusetFile { configured: set("0-3"), effective: set("0-3") };
+    node.feed(Input::Observed(
+        S,
+        CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
+    ));
+    node.feed(Input::Tick);
+    node.write(S, "0-3");
+    let opened = |effect: &Effect| matches!(effect, Effect::Finding(found) if found.fault.actor.is_some());
+    assert!(node.effects.iter().any(opened));
+}
+
+#[test]
+fn a_write_that_is_ahead_of_the_watch_on_an_api_is_no_fault() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
+    node.wait(1);
+    node.write(A, "3");
+    node.feed(Input::ApiRead(node.now));
+    node.allocate("0-2", &[("a", "3")], &["a", "s"]);
+    assert_eq!((node.opened(), node.has_written()), (vec![], false));
+}

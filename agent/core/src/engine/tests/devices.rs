@@ -1,0 +1,126 @@
+//! Devices under a kubelet.
+
+use super::*;
+
+#[test]
+fn a_force_deleted_pod_keeps_its_cpus_and_devices_until_it_is_killed() {
+    let mut node = Node::new(Mode::Enforce);
+    node.give_gpu(&["a"]);
+    node.allocate("0-1", &[("b", "2-3")], &["b", "s"]);
+    node.start(OTHER, "b", "main", "2-3");
+    node.give_gpu(&["b"]);
+    node.wait(60);
+    node.open_gpu(A);
+    assert_eq!((node.opened(), node.has_written()), (vec![], false));
+    node.open_gpu(S);
+    assert_eq!(node.opened(), [Rule::DeviceForeign]);
+}
+
+#[test]
+fn a_listed_pod_whose_device_entry_is_gone_has_lost_it() {
+    let mut node = Node::new(Mode::Enforce);
+    node.give_gpu(&["a"]);
+    node.wait(5);
+    assert_eq!(node.opened(), []);
+    node.give_gpu(&[]);
+    node.wait(1);
+    assert_eq!(node.opened(), [Rule::EntitlementLost]);
+}
+
+#[test]
+fn a_device_with_several_holders_is_watched_and_never_guarded() {
+    let mut node = Node::new(Mode::Enforce);
+    let guarded = |node: &Node| node.engine.devices.managed.get(&GPU).map(|device| device.is_exclusive());
+    node.give_gpu(&["a", "ended"]);
+    assert_eq!(guarded(&node), Some(true));
+    node.give_gpu(&["a", "s"]);
+    node.open_gpu(S);
+    assert_eq!((guarded(&node), node.opened()), (Some(false), vec![]));
+}
+
+#[test]
+fn an_init_container_is_not_refused_before_its_pod_is_known() {
+    let mut node = Node::new(Mode::Enforce);
+    node.give_gpu(&["a"]);
+    node.allocate("0-1", &[("a", "2-3")], &["a", "plugin", "s"]);
+    node.start(OTHER, "plugin", "init", "0-1");
+    node.start(CgroupId(4), "s", "debugger", "0-1");
+    assert_eq!([OTHER, CgroupId(4), S].map(|cgroup| node.refuses_devices(cgroup)), [false, true, true]);
+}
+
+#[test]
+fn one_reload_that_revokes_many_devices_is_no_sign_of_a_wrong_ledger() {
+    for (inside, mode) in [(Inside::Found(GPU), Mode::Repair), (Inside::Unknown, Mode::Audit)] {
+        let mut node = Node::new(Mode::Repair);
+        let cgroups = (10..25).map(CgroupId);
+        cgroups.clone().for_each(|cgroup| node.start(cgroup, "s", "main", "0-1"));
+        let gpu = DeviceNode { number: Some(GPU), ..Default::default() };
+        let view = NodeView { node: gpu, inside, passage: Passage::Denied(String::new(), None) };
+        for _ in 0..2 {
+            cgroups.clone().for_each(|cgroup| node.feed(Input::Inspected(cgroup, vec![view.clone()])));
+            node.wait(1);
+        }
+        assert_eq!(node.engine.mode(), mode);
+    }
+}
+
+#[test]
+fn a_node_that_a_cdi_spec_has_gained_is_not_missing() {
+    let mut node = Node::new(Mode::Audit);
+    node.give_gpu(&["a"]);
+    let allocation = &mut node.ledger.devices.value.as_mut().unwrap().allocations[0];
+    allocation.resolved_by_runtime = true;
+    allocation.nodes[0].container_path = Some("/dev/nvidia0".into());
+    allocation
+        .nodes
+        .push(DeviceNode { number: Some(DeviceNumber { minor: 9, ..GPU }), ..allocation.nodes[0].clone() });
+    node.wait(0);
+    let optional =
+        |node: &Node| node.engine.nodes_to_inspect(A).iter().map(|one| one.optional).collect::<Vec<_>>();
+    assert_eq!(optional(&node), [false, false], "the runtime has not applied the spec at all");
+    node.feed(Input::Workload(
+        A,
+        Workload { initial_devices: vec![GPU], ..node.workload("a", "main", "2-3") }.into(),
+    ));
+    assert_eq!(optional(&node), [false, true]);
+}
+
+#[test]
+fn two_functions_of_one_iommu_group_cannot_serve_two_pods() {
+    for (second_group, findings) in [(8, vec![]), (7, vec![Rule::LedgerConflict])] {
+        let mut node = Node::new(Mode::Audit);
+        let allocation = |(pod, group): (&str, u32)| DeviceAllocation {
+            holder: Holder::new(pod, "main"),
+            ids: vec![pod.into()],
+            nodes: vec![DeviceNode {
+                host_path: format!("/dev/vfio/{group}"),
+                present: true,
+                ..Default::default()
+            }],
+            ..Default::default()
+        };
+        let allocations = [("a", 7), ("s", second_group)].map(allocation).into();
+        node.ledger.devices = Part::trusted(DeviceLedger { allocations, ..Default::default() });
+        node.wait(0);
+        node.wait(1);
+        assert_eq!(node.opened(), findings);
+    }
+}
+
+#[test]
+fn a_gpu_that_two_authorities_give_out_is_a_conflict_and_shares_that_fit_are_not() {
+    for (second_share, findings) in
+        [(Some(50), vec![]), (Some(51), vec![Rule::LedgerConflict]), (None, vec![Rule::LedgerConflict])]
+    {
+        let mut node = Node::new(Mode::Audit);
+        node.give_gpu(&["a", "s"]);
+        let allocations = &mut node.ledger.devices.value.as_mut().unwrap().allocations;
+        for (allocation, share) in allocations.iter_mut().zip([Some(50), second_share]) {
+            allocation.shares.extend(share.map(|percent| ("core".to_owned(), percent)));
+            allocation.ids.extend(share.map(|_| "gpu 0".to_owned()));
+        }
+        node.wait(0);
+        node.wait(1);
+        assert_eq!(node.opened(), findings);
+    }
+}

@@ -1,0 +1,195 @@
+//! Legitimate states that need a roster or a long wait, each beside the fault that it resembles.
+
+mod client;
+mod cpus;
+mod devices;
+
+use std::time::Duration;
+
+use super::*;
+use crate::model::*;
+
+const A: CgroupId = CgroupId(1);
+const S: CgroupId = CgroupId(2);
+const OTHER: CgroupId = CgroupId(3);
+const GPU: DeviceNumber = DeviceNumber { kind: DeviceKind::Char, major: 195, minor: 0 };
+
+fn set(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+/// A node without early narrowing, where pod `a` holds CPUs 2-3 and pod `s` shares 0-1.
+struct Node {
+    engine: Engine,
+    ledger: Ledger,
+    now: Time,
+    effects: Vec<Effect>,
+}
+
+impl Node {
+    fn new(mode: Mode) -> Self {
+        let settings = Settings {
+            modes: Modes { default: mode, overrides: Vec::new() },
+            narrow_early: false,
+            ..Settings::default()
+        };
+        let ledger = Ledger { grace: Duration::from_secs(20), ..Ledger::default() };
+        let mut node =
+            Self { engine: Engine::new(settings), ledger, now: Time::from_secs(100), effects: Vec::new() };
+        node.feed(Input::Online(set("0-3")));
+        node.allocate("0-1", &[("a", "2-3")], &["a", "s"]);
+        node.start(A, "a", "main", "2-3");
+        node.start(S, "s", "main", "0-1");
+        node.wait(30);
+        node
+    }
+
+    fn feed(&mut self, input: Input) {
+        self.now += Duration::from_millis(1);
+        self.effects.extend(self.engine.step(input, self.now));
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.feed(Input::Ledger(self.ledger.clone().into()));
+        self.feed(Input::Confirmed { at: self.now, generation: Some(0) });
+        let states: Vec<_> =
+            self.engine.node.workloads.iter().map(|(id, tracked)| (*id, tracked.state.clone())).collect();
+        self.feed(Input::CaughtUp(self.now));
+        for (cgroup, state) in states {
+            self.feed(Input::Observed(cgroup, CgroupState { at: self.now, ..state }));
+        }
+        self.feed(Input::Tick);
+    }
+
+    fn allocate(&mut self, pool: &str, entries: &[(&str, &str)], listed: &[&str]) {
+        let exclusive = entries.iter().map(|(pod, cpus)| (Holder::new(pod, "main"), set(cpus))).collect();
+        self.ledger.cpus = Part::trusted(CpuLedger { pool: set(pool), exclusive, ..CpuLedger::default() });
+        let members =
+            |pod: &str| [("main".to_owned(), entries.iter().any(|(holder, _)| *holder == pod))].into();
+        self.ledger.roster = Some(Roster {
+            pods: listed.iter().map(|pod| (("n".into(), pod.to_string()), members(pod))).collect(),
+        });
+        self.wait(0);
+    }
+
+    fn workload(&self, pod: &str, container: &str, cpus: &str) -> Workload {
+        let name = WorkloadName {
+            name: pod.into(),
+            namespace: Some("n".into()),
+            pod: Some(pod.into()),
+            container: Some(container.into()),
+            ..Default::default()
+        };
+        Workload {
+            initial_cpus: Some(set(cpus)),
+            created_at: self.now,
+            ..Workload::new(Holder::new(pod, container), name)
+        }
+    }
+
+    fn start(&mut self, cgroup: CgroupId, pod: &str, container: &str, cpus: &str) {
+        self.feed(Input::Workload(cgroup, self.workload(pod, container, cpus).into()));
+        self.observe(cgroup, cpus);
+    }
+
+    fn observe(&mut self, cgroup: CgroupId, cpus: &str) {
+        let cpus = CpusetFile { configured: set(cpus), effective: set(cpus) };
+        self.feed(Input::Observed(
+            cgroup,
+            CgroupState { at: self.now, running: true, cpus, ..CgroupState::default() },
+        ));
+        self.wait(0);
+    }
+
+    fn write(&mut self, cgroup: CgroupId, cpus: &str) {
+        self.write_as("", cgroup, cpus);
+    }
+
+    fn write_as(&mut self, writer: &str, cgroup: CgroupId, cpus: &str) {
+        let (at, workload, value) = (self.now, Some(cgroup), Some(set(cpus)));
+        let ((cgroup_path, text), actor) =
+            (Default::default(), Actor { name: writer.into(), ..Actor::default() });
+        self.feed(Input::Write(
+            CpusetWrite {
+                at,
+                cgroup,
+                cgroup_path,
+                workload,
+                resource: Resource::Cpus,
+                text,
+                value,
+                outcome: Outcome::Done,
+                actor,
+            }
+            .into(),
+        ));
+        self.observe(cgroup, cpus);
+    }
+
+    fn give_gpu(&mut self, pods: &[&str]) {
+        let nodes = vec![DeviceNode {
+            host_path: "/dev/nvidia0".into(),
+            number: Some(GPU),
+            present: true,
+            ..Default::default()
+        }];
+        let allocation = |pod: &&str| DeviceAllocation {
+            holder: Holder::new(pod, "main"),
+            resource: "gpu".into(),
+            nodes: nodes.clone(),
+            ..Default::default()
+        };
+        self.ledger.devices = Part::trusted(DeviceLedger {
+            allocations: pods.iter().map(allocation).collect(),
+            ..Default::default()
+        });
+        self.wait(0);
+    }
+
+    fn open_gpu(&mut self, cgroup: CgroupId) {
+        self.feed(Input::Open(DeviceOpen {
+            at: self.now,
+            workload: Some(cgroup),
+            device: GPU,
+            outcome: Outcome::Done,
+            actor: Actor::default(),
+        }));
+        self.wait(0);
+    }
+
+    fn findings(&self, state: State) -> Vec<Rule> {
+        let findings = self
+            .effects
+            .iter()
+            .filter_map(|effect| if let Effect::Finding(finding) = effect { Some(finding) } else { None });
+        findings.filter(|finding| finding.state == state).map(|finding| finding.fault.rule).collect()
+    }
+
+    fn opened(&self) -> Vec<Rule> {
+        self.findings(State::Open)
+    }
+
+    fn has_written(&self) -> bool {
+        self.effects.iter().any(|effect| matches!(effect, Effect::Write { .. }))
+    }
+
+    /// Carries out the writes that were asked for, and those that follow from them. Returns their values.
+    fn obey(&mut self) -> Vec<String> {
+        let mut values = Vec::new();
+        while let Some(at) = self.effects.iter().position(|effect| matches!(effect, Effect::Write { .. })) {
+            let Effect::Write { cgroup, resource, value, .. } = self.effects.remove(at) else { panic!() };
+            values.push(value.to_string());
+            assert!(values.len() < 20, "it never stops writing: {values:?}");
+            let cpus = CpusetFile { configured: value.clone(), effective: value };
+            let state = CgroupState { at: self.now, running: true, cpus, ..CgroupState::default() };
+            self.feed(Input::Wrote { cgroup, resource, state: Some(state) });
+            self.wait(0);
+        }
+        values
+    }
+
+    fn refuses_devices(&self, cgroup: CgroupId) -> bool {
+        self.engine.node.workloads[&cgroup].guard.as_ref().unwrap().devices == DeviceGuard::On
+    }
+}

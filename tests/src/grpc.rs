@@ -1,0 +1,48 @@
+//! Answering gRPC calls without generated code, for the lab's plugins.
+
+use std::convert::Infallible;
+
+use prost::Message;
+use tokio::net::UnixListener;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::body::Body;
+use tonic::server::Grpc;
+use tonic::transport::Server;
+use tonic::{Request, Response, Status};
+use tonic_prost::ProstCodec;
+use tower::service_fn;
+
+pub type Call = http::Request<Body>;
+pub type Answer = http::Response<Body>;
+
+pub fn method(call: &Call) -> String {
+    call.uri().path().rsplit('/').next().unwrap_or_default().to_owned()
+}
+
+pub async fn unary<In, Out>(call: Call, reply: fn(In) -> Out) -> Answer
+where
+    In: Message + Default + 'static,
+    Out: Message + 'static,
+{
+    let service =
+        service_fn(|request: Request<In>| async move { Ok(Response::new(reply(request.into_inner()))) });
+    Grpc::new(ProstCodec::default()).unary(service, call).await
+}
+
+/// Sends what `replies` yields.
+pub async fn stream<Out, Replies>(call: Call, replies: fn() -> Replies) -> Answer
+where
+    Out: Message + 'static,
+    Replies: tokio_stream::Stream<Item = Result<Out, Status>> + Send + 'static,
+{
+    let service = service_fn(|_: Request<()>| async move { Ok(Response::new(replies())) });
+    Grpc::new(ProstCodec::default()).server_streaming(service, call).await
+}
+
+pub async fn serve<Pending>(listener: UnixListener, answer: fn(Call) -> Pending)
+where
+    Pending: Future<Output = Answer> + Send + 'static,
+{
+    let service = service_fn(move |call| async move { Ok::<_, Infallible>(answer(call).await) });
+    Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)).await.unwrap();
+}

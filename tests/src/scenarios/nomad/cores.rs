@@ -1,0 +1,170 @@
+//! Reserved cores, in each of Nomad's layouts.
+
+use allocguard_core::model::CpuSet;
+use serde_json::json;
+
+use crate::harness::{Job, Nomad, Task, check, is_refused, is_v1, try_sh, wait_until};
+
+scenarios![
+    placement_updates_a_restart_and_a_drain_are_silent[Nomad],
+    a_widened_pool_is_reported_repaired_and_refused[Nomad],
+    cores_given_to_two_allocations_are_a_conflict[OldNomad],
+    an_update_in_place_that_moves_only_the_record[OldNomad],
+];
+
+fn set(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+fn pool_without(owners: &[&Task]) -> String {
+    owners.iter().fold(set("0-3"), |pool, owner| &pool - &set(&owner.cores())).to_string()
+}
+
+/// Before 1.7, on cgroup v1, a raw_exec task joins no cpuset.
+fn placed_drivers() -> Vec<&'static str> {
+    ["docker", "exec", "raw_exec"]
+        .into_iter()
+        .filter(|driver| !(Nomad::is_old() && is_v1() && *driver == "raw_exec"))
+        .collect()
+}
+
+fn placement_updates_a_restart_and_a_drain_are_silent() {
+    let agent = Nomad::agent("--mode enforce");
+    let shared =
+        placed_drivers().into_iter().fold(Job::new("web", "docker"), |job, driver| job.and(driver, driver));
+    let web = shared.start();
+    let job = |driver: &str| Job::new(driver, driver).cores(1);
+    let jobs: Vec<_> = placed_drivers().into_iter().map(job).collect();
+    Job::submit_all(&jobs);
+    let owners: Vec<_> = jobs.iter().map(|job| job.task("main")).collect();
+    web.cgroup.wait_for_cpus(&pool_without(&owners.iter().collect::<Vec<_>>()));
+    assert_eq!(check(Nomad::AGENT).0, 0);
+
+    // A prestart task's core stays out of the pool after it has ended.
+    jobs[1].stop();
+    let updated = job("docker").and("init", "exec").cores(1).lifecycle("prestart", false).running("true");
+    updated.submit();
+    wait_until("the update", || updated.allocation().text("ID") != owners[0].allocation);
+    updated.task("main");
+    shared.update_in_place();
+    Nomad::restart_client();
+    assert_eq!(check(Nomad::AGENT).0, 0);
+    updated.task("main").kill();
+    updated.task("main");
+
+    Nomad::send("PUT", &format!("node/{}/drain", Nomad::node_id()), &json!({"DrainSpec": {"Deadline": -1}}));
+    wait_until("the drain", || {
+        let all = Nomad::get(&format!("node/{}/allocations", Nomad::node_id()));
+        all.as_array().unwrap().iter().all(|one| one["ClientStatus"] == "complete")
+    });
+    Nomad::send("PUT", "system/gc", &json!({}));
+    assert_eq!(check(Nomad::AGENT).0, 0);
+    agent.expect_silence();
+    assert_eq!(agent.all(&[("event", "task-unchecked")]).len(), 0);
+}
+
+fn a_widened_pool_is_reported_repaired_and_refused() {
+    let (shared, reserved) =
+        (Job::new("web", "exec").and("box", "docker"), Job::new("db", "docker").cores(1));
+    let (web, db, container) = (shared.submit().task("main"), reserved.start(), shared.task("box"));
+    let ((pool, pool_name), right) = (Nomad::pool_of(&web), pool_without(&[&db]));
+    container.cgroup.wait_for_cpus(&right);
+
+    let agent = Nomad::agent("");
+    agent.expect_silence();
+    pool.set_cpus("0-3").unwrap();
+    let finding = agent.finding("cpu-double-pin", &pool_name);
+    finding.expect(&[
+        ("other.name", &db.name),
+        ("observed", "0-3"),
+        ("expected", &right),
+        ("actor.name", "scenarios"),
+    ]);
+    finding.expect(&[
+        ("other.namespace", "default"),
+        ("other.job", "db"),
+        ("other.group", "g"),
+        ("other.task", "main"),
+    ]);
+    finding.expect(&[("other.allocation", &db.allocation), ("other.cgroup", &db.cgroup.path)]);
+    let (code, found) = check(Nomad::AGENT);
+    assert!(code == 1 && found.iter().any(|one| one.matches(&[("workload.name", &pool_name)])), "{found:?}");
+    agent.stop();
+
+    // This agent finds the damage, and then sees more done.
+    let agent = Nomad::agent("--mode repair");
+    agent.finding("cpu-double-pin", &pool_name).expect(&[("action", "repaired")]);
+    assert_eq!(web.cgroup.effective_cpus(), right);
+    container.cgroup.wait_for_cpus(&right);
+    let own = db.cgroup.cpus();
+    // A cgroup v1 cpuset cannot leave its parent's.
+    if db.cgroup.set_cpus(&right).is_ok() {
+        agent.finding("cpu-drift", &db.name).expect(&[("action", "repaired"), ("expected", &own)]);
+        assert_eq!(db.cgroup.cpus(), own);
+    }
+    if pool.path != web.cgroup.path {
+        web.cgroup.set_cpus(&right[..1]).unwrap();
+        agent.finding("cpu-drift", &web.name).expect(&[("action", "repaired"), ("expected", &right)]);
+        assert_eq!([web.cgroup.effective_cpus(), pool.cpus()], [&*right; 2]);
+    }
+    agent.stop();
+
+    let agent = Nomad::agent("--mode enforce");
+    agent.expect_refusal(|| is_refused(pool.set_cpus("0-3")));
+    agent.finding("cpu-double-pin", &pool_name).expect(&[("action", "refused"), ("other.name", &db.name)]);
+    assert!(is_refused(container.cgroup.set_cpus("0-3")));
+    // Nomad gives the core back before its record says so.
+    reserved.stop();
+    [&web, &container].iter().for_each(|task| task.cgroup.wait_for_cpus("0-3"));
+    assert_eq!(check(Nomad::AGENT).0, 0);
+    assert!(agent.all(&[("type", "finding")]).iter().all(|one| one.text("action") == "refused"));
+    assert!(
+        !agent.log().contains("outlast a reload") && try_sh("ls -d /sys/fs/cgroup/share.slice").code != 0
+    );
+}
+
+/// This version's scheduler overlooks the cores of poststart tasks.
+fn cores_given_to_two_allocations_are_a_conflict() {
+    let agent = Nomad::agent("--mode enforce");
+    let control = Job::new("control", "exec").cores(1).and("init", "exec").cores(1);
+    let control = control.lifecycle("prestart", false).running("true");
+    control.start();
+    assert_eq!(check(Nomad::AGENT).0, 0);
+    control.stop();
+    agent.expect_silence();
+
+    let first = Job::new("first", "exec").cores(1).and("side", "exec").cores(1).lifecycle("poststart", true);
+    let (sidecar, rival_job) = (first.submit().task("side"), Job::new("rival", "exec").cores(1));
+    let rival = rival_job.start();
+    assert_eq!(sidecar.cores(), rival.cores());
+    let conflict = agent.record(&[("rule", "ledger-conflict"), ("observed", &rival.cores())]);
+    assert!(
+        [&sidecar, &rival].iter().all(|task| conflict.text("message").contains(&task.name)),
+        "{conflict:?}"
+    );
+    assert_eq!(check(Nomad::AGENT).0, 1);
+    assert!(agent.all(&[("type", "finding")]).iter().all(|one| one.text("action") == "none"));
+    rival_job.stop();
+    agent.resolution(&conflict);
+}
+
+/// This version's scheduler chooses cores anew for such an update, and takes the lowest free ones.
+fn an_update_in_place_that_moves_only_the_record() {
+    let (lower, job) = (Job::new("lower", "exec").cores(1), Job::new("db", "exec").cores(1));
+    lower.start();
+    let (db, web) = (job.start(), Job::new("web", "exec").start());
+    let agent = Nomad::agent("--mode enforce");
+    lower.stop();
+    let (first, pool) = (db.cores(), pool_without(&[&db]));
+    web.cgroup.wait_for_cpus(&pool);
+    let placed = db.cgroup.cpus();
+    job.update_in_place();
+    wait_until("the record to change", || db.cores() != first);
+    agent
+        .finding("ledger-conflict", &db.name)
+        .expect(&[("observed", &format!("CPUs {first} by its client"))]);
+    let (code, found) = check(Nomad::AGENT);
+    assert!(code == 1 && found.len() == 1 && found[0].text("rule") == "ledger-conflict", "{found:?}");
+    assert_eq!((db.cgroup.cpus(), web.cgroup.effective_cpus()), (placed, pool));
+    assert_eq!(agent.rules_fired(), ["ledger-conflict"]);
+}
