@@ -36,7 +36,15 @@ impl Job {
             "Name": task, "Driver": driver, "Config": config, "KillTimeout": SECOND, "LogConfig": {"Disabled": true},
             "Resources": {"CPU": 20, "MemoryMB": 64},
         }));
-        self.running(SLEEP)
+        self.running(SLEEP).as_user("nobody", "65534")
+    }
+
+    /// Neither the image nor the chroot has a list of users, which only a new Nomad does without.
+    fn as_user(self, name: &str, id: &str) -> Self {
+        match self.tasks.last().unwrap()["Driver"] == "exec" {
+            true => self.with("User", json!(if Nomad::is_old() { id } else { name })),
+            false => self,
+        }
     }
 
     /// `path` has dots between its keys.
@@ -63,10 +71,8 @@ impl Job {
 
     /// A CSI node plugin, which runs after `preamble`.
     pub fn csi(self, preamble: &str, arguments: &str) -> Self {
-        // The image knows no user by name.
-        let user = if self.tasks.last().unwrap()["Driver"] == "exec" { "root" } else { "" };
         self.running(&format!("{preamble} exec /usr/local/bin/csi-plugin {arguments}"))
-            .with("User", json!(user))
+            .as_user("root", "0")
             .with("CSIPluginConfig", json!({"ID": "lab", "Type": "node", "HealthTimeout": 600 * SECOND}))
     }
 

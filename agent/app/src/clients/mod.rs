@@ -1,6 +1,7 @@
 //! Talking to other programs on the node. Only the fields that allocguard reads are declared.
 
 pub mod cri;
+mod following;
 mod grpc;
 pub mod kubernetes;
 pub mod nomad;

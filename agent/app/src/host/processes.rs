@@ -21,15 +21,14 @@ pub fn is_workload(pid: i32) -> bool {
     if pid == 0 {
         return true;
     }
-    // runc's library names its first process so, also as part of Nomad.
-    if fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name.starts_with(b"runc:[")) {
-        return false;
-    }
+
     let arguments = Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default();
     arguments.first().is_some_and(|program| {
         let name = program.rsplit('/').next().unwrap_or(program);
-        let is_runc = (name.contains("runc") || program.starts_with("/proc/self/"))
-            && arguments.iter().any(|word| word == "init");
+        // Nomad's exec driver has runc's library built in.
+        let is_runc =
+            (name.contains("runc") || name.starts_with("nomad") || program.starts_with("/proc/self/"))
+                && arguments.iter().any(|word| word == "init" || word == "libcontainer-shim");
         !is_runc && name != "crun"
     })
 }

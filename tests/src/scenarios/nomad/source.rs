@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use crate::harness::{Agent, Job, Nomad, check, is_v1, sh, try_sh, wait_until};
 
 scenarios![
-    a_record_that_cannot_be_read_is_stale[UsualNomad],
+    a_record_that_cannot_be_read_is_stale[UsualNomad, Long],
     a_task_outside_its_cgroup_is_unchecked[Nomad],
-    an_early_agent_finds_a_client_with_tls[UsualNomad, Long],
+    an_early_agent_finds_a_client_with_tls[UsualNomad],
 ];
 
 fn a_record_that_cannot_be_read_is_stale() {

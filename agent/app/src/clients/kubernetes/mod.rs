@@ -1,5 +1,4 @@
-//! Following one node's pods and its NodeResourceTopology object, beside the main loop, which never waits for
-//! the API server.
+//! Following one node's pods and its NodeResourceTopology object.
 
 mod pod;
 #[cfg(test)]
@@ -21,11 +20,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::sync::{Notify, watch};
-use tokio::task::JoinSet;
+
 use tokio::time::sleep;
 
 use self::pod::Metadata;
 pub use self::pod::{Container, Labels, Pod};
+use super::following::{Following, Known};
 use super::in_time;
 use crate::host::clock;
 
@@ -72,13 +72,13 @@ pub struct Snapshot {
     pub problem: Option<String>,
 }
 
-pub struct Api {
-    pub node: String,
-    snapshot: watch::Receiver<Snapshot>,
-    wanted: Arc<Notify>,
-    /// Ends the follower when this is dropped.
-    _follower: JoinSet<()>,
+impl Known for Snapshot {
+    fn has_been_tried(&self) -> bool {
+        self.read_at.is_some() || self.problem.is_some()
+    }
 }
+
+pub type Api = Following<Snapshot>;
 
 struct Follower {
     node: String,
@@ -105,31 +105,7 @@ impl Api {
             !node.is_empty() && node.chars().all(is_name),
             "{node:?} is not the name of a Kubernetes node; see --node-name"
         );
-        let ((sender, snapshot), wanted) = (watch::channel(Snapshot::default()), Arc::new(Notify::new()));
-        let mut follower = JoinSet::new();
-        follower.spawn(
-            Follower { node: node.clone(), kubeconfig, snapshot: sender, wanted: wanted.clone() }.run(keep),
-        );
-        Ok(Some(Self { node, snapshot, wanted, _follower: follower }))
-    }
-
-    /// Returns at once after the first attempt, whatever came of it.
-    pub async fn first_answer(&mut self) {
-        let _ = self.snapshot.wait_for(|known| known.read_at.is_some() || known.problem.is_some()).await;
-    }
-
-    pub fn snapshot(&self) -> watch::Ref<'_, Snapshot> {
-        self.snapshot.borrow()
-    }
-
-    pub async fn changed(&mut self) {
-        if self.snapshot.changed().await.is_err() {
-            std::future::pending().await
-        }
-    }
-
-    pub fn read_afresh(&self) {
-        self.wanted.notify_one();
+        Ok(Some(Self::start(|snapshot, wanted| Follower { node, kubeconfig, snapshot, wanted }.run(keep))))
     }
 }
 

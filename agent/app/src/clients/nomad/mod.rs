@@ -1,4 +1,4 @@
-//! Following this node's allocations with blocking queries, beside the main loop, which never waits for Nomad.
+//! Following this node's allocations with blocking queries.
 
 mod allocation;
 mod endpoint;
@@ -18,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use tokio::sync::{Notify, watch};
-use tokio::task::JoinSet;
+
 use tokio::time::sleep;
 
 pub use self::allocation::{Allocation, CsiPlugin, Devices, Task};
@@ -27,6 +27,7 @@ pub use self::endpoint::Variables;
 pub use self::local::{LocalClient, PROGRAM};
 use self::node::Agent;
 pub use self::node::{Instance, Node};
+use super::following::{Following, Known};
 use super::in_time;
 use crate::host::clock;
 
@@ -86,12 +87,13 @@ impl Snapshot {
     }
 }
 
-pub struct Api {
-    snapshot: watch::Receiver<Snapshot>,
-    wanted: Arc<Notify>,
-    /// Ends the follower when this is dropped.
-    _follower: JoinSet<()>,
+impl Known for Snapshot {
+    fn has_been_tried(&self) -> bool {
+        self.read_at.is_some() || self.problem.is_some()
+    }
 }
+
+pub type Api = Following<Snapshot>;
 
 struct Follower {
     variables: Variables,
@@ -104,29 +106,7 @@ impl Api {
     /// Fails on variables and files that could never work.
     pub fn follow(variables: Variables, find_client: fn() -> Option<LocalClient>) -> Result<Self> {
         Endpoint::new(&variables, None)?;
-        let ((sender, snapshot), wanted) = (watch::channel(Snapshot::default()), Arc::new(Notify::new()));
-        let mut follower = JoinSet::new();
-        follower.spawn(Follower { variables, find_client, snapshot: sender, wanted: wanted.clone() }.run());
-        Ok(Self { snapshot, wanted, _follower: follower })
-    }
-
-    /// Returns at once after the first attempt, whatever came of it.
-    pub async fn first_answer(&mut self) {
-        let _ = self.snapshot.wait_for(|known| known.read_at.is_some() || known.problem.is_some()).await;
-    }
-
-    pub fn snapshot(&self) -> watch::Ref<'_, Snapshot> {
-        self.snapshot.borrow()
-    }
-
-    pub async fn changed(&mut self) {
-        if self.snapshot.changed().await.is_err() {
-            std::future::pending().await
-        }
-    }
-
-    pub fn read_afresh(&self) {
-        self.wanted.notify_one();
+        Ok(Self::start(|snapshot, wanted| Follower { variables, find_client, snapshot, wanted }.run()))
     }
 }
 

@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Koordinator {
     pub api: Api,
+    node: String,
     /// Once it is, it stays so: an empty node is no sign that it has gone.
     pub is_in_use: bool,
     winner: Option<Authority>,
@@ -52,26 +53,33 @@ impl Koordinator {
         }
         let is_in_use = settings.koordinator == Some(true);
         // The kubelet lowers the case of the host name.
-        let api =
-            Api::follow(settings.kubeconfig.as_deref(), settings.node_name().to_lowercase(), pod::is_read)?;
+        let node = settings.node_name().to_lowercase();
+        let api = Api::follow(settings.kubeconfig.as_deref(), node.clone(), pod::is_read)?;
         ensure!(
             api.is_some() || !is_in_use,
             "Koordinator is read from the Kubernetes API; give --kubeconfig, or run in a pod"
         );
         let resolver = Resolver::new(settings.cdi_dirs());
-        Ok(api.map(|api| Self { api, is_in_use, winner: settings.authority, first_read_gap: None, resolver }))
+        Ok(api.map(|api| Self {
+            api,
+            node,
+            is_in_use,
+            winner: settings.authority,
+            first_read_gap: None,
+            resolver,
+        }))
     }
 
     pub fn describe(&self) -> Option<String> {
         self.is_in_use.then(|| {
-            format!("Koordinator, with {} pods on node {}", self.api.snapshot().pods.len(), self.api.node)
+            format!("Koordinator, with {} pods on node {}", self.api.snapshot().pods.len(), self.node)
         })
     }
 
     pub fn unchecked(&self, pods_run: bool) -> Option<String> {
         let snapshot = self.api.snapshot();
         if pods_run && snapshot.read_at.is_some() && snapshot.pods.is_empty() {
-            let node = &self.api.node;
+            let node = &self.node;
             return Some(format!(
                 "Koordinator's allocations, since the Kubernetes API has no pods on a node named {node}; see --node-name"
             ));
