@@ -36,11 +36,11 @@ impl Job {
             "Name": task, "Driver": driver, "Config": config, "KillTimeout": SECOND, "LogConfig": {"Disabled": true},
             "Resources": {"CPU": 20, "MemoryMB": 64},
         }));
-        self.running(SLEEP).as_user("nobody", "65534")
+        self.running(SLEEP).run_by("nobody", "65534")
     }
 
     /// Neither the image nor the chroot has a list of users, which only a new Nomad does without.
-    fn as_user(self, name: &str, id: &str) -> Self {
+    fn run_by(self, name: &str, id: &str) -> Self {
         match self.tasks.last().unwrap()["Driver"] == "exec" {
             true => self.with("User", json!(if Nomad::is_old() { id } else { name })),
             false => self,
@@ -72,7 +72,7 @@ impl Job {
     /// A CSI node plugin, which runs after `preamble`.
     pub fn csi(self, preamble: &str, arguments: &str) -> Self {
         self.running(&format!("{preamble} exec /usr/local/bin/csi-plugin {arguments}"))
-            .as_user("root", "0")
+            .run_by("root", "0")
             .with("CSIPluginConfig", json!({"ID": "lab", "Type": "node", "HealthTimeout": 600 * SECOND}))
     }
 

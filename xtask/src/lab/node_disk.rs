@@ -30,9 +30,11 @@ const ONLY_WITH_NOMAD: &str = "[Unit]\nConditionKernelCommandLine=lab.nomad\n";
 const ENABLED: [&str; 2] = ["lab.service", "lab-configure.service"];
 const KUBELETS: [conda::Package; 2] = [conda::KUBELET_NEW, conda::KUBELET_OLD];
 const NOMADS: [conda::Package; 2] = [conda::NOMAD_NEW, conda::NOMAD_OLD];
+const TOOLS: [(conda::Package, &str); 2] =
+    [(conda::API_SERVER, "kube-apiserver"), (conda::KUBECTL, "kubectl")];
 
 pub fn build() -> Result<PathBuf> {
-    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, NOMADS, conda::API_SERVER)), |dir| {
+    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, NOMADS, TOOLS)), |dir| {
         let system = base_system()?;
         let work = tempfile::tempdir_in(dir)?;
         let additions = work.path().join("additions.tar");
@@ -88,12 +90,14 @@ fn write_additions(path: &Path) -> Result<()> {
         let binary = fs::read(nomad.unpacked()?.join("bin/nomad"))?;
         add_file(&mut tar, &format!("opt/nomad-{}/nomad", nomad.version), 0o755, &binary)?;
     }
-    add_file(
-        &mut tar,
-        "opt/kube-apiserver",
-        0o755,
-        &fs::read(conda::API_SERVER.unpacked()?.join("bin/kube-apiserver"))?,
-    )?;
+    for (package, name) in &TOOLS {
+        add_file(
+            &mut tar,
+            &format!("opt/{name}"),
+            0o755,
+            &fs::read(package.unpacked()?.join("bin").join(name))?,
+        )?;
+    }
     // The scenarios that need etcd start their own.
     add_link(&mut tar, "etc/systemd/system/etcd.service", "/dev/null")?;
     add_file(&mut tar, "opt/busybox-image.tar", 0o644, &container_image()?)?;

@@ -43,6 +43,14 @@ pub const API_SERVER: Package = Package {
     sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
 };
 
+pub const KUBECTL: Package = Package {
+    name: "kubernetes-client",
+    version: "1.34.3",
+    platform: "linux-64",
+    suffix: "h6950dcc_0.conda",
+    sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
+};
+
 pub const KUBELET_OLD: Package = Package {
     name: "kubernetes-node",
     version: "1.23.5",
