@@ -26,6 +26,20 @@ pub struct Device {
     pub id: String,
     #[prost(string, tag = "2")]
     pub health: String,
+    #[prost(message, optional, tag = "3")]
+    pub topology: Option<Topology>,
+}
+
+#[derive(Message)]
+pub struct Topology {
+    #[prost(message, repeated, tag = "1")]
+    pub nodes: Vec<NumaNode>,
+}
+
+#[derive(Message)]
+pub struct NumaNode {
+    #[prost(int64, tag = "1")]
+    pub id: i64,
 }
 
 #[derive(Message)]

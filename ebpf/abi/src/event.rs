@@ -37,6 +37,8 @@ pub mod kind {
     /// A task in `cgroup` found no folder for its socket. `text` has the path and `detail` of its mounts, which
     /// are all of them if `origin` is 1.
     pub const BIND_FAILED: u32 = 16;
+    /// The file named `text`, in the folder with inode `detail`, was written, replaced or removed.
+    pub const CONFIG_WRITTEN: u32 = 17;
 }
 
 pub const NAME_LEN: usize = 16;

@@ -57,6 +57,7 @@ pub struct Layout {
     pub mount_parent: u32,
     /// Of the pointer to a message's data, or to its list of buffers.
     pub msghdr_data: u32,
+    pub qstr_name: u32,
     pub socket_file: u32,
     pub socket_sk: u32,
     pub super_block_dev: u32,

@@ -1,6 +1,6 @@
 //! A small real device plugin. `device-plugin accel` offers the nodes in `/dev/lab` as `lab.test/accel`, and
-//! `device-plugin card` offers `lab.test/card` by CDI name. It registers again whenever a starting kubelet
-//! removes its socket.
+//! `device-plugin card` offers `lab.test/card` by CDI name. A second argument puts them on that NUMA node.
+//! It registers again whenever a starting kubelet removes its socket.
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use allocguard_tests::grpc::{self, Answer, Call};
 use allocguard_tests::plugin_api::{
     AllocateReply, AllocateRequest, CdiDevice, ContainerReply, ContainerRequest, Device, DeviceList, Node,
-    Registration,
+    NumaNode, Registration, Topology,
 };
 use http::uri::PathAndQuery;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
@@ -24,7 +24,7 @@ use tower::service_fn;
 const DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 
 fn kind() -> String {
-    std::env::args().nth(1).expect("usage: device-plugin accel|card")
+    std::env::args().nth(1).expect("usage: device-plugin accel|card [NUMA-NODE]")
 }
 
 fn allocate(request: AllocateRequest) -> AllocateReply {
@@ -43,8 +43,13 @@ fn allocate(request: AllocateRequest) -> AllocateReply {
 
 async fn answer(call: Call) -> Result<Answer, Infallible> {
     let list = || {
-        let devices =
-            [0, 1].map(|index| Device { id: format!("{}{index}", kind()), health: "Healthy".into() }).into();
+        let node = std::env::args().nth(2).map(|node| node.parse().expect("a NUMA node"));
+        let device = |index| Device {
+            id: format!("{}{index}", kind()),
+            health: "Healthy".into(),
+            topology: node.map(|id| Topology { nodes: vec![NumaNode { id }] }),
+        };
+        let devices = [0, 1].map(device).into();
         tokio_stream::once(Ok(DeviceList { devices })).chain(tokio_stream::pending())
     };
     Ok(match &*grpc::method(&call) {

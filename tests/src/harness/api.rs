@@ -11,7 +11,7 @@ use super::{Container, Pod, sh, try_sh, wait_until};
 const SERVER: &str = "https://127.0.0.1:6443";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
-const TOPOLOGIES: &str = "/apis/topology.node.k8s.io/v1alpha1/noderesourcetopologies";
+const TOPOLOGY: &str = "topology.node.k8s.io";
 
 pub struct Api;
 
@@ -45,7 +45,9 @@ impl Api {
         let rule = |group, resource, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
         let rules = [
             rule("", "pods", &["list", "watch"]),
-            rule("topology.node.k8s.io", "noderesourcetopologies", &["get"]),
+            rule(TOPOLOGY, "noderesourcetopologies", &["list", "watch"]),
+            rule("", "events", &["create", "patch"]),
+            rule("", "nodes/status", &["patch"]),
         ];
         Self::call(
             "POST",
@@ -143,26 +145,54 @@ impl Api {
         Self::call("DELETE", &format!("{PODS}/{pod}-lab?gracePeriodSeconds=0"), &Value::Null);
     }
 
-    /// Publishes the node's NodeResourceTopology object with these annotations.
-    pub fn publish_topology(&self, annotations: Value) {
+    pub fn kubectl(&self, arguments: &str) -> String {
+        sh(&format!("/opt/kubectl --kubeconfig /etc/kubernetes/admin.conf {arguments}"))
+    }
+
+    /// The status and the reason of allocguard's condition.
+    pub fn condition(&self) -> String {
+        let node: Value = Self::call("GET", "/api/v1/nodes/lab", &Value::Null).parse().unwrap();
+        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+        let own = conditions.find(|one| one["type"] == "AllocationsIntact").unwrap_or(&Value::Null);
+        format!("{} {}", own["status"], own["reason"]).replace('"', "")
+    }
+
+    pub fn events(&self) -> String {
+        Self::call("GET", "/api/v1/events?fieldSelector=source%3Dallocguard", &Value::Null)
+    }
+
+    /// Defines NodeResourceTopology in this one version.
+    pub fn define_topology(&self, version: &str) {
         let schema =
             json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
         let definition = json!({
             "metadata": {
-                "name": "noderesourcetopologies.topology.node.k8s.io",
+                "name": format!("noderesourcetopologies.{TOPOLOGY}"),
                 "annotations": {"api-approved.kubernetes.io": "unapproved, a test's own"},
             },
             "spec": {
-                "group": "topology.node.k8s.io", "scope": "Cluster",
+                "group": TOPOLOGY, "scope": "Cluster",
                 "names": {"plural": "noderesourcetopologies", "kind": "NodeResourceTopology"},
-                "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": schema}],
+                "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
             },
         });
         Self::call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition);
-        let object = json!({
-            "apiVersion": "topology.node.k8s.io/v1alpha1", "kind": "NodeResourceTopology",
-            "metadata": {"name": "lab", "annotations": annotations},
-        });
-        wait_until("the new kind to be served", || Self::try_call("POST", TOPOLOGIES, &object).code == 0);
+        let path = format!("/apis/{TOPOLOGY}/{version}/noderesourcetopologies");
+        wait_until("the new kind to be served", || Self::try_call("GET", &path, &Value::Null).code == 0);
+    }
+
+    /// Makes or replaces the node's object, as an exporter does.
+    pub fn publish_topology(&self, version: &str, mut object: Value) {
+        let all = format!("/apis/{TOPOLOGY}/{version}/noderesourcetopologies");
+        (object["apiVersion"], object["kind"]) =
+            (json!(format!("{TOPOLOGY}/{version}")), json!("NodeResourceTopology"));
+        object["metadata"]["name"] = json!("lab");
+        let earlier = Self::try_call("GET", &format!("{all}/lab"), &Value::Null);
+        if earlier.code != 0 {
+            return drop(Self::call("POST", &all, &object));
+        }
+        object["metadata"]["resourceVersion"] =
+            earlier.stdout.parse::<Value>().unwrap()["metadata"]["resourceVersion"].take();
+        Self::call("PUT", &format!("{all}/lab"), &object);
     }
 }

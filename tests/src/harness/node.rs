@@ -199,6 +199,26 @@ impl Container {
 pub struct Node;
 
 impl Node {
+    pub const CONFIG: &str = "/etc/kubernetes/kubelet.yaml";
+
+    /// Returns whether the kubelet came up, as opposed to ending.
+    pub fn try_restart() -> bool {
+        sh(&format!(
+            "systemctl stop kubelet; systemctl reset-failed; rm -f {PLUGINS}/kubelet.sock; systemctl start kubelet"
+        ));
+        wait_for("the kubelet to come up or end", || {
+            let is_up = fs::exists(format!("{PLUGINS}/kubelet.sock")).unwrap();
+            let has_ended =
+                sh("systemctl show kubelet -p NRestarts -p SubState") != "NRestarts=0\nSubState=running";
+            (is_up || has_ended).then_some(is_up)
+        })
+    }
+
+    /// Adds these lines to the kubelet's file, in which the last of a repeated key counts.
+    pub fn configure(lines: &str) {
+        replace_file(Self::CONFIG, &format!("{}{lines}\n", fs::read_to_string(Self::CONFIG).unwrap()));
+    }
+
     /// Starts the device plugin, as a pod, and waits until the kubelet has its devices.
     pub fn start_device_plugin() -> Container {
         make_devices();
@@ -212,15 +232,16 @@ impl Node {
         fs::read_to_string(format!("{PLUGINS}/kubelet_internal_checkpoint")).unwrap_or_default()
     }
 
-    /// Runs the plugin of this kind on the host, and waits until the kubelet has saved its list anew.
-    pub fn run_plugin(kind: &str) {
+    /// Runs `device-plugin` on the host, and waits until the kubelet has saved its list anew.
+    pub fn run_plugin(arguments: &str) {
+        let kind = arguments.split(' ').next().unwrap();
         let saved = || {
             fs::metadata(format!("{PLUGINS}/kubelet_internal_checkpoint"))
                 .and_then(|file| file.modified())
                 .ok()
         };
         let before = saved();
-        sh(&format!("systemd-run --collect --unit plugin-{kind} /usr/local/bin/device-plugin {kind}"));
+        sh(&format!("systemd-run --collect --unit plugin-{kind} /usr/local/bin/device-plugin {arguments}"));
         wait_until("the plugin to register", || {
             saved() != before && Self::checkpoint().contains(&format!("{kind}1"))
         });

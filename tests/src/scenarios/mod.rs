@@ -51,6 +51,7 @@ macro_rules! scenarios {
 }
 
 mod kernel {
+    pub mod config;
     pub mod cpusets;
     pub mod device_owners;
     pub mod device_reach;
@@ -69,6 +70,7 @@ mod kernel {
 
 mod node {
     pub mod api_pods;
+    pub mod config;
     pub mod csi;
     pub mod devices;
     pub mod holds;
@@ -76,7 +78,9 @@ mod node {
     pub mod main_job;
     pub mod never_wrong;
     pub mod nri;
+    pub mod numa;
     pub mod repair;
+    pub mod topology;
 }
 
 mod nomad {
@@ -100,6 +104,7 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::repair::ALL,
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
+        kernel::config::ALL,
         kernel::sockets::ALL,
         kernel::nri::ALL,
         node::main_job::ALL,
@@ -109,6 +114,9 @@ pub fn all() -> Vec<&'static Scenario> {
         node::nri::ALL,
         node::koordinator::ALL,
         node::api_pods::ALL,
+        node::config::ALL,
+        node::numa::ALL,
+        node::topology::ALL,
         node::csi::ALL,
         node::never_wrong::ALL,
         nomad::cores::ALL,

@@ -73,12 +73,14 @@ pub async fn run(options: Options) -> Result<u8> {
     let audit = engine::Settings { modes: Modes::default(), ..settings.engine() };
     let mut monitor = Monitor::new(&settings, audit, Hierarchy::find()?, None)?;
     monitor.recall(&Starts { held_since: Default::default(), ..handover::load(Starts::FILE) });
+    monitor.source.wait_for_api().await;
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
     monitor.round().await?;
     // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
     let is_worth_waiting = |monitor: &Monitor| {
         let engine = &monitor.engine;
         engine.suspects_a_device()
+            || engine.setup().is_settling
             || monitor.next_mount_verdict().is_some()
             || !(engine.undecided().is_empty() || engine.is_outage())
     };
@@ -112,6 +114,7 @@ pub async fn run(options: Options) -> Result<u8> {
     let is_complete = unchecked.is_empty();
     unchecked.extend(monitor.engine.unchecked_devices().cloned());
     unchecked.extend(monitor.engine.unchecked_cpusets().cloned());
+    unchecked.extend(monitor.engine.setup().unchecked.values().cloned());
     if monitor.plugins.is_blind() {
         unchecked.push("plugins' sockets, which only root on the host can see".to_owned());
     }

@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{FOUND, Output};
+use crate::daemon::handover::{self, Starts};
 use crate::daemon::switch;
 use crate::host::cgroups::Hierarchy;
 use crate::kernel::{Kernel, Status, pins};
@@ -63,7 +64,11 @@ pub async fn run(options: Options) -> Result<u8> {
     }
 
     let mut source = Source::new(&settings)?;
+    if let Some(kubelet) = source.kubelet() {
+        kubelet.recall_setup(handover::load::<Starts>(Starts::FILE).setup);
+    }
     source.locate();
+    source.wait_for_api().await;
     let reading = source.read(&mut Watch::new()?).await;
     let ledger = reading.ledger;
     match (source.describe(), ledger.cpus.doubt.or(ledger.mems.doubt).or(ledger.devices.doubt)) {
@@ -87,6 +92,8 @@ pub async fn run(options: Options) -> Result<u8> {
         (Ok(found), None) => note("ledger", Status::Proven(found)),
     }
     source.unchecked(&settings).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
+    let gaps = reading.setup.into_iter().flat_map(|setup| setup.unchecked);
+    gaps.for_each(|(name, why)| note(name, Status::Waiting(format!("not checked: {why}"))));
     if let Some(reason) = switch::reason_disarmed() {
         note("switch", Status::Waiting(format!("refusals and repairs are suspended by {reason}")));
     }

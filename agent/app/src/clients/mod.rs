@@ -1,5 +1,6 @@
 //! Talking to other programs on the node. Only the fields that allocguard reads are declared.
 
+pub mod backoff;
 pub mod cri;
 mod following;
 mod grpc;

@@ -39,6 +39,30 @@ pub struct Devices {
     pub resource: String,
     #[prost(string, repeated, tag = "2")]
     pub ids: Vec<String>,
+    #[prost(message, optional, tag = "3")]
+    pub near: Option<Near>,
+}
+
+#[derive(Clone, Message)]
+pub struct Near {
+    #[prost(message, repeated, tag = "1")]
+    pub nodes: Vec<NumaNode>,
+}
+
+#[derive(Clone, Message)]
+pub struct NumaNode {
+    #[prost(int64, tag = "1")]
+    pub id: i64,
+}
+
+#[derive(Message)]
+pub struct Memory {
+    #[prost(string, tag = "1")]
+    pub kind: String,
+    #[prost(uint64, tag = "2")]
+    pub bytes: u64,
+    #[prost(message, optional, tag = "3")]
+    pub near: Option<Near>,
 }
 
 #[derive(Message)]
@@ -48,6 +72,9 @@ pub struct Allocatable {
     pub devices: Vec<Devices>,
     #[prost(uint64, repeated, tag = "2")]
     pub cpu_ids: Vec<u64>,
+    /// Only under the static memory policy.
+    #[prost(message, repeated, tag = "3")]
+    pub memory: Vec<Memory>,
 }
 
 pub async fn list(socket: &Path) -> Result<Vec<Pod>> {

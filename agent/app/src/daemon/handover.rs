@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::run_file;
+use crate::sources::kubelet::SetupMemory;
 use crate::text;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -21,6 +22,7 @@ pub struct Starts {
     pub held_since: BTreeMap<Arc<str>, Time>,
     /// By socket inode, the names of NRI plugins. They can be seen only as they register.
     pub nri_names: BTreeMap<u64, String>,
+    pub setup: SetupMemory,
 }
 
 impl Starts {

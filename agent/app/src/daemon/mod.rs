@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use allocguard_core::engine::Input;
-use allocguard_core::model::{CpuSet, Mode};
+use allocguard_core::model::{CpuSet, Event, EventKind, Mode};
 use anyhow::{Context, Result};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::handover::Starts;
-use crate::audit::{Body, Metrics, Status, Stream};
+use crate::audit::{Body, Cluster, Metrics, Status, Stream};
 use crate::clients::systemd;
 use crate::host::cgroups::Hierarchy;
 use crate::host::{clock, processes};
@@ -49,6 +49,7 @@ struct Daemon {
     monitor: Monitor,
     stream: Stream,
     metrics: Arc<Metrics>,
+    cluster: Option<Cluster>,
     pinned: Option<Pinned>,
     switches: Watch,
     disarmed: bool,
@@ -139,7 +140,9 @@ impl Daemon {
         let starts = handover::load(Starts::FILE);
         monitor.recall(&starts);
         let allowed_cpus = processes::affinity(std::process::id().cast_signed()).unwrap_or_default();
+        let server = monitor.source.kubelet().and_then(|kubelet| kubelet.server.clone());
         let mut daemon = Self {
+            cluster: server.filter(|_| settings.report_to_cluster != Some(false)).map(Cluster::start),
             monitor,
             stream: Stream::start(settings.node_name(), std::io::stdout())?,
             metrics: Metrics::new().into(),
@@ -221,6 +224,13 @@ impl Daemon {
             let _ = handover::save(Starts::FILE, &starts).inspect_err(|error| tracing::warn!("{error:#}"));
             self.starts = starts;
         }
+        if let Some(cluster) = &mut self.cluster {
+            cluster.set_integrity(self.monitor.engine.integrity());
+            let problems = cluster.new_problems().into_iter();
+            self.publish(
+                problems.map(|why| Body::Event(Event::new(EventKind::SetupUnchecked, why, None).into())),
+            );
+        }
         self.stay_off_exclusive_cpus();
         self.stream.report_losses();
         let armed = self.monitor.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed());
@@ -278,8 +288,15 @@ impl Daemon {
 
     fn publish(&mut self, records: impl IntoIterator<Item = Body>) {
         for body in records {
-            if let Body::Agent { message, .. } = &body {
-                tracing::info!("{message}");
+            match (&body, &self.cluster) {
+                (Body::Agent { message, .. }, _) => tracing::info!("{message}"),
+                (Body::Event(event), _) if event.event == EventKind::SetupUnchecked => {
+                    tracing::warn!("{}", crate::text::inert(&event.message));
+                }
+                (Body::Finding(finding), Some(cluster)) => {
+                    self.metrics.count_lost("kubernetes", cluster.add(finding))
+                }
+                _ => {}
             }
             self.metrics.count(&body);
             if !self.stream.send(&body) {
@@ -303,6 +320,9 @@ impl Daemon {
             _ => "allocguard has stopped, and left nothing in the kernel.".to_owned(),
         };
         self.publish([Body::agent(Status::Stopped, mode, message)]);
+        if let Some(cluster) = self.cluster {
+            cluster.stop().await;
+        }
         self.stream.finish();
     }
 }

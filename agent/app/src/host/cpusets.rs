@@ -1,5 +1,6 @@
 //! The CPUs and memory nodes of the machine and of its cgroups.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +14,14 @@ pub fn read_list(path: impl AsRef<Path>) -> Option<CpuSet> {
 
 pub fn online_cpus() -> Option<CpuSet> {
     read_list("/sys/devices/system/cpu/online")
+}
+
+/// The online CPUs of each NUMA node. Empty on a kernel without NUMA.
+pub fn numa_nodes() -> BTreeMap<u32, CpuSet> {
+    let online = online_cpus().unwrap_or_default();
+    let cpus =
+        |node| Some((node, &read_list(format!("/sys/devices/system/node/node{node}/cpulist"))? & &online));
+    read_list("/sys/devices/system/node/online").unwrap_or_default().iter().filter_map(cpus).collect()
 }
 
 /// One more than the highest CPU that can ever be online.

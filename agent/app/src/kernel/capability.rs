@@ -23,6 +23,7 @@ pub enum Capability {
     SocketEvents,
     SocketRefusal,
     FailedBinds,
+    ConfigWrites,
     NriRegistrations,
     NriRefusal,
 }
@@ -58,6 +59,9 @@ impl Capability {
             Self::SocketEvents => "a lost socket is found by the next scan, without who removed it",
             Self::SocketRefusal => "the takeover of a socket is reported, not refused",
             Self::FailedBinds => "a plugin that lacks a mount may be missed if it exits at once",
+            Self::ConfigWrites => {
+                "an edit of the kubelet's configuration is found by the next scan, without its writer"
+            }
             Self::NriRegistrations => "NRI plugins have no names, so a duplicate is only suspected",
             Self::NriRefusal => "an NRI plugin whose duplicate was ended can connect again",
             Self::LedgerSignal => "nothing is refused",

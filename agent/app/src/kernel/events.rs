@@ -57,6 +57,8 @@ pub enum Happening {
     LedgerTouched,
     Socket(SocketHappening),
     BindFailed(FailedBind),
+    /// With the file's name.
+    ConfigWritten(String),
 }
 
 /// A `bind` that found no folder.
@@ -209,6 +211,7 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
         }
         kind::DEVICE_UNBOUND => Happening::Unbound(text(&raw.text)),
         kind::START_HELD => Happening::Held(text(&raw.text)),
+        kind::CONFIG_WRITTEN => Happening::ConfigWritten(text(&raw.text)),
         kind::LEDGER_TOUCHED => Happening::LedgerTouched,
         kind::SOCKET_BOUND => Happening::Socket(SocketHappening::Bound(text(&raw.text))),
         kind::SOCKET_REMOVED => {

@@ -80,6 +80,7 @@ pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
         mount_parent: at("mount", "mnt_parent")?,
         msghdr_data: at("msghdr", "msg_iter")?
             + at("iov_iter", "__iov").or_else(|_| at("iov_iter", "iov"))?,
+        qstr_name: at("qstr", "name")?,
         socket_file: at("socket", "file")?,
         socket_sk: at("socket", "sk")?,
         super_block_dev: at("super_block", "s_dev")?,

@@ -2,8 +2,10 @@
 
 mod btf;
 mod capability;
+mod config_watch;
 mod events;
 mod layout;
+mod mirrored;
 mod modify_return;
 pub mod pins;
 mod policy;
@@ -23,6 +25,7 @@ use aya::{Btf, EbpfLoader};
 use aya_log::EbpfLogger;
 
 pub use self::capability::{Capability, Coverage, Status};
+use self::config_watch::ConfigWatch;
 pub use self::events::{Events, FailedBind, Happening, KernelEvent, SocketHappening};
 pub use self::policy::Policy;
 pub use self::programs::DEVICE_GUARD;
@@ -40,6 +43,7 @@ pub struct Kernel {
     pub events: Events,
     pub policy: Policy,
     pub sockets: SocketPolicy,
+    pub config: ConfigWatch,
     pub coverage: Coverage,
     /// Events before this were seen only by an earlier agent's programs.
     pub attached_at: Time,
@@ -87,6 +91,7 @@ impl Kernel {
             events: Events::new(&mut ebpf, layout.cpu_count)?,
             policy: Policy::new(&mut ebpf, settings.lease())?,
             sockets: SocketPolicy::new(&mut ebpf)?,
+            config: ConfigWatch::new(&mut ebpf)?,
             dormant,
             folder: None,
             links: links.into_iter().map(|(name, link)| (name, Link::Held(link))).collect(),
@@ -98,6 +103,7 @@ impl Kernel {
         kernel.prove();
         kernel.prove_sockets();
         kernel.prove_failed_binds();
+        kernel.prove_config_writes();
         if !sockets::can_look() {
             let why = "other processes' sockets cannot be seen, so no socket or NRI rule applies; that needs CAP_SYS_PTRACE and the host's PID namespace";
             kernel.dormant.clear();

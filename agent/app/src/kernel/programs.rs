@@ -15,7 +15,7 @@ use crate::settings::Settings;
 pub const DEVICE_GUARD: &str = "device_guard";
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 28] = [
+const PROGRAMS: [(&str, &str, Capability); 29] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
@@ -37,6 +37,7 @@ const PROGRAMS: [(&str, &str, Capability); 28] = [
     ("socket_unlinked", "security_inode_unlink", SocketEvents),
     ("socket_renamed", "security_inode_rename", SocketEvents),
     ("bind_failed", "unix_bind", FailedBinds),
+    ("config_written", "dnotify_handle_event", ConfigWrites),
     ("listener_closed", "unix_release", SocketRefusal),
     ("unlink_guard", "inode_unlink", SocketRefusal),
     ("rename_guard", "inode_rename", SocketRefusal),

@@ -1,6 +1,5 @@
 //! Writing the maps of the programs on Unix sockets. What does not fit is left out, and so allowed.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,10 +10,8 @@ use allocguard_abi::socket::{Claim, SocketGuard};
 use allocguard_core::model::CgroupId;
 use anyhow::Result;
 use aya::Ebpf;
-use aya::maps::{HashMap, MapData};
-use bytemuck::Pod;
 
-use super::policy::{Plain, take};
+use super::mirrored::Mirrored;
 use crate::host::clock;
 
 /// Each scan renews them. They are short because only the agent sees a runtime drop its end of a connection.
@@ -28,30 +25,6 @@ pub struct GuardedSocket {
     pub socket: u64,
     pub owner: CgroupId,
     pub spares_host: bool,
-}
-
-/// A map, with a copy of its keys.
-struct Mirrored<K: Pod, V: Pod> {
-    map: HashMap<MapData, Plain<K>, Plain<V>>,
-    keys: BTreeSet<K>,
-}
-
-impl<K: Pod + Ord, V: Pod> Mirrored<K, V> {
-    fn new(ebpf: &mut Ebpf, name: &str) -> Result<Self> {
-        Ok(Self { map: take(ebpf, name)?, keys: BTreeSet::new() })
-    }
-
-    /// Unless it `renews`, a key that has been written once is left as it is, or as the kernel has made it.
-    fn set(&mut self, wanted: BTreeMap<K, V>, renews: bool) {
-        for key in self.keys.extract_if(.., |key| !wanted.contains_key(key)) {
-            let _ = self.map.remove(&Plain(key));
-        }
-        for (key, value) in wanted {
-            if self.keys.insert(key) || renews {
-                let _ = self.map.insert(Plain(key), Plain(value), 0);
-            }
-        }
-    }
 }
 
 pub struct SocketPolicy {

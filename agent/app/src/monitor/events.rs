@@ -56,6 +56,13 @@ impl Monitor {
                     }
                 }
             }
+            Happening::ConfigWritten(name) => {
+                let writer = self.actor_of(&event);
+                if let Some(kubelet) = self.source.kubelet() {
+                    kubelet.configuration.note_write(name, writer);
+                }
+                self.request_ledger();
+            }
             Happening::Socket(what) => self.note_socket_event(&event, what),
             Happening::BindFailed(bind) => self.note_failed_bind(&event, bind),
             Happening::Write { .. } | Happening::Denied(..) => {}

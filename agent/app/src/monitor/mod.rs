@@ -107,10 +107,11 @@ impl Monitor {
         (self.inherited, self.narrowed) = (events, narrowed);
     }
 
-    /// Takes in what earlier agents have seen of device plugins. Call this before the first round.
+    /// Takes in what earlier agents have seen of the kubelet and of plugins. Call this before the first round.
     pub fn recall(&mut self, starts: &Starts) {
-        if let Some(first_ready) = self.source.first_ready() {
-            first_ready.clone_from(&starts.first_ready);
+        if let Some(kubelet) = self.source.kubelet() {
+            kubelet.readiness.first_ready.clone_from(&starts.first_ready);
+            kubelet.recall_setup(starts.setup.clone());
         }
         self.plugins.names.clone_from(&starts.nri_names);
         self.inherited_holds =
@@ -118,8 +119,14 @@ impl Monitor {
     }
 
     pub fn starts(&mut self) -> Starts {
+        let kubelet = self
+            .source
+            .kubelet()
+            .map(|kubelet| (kubelet.readiness.first_ready.clone(), kubelet.setup_memory()));
+        let (first_ready, setup) = kubelet.unwrap_or_default();
         Starts {
-            first_ready: self.source.first_ready().cloned().unwrap_or_default(),
+            first_ready,
+            setup,
             held_since: self.engine.held_since().clone(),
             nri_names: self.plugins.names.clone(),
         }
@@ -196,6 +203,7 @@ impl Monitor {
             };
         let changed_at = reading.map(|(reading, confirmed)| {
             self.feed_all([Input::Ledger(reading.ledger.into()), confirmed]);
+            self.feed_all(reading.setup.map(|setup| Input::Setup(setup.into())));
             self.feed_all(reading.api_read_at.map(Input::ApiRead));
             reading.changed_at
         });
@@ -244,7 +252,11 @@ impl Monitor {
             devices.stock.extend(declared_stock(&self.settings.managed_devices));
         }
         self.ledger_read_at = clock::now();
-        self.ledger_due = (!reading.vouched).then_some(self.ledger_read_at + RETRY_UNVOUCHED);
+        let is_settling = reading.setup.as_ref().is_some_and(|setup| setup.is_settling);
+        self.ledger_due = (!reading.vouched || is_settling).then_some(self.ledger_read_at + RETRY_UNVOUCHED);
+        if let (Some(kernel), Some(kubelet)) = (&mut self.kernel, self.source.kubelet()) {
+            kernel.config.follow(&kubelet.configuration.watched());
+        }
         let confirmed =
             if reading.vouched { Input::Confirmed { at, generation } } else { Input::Unconfirmed(at) };
         (reading, confirmed)

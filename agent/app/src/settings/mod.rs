@@ -45,6 +45,11 @@ pub struct Settings {
     #[serde(alias = "kubelet-root")]
     pub kubelet_root: Option<PathBuf>,
 
+    /// The kubelet's configuration file, for when no kubelet has been seen [default: by kubelet.service]
+    #[arg(long, env = "ALLOCGUARD_KUBELET_CONFIG", value_name = "FILE")]
+    #[serde(alias = "kubelet-config")]
+    pub kubelet_config: Option<PathBuf>,
+
     /// Where the device checkpoint is [default: /var/lib/kubelet/device-plugins]
     #[arg(long, env = "ALLOCGUARD_DEVICE_PLUGIN_DIR", value_name = "DIR")]
     #[serde(alias = "device-plugin-dir")]
@@ -133,6 +138,16 @@ pub struct Settings {
     #[arg(long, env = "ALLOCGUARD_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
 
+    /// With access to the Kubernetes API, publish findings as Events and a node condition [default: true]
+    #[arg(long, env = "ALLOCGUARD_REPORT_TO_CLUSTER", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "report-to-cluster")]
+    pub report_to_cluster: Option<bool>,
+
+    /// How often the exporter updates the NodeResourceTopology object [default: 1m]
+    #[arg(long, env = "ALLOCGUARD_TOPOLOGY_PERIOD", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(alias = "topology-period", deserialize_with = "duration")]
+    topology_period: Option<Duration>,
+
     /// Take allocations from Koordinator too [default: if the API shows that it is in use on this node]
     #[arg(long, env = "ALLOCGUARD_KOORDINATOR", value_name = "BOOL", value_parser = BoolishValueParser::new())]
     pub koordinator: Option<bool>,
@@ -209,6 +224,10 @@ impl Settings {
             settings.plugin_grace.is_none_or(|grace| (1..=300).contains(&grace.as_secs())),
             "plugin_grace must be from 1s to 5m"
         );
+        ensure!(
+            settings.topology_period.is_none_or(|period| (1..=86_400).contains(&period.as_secs())),
+            "topology_period must be from 1s to a day"
+        );
         for path in settings.socket_dirs.iter().chain(&settings.nri_sockets) {
             ensure!(path.is_absolute(), "{path:?} in socket_dirs or nri_sockets is not an absolute path");
         }
@@ -251,6 +270,9 @@ impl Settings {
             watch_nri: self.watch_nri.or(file.watch_nri),
             end_nri_duplicates: self.end_nri_duplicates.or(file.end_nri_duplicates),
             kubeconfig: self.kubeconfig.or(file.kubeconfig),
+            kubelet_config: self.kubelet_config.or(file.kubelet_config),
+            report_to_cluster: self.report_to_cluster.or(file.report_to_cluster),
+            topology_period: self.topology_period.or(file.topology_period),
             koordinator: self.koordinator.or(file.koordinator),
             authority: self.authority.or(file.authority),
             nomad: self.nomad.or(file.nomad),
@@ -277,6 +299,7 @@ impl Settings {
             plugin_grace: self.plugin_grace.unwrap_or(default.plugin_grace),
             end_nri_duplicates: self.end_nri_duplicates.unwrap_or(default.end_nri_duplicates),
             refuse_takeover: self.refuse_takeover.unwrap_or(default.refuse_takeover),
+            topology_period: self.topology_period.unwrap_or(default.topology_period),
             id_prefix: format!("{:x}", started.as_millis()),
         }
     }

@@ -184,7 +184,7 @@ impl FileSource {
             Ok((file, metadata)) => {
                 let changed_at = clock::modified(&metadata);
                 let ledger = self.file.insert(file).ledger(&self.cpus, changed_at, &mut self.resolver);
-                Reading { ledger, vouched: true, changed_at, api_read_at: None }
+                Reading { ledger, setup: None, vouched: true, changed_at, api_read_at: None }
             }
             Err(error) => {
                 let doubt = Doubt::new(self.path.display(), format!("{error:#}"));
@@ -194,7 +194,7 @@ impl FileSource {
                     Part::unreadable(doubt),
                 );
                 let ledger = Ledger { cpus, mems, devices, grace: DEFAULT_GRACE, ..Ledger::default() };
-                Reading { ledger, vouched: false, changed_at: clock::now(), api_read_at: None }
+                Reading { ledger, setup: None, vouched: false, changed_at: clock::now(), api_read_at: None }
             }
         }
     }

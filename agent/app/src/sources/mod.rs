@@ -9,17 +9,16 @@ pub mod kubelet;
 pub mod nomad;
 mod watch;
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use allocguard_core::model::{CpuSet, Ledger, Mount, Role, Time, Workload, WorkloadName};
+use allocguard_core::model::{CpuSet, Ledger, Mount, Role, Setup, Time, Workload, WorkloadName};
 use anyhow::Result;
 
 use self::file::FileSource;
 use self::kubelet::Kubelet;
 use self::nomad::Nomad;
-pub use self::watch::{TEMPORARIES, Watch, WatchedFile};
+pub use self::watch::{TEMPORARIES, Watch, WatchedFile, WatchedName};
 use crate::clients::nomad::LocalClient;
 use crate::settings::Settings;
 
@@ -39,6 +38,7 @@ pub enum Recognition {
 
 pub struct Reading {
     pub ledger: Ledger,
+    pub setup: Option<Setup>,
     /// The authority stands behind it, so the kernel may refuse by it.
     pub vouched: bool,
     /// When a file behind it last changed.
@@ -96,8 +96,8 @@ impl Source {
     pub async fn api_changed(&mut self) {
         match self {
             Self::Kubelet(kubelet) => {
-                if let Some(koordinator) = &mut kubelet.koordinator {
-                    return koordinator.api.changed().await;
+                if let Some(api) = &mut kubelet.api {
+                    return api.changed().await;
                 }
             }
             Self::Nomad(nomad) => return nomad.api.changed().await,
@@ -106,11 +106,20 @@ impl Source {
         std::future::pending().await
     }
 
+    /// For a command that looks once, and so cannot catch up with an API later.
+    pub async fn wait_for_api(&mut self) {
+        if let Some(api) = self.kubelet().and_then(|kubelet| kubelet.api.as_mut()) {
+            api.first_answer().await;
+        }
+    }
+
+    pub fn kubelet(&mut self) -> Option<&mut Kubelet> {
+        if let Self::Kubelet(kubelet) = self { Some(kubelet) } else { None }
+    }
+
     pub fn read_afresh(&self) {
         match self {
-            Self::Kubelet(kubelet) if let Some(koordinator) = &kubelet.koordinator => {
-                koordinator.api.read_afresh()
-            }
+            Self::Kubelet(kubelet) if let Some(api) = &kubelet.api => api.read_afresh(),
             Self::Nomad(nomad) => nomad.api.read_afresh(),
             _ => {}
         }
@@ -123,8 +132,7 @@ impl Source {
             let why = "the kubelet's pods, since Nomad is the source; see --nomad";
             return Vec::from_iter(has_pods.then(|| ("kubelet", why.to_owned())));
         };
-        let koordinator =
-            kubelet.koordinator.as_ref().and_then(|one| one.unchecked(kubelet.has_containers()));
+        let koordinator = kubelet.unchecked_koordinator();
         let has_nomad = settings.nomad.is_none() && LocalClient::find().is_some();
         let nomad =
             has_nomad.then(|| "Nomad's tasks, since the kubelet is the source; see --nomad".to_owned());
@@ -225,14 +233,6 @@ impl Source {
             Self::Kubelet(kubelet) => kubelet.forget(cgroup_path),
             Self::Nomad(nomad) => nomad.forget(cgroup_path),
             Self::File(_) => {}
-        }
-    }
-
-    /// By resource, when its plugin was first seen ready. An agent passes this on to the next.
-    pub fn first_ready(&mut self) -> Option<&mut BTreeMap<String, Time>> {
-        match self {
-            Self::Kubelet(kubelet) => Some(&mut kubelet.readiness.first_ready),
-            _ => None,
         }
     }
 

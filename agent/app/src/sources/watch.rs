@@ -21,6 +21,13 @@ pub struct WatchedFile {
     pub inode: Option<u64>,
 }
 
+/// A file whose writers are of interest. An empty name stands for all in the folder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WatchedName {
+    pub folder: PathBuf,
+    pub name: OsString,
+}
+
 /// What has happened to one file since that was last asked.
 #[derive(Clone, Copy, Default)]
 pub struct Changes {

@@ -7,7 +7,7 @@ use super::history::Standing;
 use super::node::Tracked;
 use super::repairs::PendingWrite;
 use super::{Effect, Engine};
-use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Resource, Role, Time};
+use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Request, Resource, Role, Time};
 use crate::rules::cpu::{self, Cause, Misplacement};
 
 /// For a new cgroup to get its first value, and for hotplug to finish.
@@ -324,8 +324,12 @@ impl Engine {
                         && self.ledger.api.is_none()
                         && self.is_still_expected(tracked) =>
                 {
-                    let asked_for = tracked.workload.whole_cpus.filter(|_| self.may_act_on(Resource::Cpus));
-                    faults.extend(asked_for.map(|count| cpu::never_seen_exclusive(name, count, effective)));
+                    let fault = match (self.request_of(holder), tracked.workload.whole_cpus) {
+                        (Some(Request { exclusive_cpus: 0, .. }), _) | (None, None) => None,
+                        (Some(spec), _) => Some(cpu::entitled_by_spec(name, spec.exclusive_cpus, effective)),
+                        (None, Some(count)) => Some(cpu::never_seen_exclusive(name, count, effective)),
+                    };
+                    faults.extend(fault.filter(|_| self.may_act_on(Resource::Cpus)));
                 }
                 _ => {}
             }

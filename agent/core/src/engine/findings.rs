@@ -25,6 +25,11 @@ pub enum Scope {
     NriPlugins,
     /// Where two authorities disagree.
     Disputes,
+    Config,
+    Alignment,
+    PublishedTopology,
+    /// What follows from a change of policy, or from the state of the node, for pods that never ran.
+    Admissions,
     Cpuset(CgroupId, Resource),
     /// A workload's CPUs, apart from the value of its file.
     CpuHealth(CgroupId),

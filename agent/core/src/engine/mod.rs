@@ -11,11 +11,13 @@ mod devices;
 mod findings;
 mod guards;
 mod history;
+mod integrity;
 mod node;
 mod plugins;
 mod promises;
 mod repairs;
 mod restraint;
+mod setup;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -28,13 +30,14 @@ use std::time::{Duration, SystemTime};
 use self::findings::{Findings, Scope, earliest};
 use self::history::History;
 pub use self::history::IN_FLIGHT;
+pub use self::integrity::Integrity;
 use self::node::{Node, Tracked};
 pub use self::plugins::SocketRefusals;
 use self::restraint::Breaker;
 use crate::model::{
     Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event, Finding,
     Holder, Ledger, Listener, Mode, Modes, MountCheck, NodeView, Party, Permissions, PolicyChange, Resource,
-    Role, Rule, SocketAct, Sockets, TaskMove, Time, Workload, WorkloadName,
+    Role, Rule, Setup, SocketAct, Sockets, TaskMove, Time, Workload, WorkloadName,
 };
 
 #[derive(Clone, Debug)]
@@ -55,6 +58,8 @@ pub struct Settings {
     pub end_nri_duplicates: bool,
     /// In `enforce`, refuse to remove another's live socket.
     pub refuse_takeover: bool,
+    /// How often the topology exporter publishes.
+    pub topology_period: Duration,
     /// Makes finding ids unique to this run.
     pub id_prefix: String,
 }
@@ -72,6 +77,7 @@ impl Default for Settings {
             plugin_grace: Duration::from_secs(10),
             end_nri_duplicates: true,
             refuse_takeover: false,
+            topology_period: Duration::from_secs(60),
             id_prefix: "0".to_owned(),
         }
     }
@@ -83,6 +89,8 @@ pub enum Input {
     /// The date at [`Time::ZERO`], which changes when the clock is set.
     Booted(SystemTime),
     Ledger(Box<Ledger>),
+    /// It is read together with the ledger.
+    Setup(Box<Setup>),
     /// The authority agreed with the last ledger, in a look that began at `at`. `generation` is the
     /// kernel's, read before that look.
     Confirmed {
@@ -212,6 +220,7 @@ pub struct Engine {
     promises: promises::Memory,
     api: api::Memory,
     tasks: client::Memory,
+    setup: setup::Memory,
     node: Node,
     devices: devices::Devices,
     plugins: plugins::Plugins,
@@ -247,6 +256,7 @@ impl Engine {
             promises: Default::default(),
             api: Default::default(),
             tasks: Default::default(),
+            setup: Default::default(),
             node: Node::default(),
             devices: Default::default(),
             plugins: Default::default(),
@@ -268,6 +278,7 @@ impl Engine {
             Input::Online(online) => self.set_online(online),
             Input::Booted(date) => self.booted = date,
             Input::Ledger(ledger) => self.set_ledger(*ledger, now),
+            Input::Setup(setup) => self.on_setup(*setup),
             Input::Confirmed { at, generation } => self.confirm(at, generation),
             Input::Unconfirmed(at) => {
                 (self.read_at, self.generation, self.all_dirty) = (Some(at), None, true)
@@ -514,6 +525,7 @@ impl Engine {
             self.judge_devices(now);
             self.judge_tasks(now);
             self.judge_mounts(now);
+            self.judge_setup(now);
             self.dirty = self.node.workloads.keys().copied().collect();
         }
         let dirty = std::mem::take(&mut self.dirty);

@@ -28,6 +28,10 @@ pub enum Rule {
     PluginLost,
     SocketCollision,
     MountMissing,
+    ConfigDrift,
+    TopologyStale,
+    TopologyChanged,
+    NumaMisaligned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -38,6 +42,7 @@ pub enum Subject {
     Device,
     Ledger,
     Plugin,
+    Config,
 }
 
 impl Rule {
@@ -53,13 +58,17 @@ impl Rule {
             Self::NriDuplicate | Self::PluginLost | Self::SocketCollision | Self::MountMissing => {
                 Subject::Plugin
             }
+            Self::ConfigDrift | Self::TopologyStale | Self::TopologyChanged | Self::NumaMisaligned => {
+                Subject::Config
+            }
             _ => Subject::Cpu,
         }
     }
 
     pub fn severity(self) -> Severity {
         match self {
-            Self::AffinityNarrowed => Severity::Info,
+            Self::AffinityNarrowed | Self::TopologyChanged => Severity::Info,
+            Self::ConfigDrift | Self::TopologyStale | Self::NumaMisaligned => Severity::Warning,
             Self::CpuDrift | Self::MemsDrift | Self::LedgerUnusable | Self::WriterFight => Severity::Warning,
             Self::PluginLost | Self::SocketCollision => Severity::Warning,
             _ => Severity::Critical,
@@ -191,6 +200,8 @@ pub enum EventKind {
     CpusetsUnchecked,
     /// A running task's processes are in no cgroup that is judged.
     TaskUnchecked,
+    /// Part of the configuration or of the Kubernetes API is out of reach.
+    SetupUnchecked,
 }
 
 /// A change that is in order.

@@ -1,6 +1,7 @@
 //! The vocabulary: what was promised, what is so, and what is said and done about it.
 
 mod client;
+mod config;
 mod cpuset;
 mod device;
 mod finding;
@@ -9,9 +10,13 @@ mod mode;
 mod observation;
 mod plugin;
 mod policy;
+mod quantity;
+mod setup;
+mod topology;
 mod workload;
 
 pub use self::client::{Client, Task};
+pub use self::config::{Config, Key, SavedPolicy, Setting, Unreadable, Values, has_option};
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};
 pub use self::device::{
     DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, NodeView, Outage,
@@ -25,6 +30,9 @@ pub use self::mode::{Mode, Modes, Override};
 pub use self::observation::{Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, Outcome, TaskMove};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
 pub use self::policy::{DeviceGuard, Guard, PolicyChange, SetGuard};
+pub use self::quantity::{Quantity, QuantityError};
+pub use self::setup::{Rejection, RejectionCause, Request, Setup};
+pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};
 pub use self::workload::{CgroupId, Holder, Role, Workload, WorkloadName};
 
 /// A moment, as the time since boot. The kernel stamps its events with the same clock.

@@ -121,6 +121,15 @@ pub fn entitlement_lost(workload: &Arc<WorkloadName>, had: &CpuSet, effective: &
     Fault::new(Rule::EntitlementLost, message).of(workload).comparing(had, effective)
 }
 
+pub fn entitled_by_spec(workload: &Arc<WorkloadName>, count: usize, effective: &CpuSet) -> Fault {
+    let message = format!(
+        "{workload} is entitled to {count} exclusive CPUs by its spec, and has no entry in the ledger; recreate it."
+    );
+    Fault::new(Rule::EntitlementLost, message)
+        .of(workload)
+        .comparing(format!("{count} exclusive CPUs"), effective)
+}
+
 /// Only `info`: a pod with pod-level resources looks the same on the node, and rightly gets no CPUs of its own.
 pub fn never_seen_exclusive(workload: &Arc<WorkloadName>, count: usize, effective: &CpuSet) -> Fault {
     let message = format!(
@@ -129,6 +138,7 @@ pub fn never_seen_exclusive(workload: &Arc<WorkloadName>, count: usize, effectiv
     );
     Fault { severity: Severity::Info, ..Fault::new(Rule::EntitlementLost, message) }
         .of(workload)
+        .about("inferred")
         .comparing(format!("{count} exclusive CPUs"), effective)
 }
 

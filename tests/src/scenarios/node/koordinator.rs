@@ -40,9 +40,10 @@ fn write_as(program: &str, container: &Container, cpus: &str) {
 fn cpus_and_gpus_by_class_and_share() {
     let api = Api::start("none");
     Gpus::install();
-    api.publish_topology(
-        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": "0-1"}]).to_string()}),
-    );
+    api.define_topology("v1alpha1");
+    let pools =
+        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": "0-1"}]).to_string()});
+    api.publish_topology("v1alpha1", json!({"metadata": {"annotations": pools}}));
     api.submit(&Pod::exclusive("lse", 1), class("LSE"), cpus("3"));
     api.submit(&Pod::exclusive("lsr", 1), class("LSR"), cpus("2"));
     api.submit(&Pod::shared("ls").privileged(), class("LS"), gpu(0, "50"));

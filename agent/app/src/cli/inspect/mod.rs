@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use allocguard_core::model::Setting;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +19,12 @@ use crate::sources::devices::{Handout, Resolver};
 use crate::sources::file::LedgerFile;
 use crate::sources::koordinator::Allocation;
 use crate::sources::kubelet::checkpoint::Checkpoint;
+use crate::sources::kubelet::config::Document;
 use crate::text;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Kubelet checkpoints, CDI specs, saved pods, saved answers of Nomad's API or ledger files; - is standard input
+    /// Kubelet checkpoints and configuration, CDI specs, saved pods, saved answers of Nomad's API or ledger files; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The files are this machine's: look CDI names, PCI addresses and GPU UUIDs up on it
@@ -46,6 +48,9 @@ struct Report {
 enum Content {
     LedgerFile(LedgerFile),
     CdiSpec(Spec),
+    KubeletConfiguration {
+        settings: Vec<Setting>,
+    },
     KoordinatorPods {
         pods: Vec<Allocation>,
     },
@@ -120,7 +125,12 @@ fn examine(path: &Path) -> Report {
                 }
                 _ => None,
             };
-            Report { file, error: error.map(str::to_owned), content: Some(content) }
+            let flaw = |one: &Setting| Some(format!("{}: {}", one.spelling, one.flaw.as_ref()?));
+            let error = match &content {
+                Content::KubeletConfiguration { settings } => settings.iter().find_map(flaw),
+                _ => error.map(str::to_owned),
+            };
+            Report { file, error, content: Some(content) }
         }
     }
 }
@@ -144,6 +154,12 @@ fn recognise(path: &Path, content: &str) -> Result<Content> {
     let lists_workloads = |line: &str| line.trim_start_matches(['[', ' ', '"']).starts_with("workload");
     if let Some(found) = nomad::recognise(json) {
         found
+    } else if text::content_lines(content)
+        .any(|line| line.contains("kind") && line.contains("KubeletConfiguration"))
+    {
+        let mut document = Document::default();
+        document.add(&path.display().to_string(), content)?;
+        Ok(Content::KubeletConfiguration { settings: document.settings().into_values().collect() })
     } else if content.contains("apiVersion") && content.contains("metadata") {
         pods(json, is_json)
     } else if text::content_lines(content).any(|line| line.contains("cdiVersion")) {
@@ -156,7 +172,7 @@ fn recognise(path: &Path, content: &str) -> Result<Content> {
         Checkpoint::parse(json).map(Content::Checkpoint)
     } else {
         bail!(
-            "it is neither a checkpoint of the kubelet, a CDI spec, a pod, an answer of Nomad's nor a ledger file"
+            "it is neither a checkpoint or configuration of the kubelet, a CDI spec, a pod, an answer of Nomad's nor a ledger file"
         )
     }
 }

@@ -1,5 +1,7 @@
 //! Each kind of file, for people.
 
+use allocguard_core::model::Setting;
+
 use super::{Content, Report};
 use crate::clients::nomad;
 use crate::sources::cdi::Spec;
@@ -17,6 +19,7 @@ impl Report {
             Content::Checkpoint(Checkpoint::Memory(state)) => memory_text(state),
             Content::Checkpoint(Checkpoint::Device(state)) => device_text(state),
             Content::Checkpoint(Checkpoint::Dra(state)) => dra_text(state),
+            Content::KubeletConfiguration { settings } => config_text(settings),
             Content::CdiSpec(spec) => cdi_text(spec),
             Content::KoordinatorPods { pods } => pods_text(pods),
             Content::NomadAllocations { allocations } => allocations_text(allocations),
@@ -37,6 +40,17 @@ fn verdict(checksum: Checksum) -> &'static str {
         Checksum::Unchecked => "no checksum",
         Checksum::Invalid => "checksum WRONG",
     }
+}
+
+fn config_text(settings: &[Setting]) -> (String, String) {
+    let row = |one: &Setting| {
+        [
+            one.spelling.clone(),
+            one.value.clone(),
+            if one.file.is_some() { "the file" } else { "default" }.to_owned(),
+        ]
+    };
+    ("kubelet configuration".to_owned(), tabulate(["KEY", "VALUE", "FROM"], settings.iter().map(row)))
 }
 
 fn cpu_text(state: &CpuState) -> (String, String) {

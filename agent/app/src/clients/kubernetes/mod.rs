@@ -1,186 +1,146 @@
 //! Following one node's pods and its NodeResourceTopology object.
 
+mod listing;
 mod pod;
+mod server;
 #[cfg(test)]
 mod tests;
+mod topology;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use allocguard_core::model::Time;
-use anyhow::{Context, Result, bail, ensure};
-use http::StatusCode;
-use http_body_util::{BodyExt, Limited};
-use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
+use anyhow::{Result, bail};
 use tokio::sync::{Notify, watch};
-
 use tokio::time::sleep;
 
-use self::pod::Metadata;
+use self::listing::{Change, Listing};
 pub use self::pod::{Container, Labels, Pod};
+pub use self::server::{Connection, Refusal, Server, is_name};
+pub use self::topology::Topology;
+use super::backoff::{Backoff, jittered};
 use super::following::{Following, Known};
-use super::in_time;
 use crate::host::clock;
 
-const ANSWER_TIME: Duration = Duration::from_secs(5);
-/// A watch that has gone dead looks like a quiet one, so each is short.
-const WATCH_TIME: Duration = Duration::from_secs(10);
-const TOPOLOGY_LIFE: Duration = Duration::from_secs(60);
+/// A watch that has gone dead looks like a quiet one, so each is short while a ledger rests on it.
+const LEDGER_WATCH: Duration = Duration::from_secs(10);
+const LEDGER_PAUSE: Duration = Duration::from_secs(16);
+const LONGEST_WATCH: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// A full read is costly for the server.
 const LEAST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(16);
-const MAX_BYTES: usize = 32 << 20;
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Object {
-    metadata: Metadata,
-    items: Vec<Pod>,
-}
-
-#[derive(Deserialize)]
-struct Change<'a> {
-    r#type: &'a str,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Failure {
-    code: u16,
-    message: String,
-}
 
 /// What is known. A failure leaves all of it in place.
 #[derive(Default)]
 pub struct Snapshot {
     /// By UID.
     pub pods: BTreeMap<String, Pod>,
-    /// The annotations of the NodeResourceTopology object.
-    pub topology: Labels,
-    /// When the last full read began.
+    /// When the last full read of them began.
     pub read_at: Option<Time>,
-    /// Why it may be out of date.
+    /// Why they may be out of date.
     pub problem: Option<String>,
+    /// `Some` once it has been asked for, and empty if there is no such object.
+    pub topology: Option<Topology>,
+    pub topology_problem: Option<String>,
+    is_ledger: AtomicBool,
 }
 
 impl Known for Snapshot {
     fn has_been_tried(&self) -> bool {
-        self.read_at.is_some() || self.problem.is_some()
+        (self.read_at.is_some() || self.problem.is_some())
+            && (self.topology.is_some() || self.topology_problem.is_some())
     }
 }
 
 pub type Api = Following<Snapshot>;
 
 struct Follower {
-    node: String,
-    kubeconfig: Option<Kubeconfig>,
+    server: Server,
+    keep: fn(&str) -> bool,
     snapshot: watch::Sender<Snapshot>,
     wanted: Arc<Notify>,
 }
 
 impl Api {
-    /// `None` if nothing says how to reach an API server. `keep` picks the labels and annotations to hold on to.
-    pub fn follow(kubeconfig: Option<&Path>, node: String, keep: fn(&str) -> bool) -> Result<Option<Self>> {
-        let kubeconfig = match kubeconfig {
-            Some(path) => {
-                let read = || anyhow::Ok(crate::text::read(path).map(|_| Kubeconfig::read_from(path))??);
-                Some(read().with_context(|| format!("cannot use {}", path.display()))?)
-            }
-            None => Kubeconfig::from_env().context("cannot use the file in KUBECONFIG")?,
-        };
-        if kubeconfig.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() {
-            return Ok(None);
+    /// `keep` picks the pods' labels and annotations to hold on to.
+    pub fn follow(server: Server, keep: fn(&str) -> bool) -> Self {
+        Self::start(|snapshot, wanted| async move {
+            let follower = Follower { server, keep, snapshot, wanted };
+            let pods = follower.keep_trying(|| follower.follow_pods(), |known| &mut known.problem);
+            let topology =
+                follower.keep_trying(|| follower.follow_topology(), |known| &mut known.topology_problem);
+            tokio::join!(pods, topology);
+        })
+    }
+
+    /// From now on allocations are taken from the pods, so a failure must show soon.
+    pub fn treat_as_ledger(&self) {
+        if !self.snapshot().is_ledger.swap(true, Ordering::Relaxed) {
+            self.read_afresh();
         }
-        let is_name = |letter: char| letter.is_ascii_alphanumeric() || ".-".contains(letter);
-        ensure!(
-            !node.is_empty() && node.chars().all(is_name),
-            "{node:?} is not the name of a Kubernetes node; see --node-name"
-        );
-        Ok(Some(Self::start(|snapshot, wanted| Follower { node, kubeconfig, snapshot, wanted }.run(keep))))
     }
-}
-
-/// `None` if there is no such thing.
-async fn get(client: &Client, path: &str) -> Result<Option<Body>> {
-    let reply = client.send(http::Request::get(path).body(Body::empty())?).await?;
-    match reply.status() {
-        StatusCode::OK => Ok(Some(reply.into_body())),
-        StatusCode::NOT_FOUND => Ok(None),
-        status => bail!("{status}: {}", read::<Failure>(reply.into_body()).await.unwrap_or_default().message),
-    }
-}
-
-async fn read<T: DeserializeOwned>(body: Body) -> Result<T> {
-    let bytes = Limited::new(body, MAX_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes();
-    Ok(serde_json::from_slice(&bytes)?)
-}
-
-async fn object(client: &Client, path: &str) -> Result<Option<Object>> {
-    match get(client, path).await? {
-        Some(body) => read(body).await.map(Some),
-        None => Ok(None),
-    }
-}
-
-fn slim(mut pod: Pod, keep: fn(&str) -> bool) -> (String, Pod) {
-    pod.metadata.resource_version.clear();
-    pod.spec.keep_host_paths();
-    pod.metadata.labels.retain(|key, _| keep(key));
-    pod.metadata.annotations.retain(|key, _| keep(key));
-    (pod.metadata.uid.clone(), pod)
 }
 
 impl Follower {
-    async fn run(self, keep: fn(&str) -> bool) {
-        let mut pause = LEAST_PAUSE;
+    fn is_ledger(&self) -> bool {
+        self.snapshot.borrow().is_ledger.load(Ordering::Relaxed)
+    }
+
+    async fn keep_trying<Attempt: Future<Output = Result<Infallible>>>(
+        &self,
+        follow: impl Fn() -> Attempt,
+        problem: fn(&mut Snapshot) -> &mut Option<String>,
+    ) {
+        let mut backoff = Backoff::default();
         loop {
             let began = clock::now();
-            let Err(error) = self.follow(keep).await;
-            // A list that works beside a watch that does not is still a failure.
-            let has_worked = self.snapshot.borrow().problem.is_none() && began + WATCH_TIME < clock::now();
-            pause = if has_worked { LEAST_PAUSE } else { (2 * pause).min(LONGEST_PAUSE) };
-            let problem = format!("{error:#}");
-            if self.snapshot.borrow().problem.is_none() {
-                tracing::warn!("cannot follow the pods of node {}: {problem}", self.node);
-            }
-            self.snapshot.send_modify(|known| known.problem = Some(problem));
-            sleep(pause).await;
+            let Err(error) = follow().await;
+            self.snapshot.send_modify(|known| {
+                // A list that works beside a watch that does not is still a failure.
+                if problem(known).replace(format!("{error:#}")).is_none()
+                    && began + LEDGER_WATCH < clock::now()
+                {
+                    backoff.reset();
+                }
+            });
+            let is_urgent = self.is_ledger() && self.snapshot.borrow().problem.is_some();
+            sleep(backoff.next(if is_urgent { LEDGER_PAUSE } else { LONGEST_PAUSE })).await;
         }
     }
 
-    async fn follow(&self, keep: fn(&str) -> bool) -> Result<std::convert::Infallible> {
-        let client = Client::try_from(match self.kubeconfig.clone() {
-            Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?,
-            None => Config::incluster()?,
-        })?;
+    async fn follow_pods(&self) -> Result<Infallible> {
+        let connection = self.server.connect().await?;
+        let slim = |pod: Pod| (pod.metadata.uid.clone(), pod.slim(self.keep));
+        let apply = |change| {
+            self.snapshot.send_if_modified(|known| match change {
+                Change::Watching => known.problem.take().is_some(),
+                Change::Deleted(pod) => known.pods.remove(&slim(pod).0).is_some(),
+                Change::Put(pod) => {
+                    let (uid, pod) = slim(pod);
+                    known.pods.insert(uid, pod.clone()) != Some(pod)
+                }
+            });
+        };
         loop {
-            let mut version = self.read_all(&client, keep).await?;
+            let (began, path) =
+                (clock::now(), format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.server.node));
+            let (mut listing, pods) = Listing::read(&connection, path).await?;
+            self.snapshot.send_modify(|known| {
+                (known.pods, known.read_at) = (pods.into_iter().map(slim).collect(), Some(began))
+            });
             let asked = async {
                 sleep(LEAST_PAUSE).await;
                 self.wanted.notified().await;
             };
             let watching = async {
-                let mut topology_due = clock::now() + TOPOLOGY_LIFE;
                 loop {
-                    let least = sleep(LEAST_PAUSE);
-                    in_time(WATCH_TIME + ANSWER_TIME, self.watch(&client, &mut version, keep)).await?;
-                    if topology_due <= clock::now() {
-                        topology_due = clock::now() + TOPOLOGY_LIFE;
-                        let new = self.topology(&client).await;
-                        self.snapshot.send_if_modified(|known| {
-                            std::mem::replace(&mut known.topology, new) != known.topology
-                        });
-                    }
-                    least.await;
+                    listing
+                        .watch(if self.is_ledger() { LEDGER_WATCH } else { jittered(LONGEST_WATCH) }, apply)
+                        .await?;
                 }
             };
             tokio::select! {
@@ -190,73 +150,33 @@ impl Follower {
         }
     }
 
-    fn pods_path(&self) -> String {
-        format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.node)
-    }
-
-    /// With no version given, the server answers from its store as it is now. Returns that version.
-    async fn read_all(&self, client: &Client, keep: fn(&str) -> bool) -> Result<String> {
-        let began = clock::now();
-        let list = in_time(ANSWER_TIME, object(client, &self.pods_path()))
-            .await?
-            .context("the server has no pods")?;
-        ensure!(!list.metadata.resource_version.is_empty(), "the answer is not a list of pods");
-        let topology = self.topology(client).await;
-        self.snapshot.send_modify(|known| {
-            known.pods = list.items.into_iter().map(|pod| slim(pod, keep)).collect();
-            (known.topology, known.read_at) = (topology, Some(began));
-        });
-        Ok(list.metadata.resource_version)
-    }
-
-    /// It only narrows where shared pods may run, so on a failure the last one will do.
-    async fn topology(&self, client: &Client) -> Labels {
-        let path = format!("/apis/topology.node.k8s.io/v1alpha1/noderesourcetopologies/{}", self.node);
-        match in_time(ANSWER_TIME, object(client, &path)).await {
-            Ok(found) => found.unwrap_or_default().metadata.annotations,
-            Err(error) => {
-                tracing::debug!("cannot read the node's topology: {error:#}");
-                self.snapshot.borrow().topology.clone()
+    async fn follow_topology(&self) -> Result<Infallible> {
+        let connection = self.server.connect().await?;
+        let set = |new: Topology| {
+            self.snapshot.send_if_modified(|known| known.topology.replace(new.clone()) != Some(new));
+        };
+        let apply = |change| match change {
+            Change::Watching => {
+                self.snapshot.send_if_modified(|known| known.topology_problem.take().is_some());
             }
-        }
-    }
-
-    async fn watch(&self, client: &Client, version: &mut String, keep: fn(&str) -> bool) -> Result<()> {
-        let (pods, seconds) = (self.pods_path(), WATCH_TIME.as_secs());
-        let path = format!(
-            "{pods}&watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={version}"
-        );
-        let (mut body, mut pending) =
-            (get(client, &path).await?.context("the server has no pods")?, Vec::new());
-        self.snapshot.send_if_modified(|known| known.problem.take().is_some());
-        while let Some(frame) = body.frame().await {
-            pending.extend(frame?.into_data().unwrap_or_default());
-            ensure!(
-                pending.len() <= MAX_BYTES,
-                "a change is larger than the limit of {} MiB",
-                MAX_BYTES >> 20
+            Change::Put(new) => set(new),
+            Change::Deleted(_) => set(Topology::default()),
+        };
+        for version in ["v1alpha2", "v1alpha1"] {
+            let node = &self.server.node;
+            let path = format!(
+                "/apis/topology.node.k8s.io/{version}/noderesourcetopologies?fieldSelector=metadata.name%3D{node}"
             );
-            while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
-                let line: Vec<_> = pending.drain(..=end).collect();
-                *version = self.apply(serde_json::from_slice(&line)?, keep)?;
+            let (mut listing, mut found) = match Listing::read(&connection, path).await {
+                Err(error) if Refusal::code_of(&error) == Some(404) => continue,
+                other => other?,
+            };
+            set(found.pop().unwrap_or_default());
+            loop {
+                listing.watch(jittered(LONGEST_WATCH), apply).await?;
             }
         }
-        Ok(())
-    }
-
-    /// Returns the change's version.
-    fn apply(&self, Change { r#type, object }: Change, keep: fn(&str) -> bool) -> Result<String> {
-        if r#type == "ERROR" {
-            let Failure { code, message } = serde_json::from_str(object.get())?;
-            bail!("{code}: {message}");
-        }
-        let pod: Pod = serde_json::from_str(object.get())?;
-        let (version, (uid, pod)) = (pod.metadata.resource_version.clone(), slim(pod, keep));
-        self.snapshot.send_if_modified(|known| match r#type {
-            "DELETED" => known.pods.remove(&uid).is_some(),
-            "ADDED" | "MODIFIED" => known.pods.insert(uid, pod.clone()) != Some(pod),
-            _ => false,
-        });
-        Ok(version)
+        set(Topology::default());
+        bail!("the cluster has no NodeResourceTopology kind")
     }
 }

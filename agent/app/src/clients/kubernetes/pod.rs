@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use allocguard_core::model::Mount;
+use allocguard_core::model::{Mount, Quantity};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -17,6 +16,7 @@ pub struct Metadata {
     pub uid: String,
     pub(super) resource_version: String,
     pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<String>,
     pub labels: Labels,
     pub annotations: Labels,
 }
@@ -29,12 +29,41 @@ pub struct Pod {
     pub status: Status,
 }
 
+impl Pod {
+    /// A static pod's cgroup has the UID in this annotation, and not its mirror's.
+    pub const MIRROR: &str = "kubernetes.io/config.mirror";
+
+    pub fn uid_on_node(&self) -> &String {
+        self.metadata.annotations.get(Self::MIRROR).unwrap_or(&self.metadata.uid)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        ["Succeeded", "Failed"].contains(&&*self.status.phase)
+    }
+
+    /// Drops what would only cost memory, or make a pod seem to have changed.
+    pub(super) fn slim(mut self, keep: fn(&str) -> bool) -> Self {
+        self.metadata.resource_version.clear();
+        self.spec.keep_host_paths();
+        self.metadata.labels.retain(|key, _| keep(key));
+        self.metadata.annotations.retain(|key, _| keep(key) || key == Self::MIRROR);
+        for statuses in [&mut self.status.container_statuses, &mut self.status.init_container_statuses] {
+            statuses.retain(|status| {
+                status.resources != Resources::default() && self.status.qos_class == "Guaranteed"
+            });
+        }
+        self
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
     pub ephemeral_containers: Vec<Container>,
+    /// Those of the pod as a whole.
+    pub resources: Resources,
     volumes: Vec<Volume>,
 }
 
@@ -45,8 +74,7 @@ impl Spec {
         Some(volume.host_path.as_ref()?.path.join(&mount.sub_path).components().collect())
     }
 
-    /// Every pod has other volumes, which would only cost memory.
-    pub(super) fn keep_host_paths(&mut self) {
+    fn keep_host_paths(&mut self) {
         self.volumes.retain(|volume| volume.host_path.is_some());
         for container in self.containers.iter_mut().chain(&mut self.init_containers) {
             container.volume_mounts.retain(|mount| Self::host_path(&self.volumes, mount).is_some());
@@ -98,8 +126,8 @@ pub struct Container {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Resources {
-    pub limits: BTreeMap<String, IgnoredAny>,
-    pub requests: BTreeMap<String, IgnoredAny>,
+    pub limits: BTreeMap<String, Quantity>,
+    pub requests: BTreeMap<String, Quantity>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -108,4 +136,9 @@ pub struct Status {
     pub phase: String,
     pub qos_class: String,
     pub start_time: Option<String>,
+    pub reason: String,
+    pub message: String,
+    /// Their resources differ from the spec's while a resize waits.
+    pub container_statuses: Vec<Container>,
+    pub init_container_statuses: Vec<Container>,
 }

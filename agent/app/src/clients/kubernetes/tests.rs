@@ -7,6 +7,7 @@ use std::sync::mpsc;
 use serde_json::json;
 
 use super::*;
+use crate::clients::in_time;
 
 /// Answers each request for pods with the next body that it is sent.
 fn scripted() -> (Api, mpsc::Sender<String>) {
@@ -33,7 +34,7 @@ fn scripted() -> (Api, mpsc::Sender<String>) {
     });
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, config.to_string()).unwrap();
-    (Api::follow(Some(file.path()), "n1".into(), |_| true).unwrap().unwrap(), sender)
+    (Api::follow(Server::find(Some(file.path()), "N1").unwrap().unwrap(), |_| true), sender)
 }
 
 #[tokio::test]
@@ -45,17 +46,17 @@ async fn an_expired_watch_and_a_senseless_answer_leave_the_pods_in_place() {
         (list("a"), "a", None),
         (json!({"type": "ADDED", "object": pod("b")}), "ab", None),
         (json!({"type": "ERROR", "object": {"code": 410, "message": "too old"}}), "ab", Some("410: too old")),
-        (json!({}), "ab", Some("the answer is not a list of pods")),
-        (list("c"), "c", Some("the answer is not a list of pods")),
+        (json!({}), "ab", Some("the answer is not a list")),
+        (list("c"), "c", Some("the answer is not a list")),
         (json!({"type": "BOOKMARK", "object": pod("")}), "c", None),
     ];
     for (answer, pods, problem) in steps {
         server.send(format!("{answer}\n")).unwrap();
-        api.changed().await;
-        let known = api.snapshot();
-        assert_eq!(
-            (&*known.pods.keys().cloned().collect::<String>(), known.problem.as_deref()),
-            (pods, problem)
-        );
+        let is_reached = |known: &Snapshot| {
+            known.pods.keys().cloned().collect::<String>() == pods && known.problem.as_deref() == problem
+        };
+        in_time(Duration::from_secs(120), async { Ok(api.snapshot.wait_for(is_reached).await.map(drop)?) })
+            .await
+            .unwrap();
     }
 }

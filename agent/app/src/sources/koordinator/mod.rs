@@ -9,9 +9,9 @@ use std::time::Duration;
 use allocguard_core::model::{ApiLedger, Doubt, Ledger, Time};
 use anyhow::{Result, ensure};
 
-pub use self::pod::{Allocation, is_koordlet};
+pub use self::pod::{Allocation, is_koordlet, is_read};
 use super::devices::Resolver;
-use crate::clients::kubernetes::{Api, Pod};
+use crate::clients::kubernetes::{Pod, Snapshot};
 use crate::host::{clock, cpusets};
 use crate::settings::{Authority, Settings};
 
@@ -23,7 +23,6 @@ const GRACE: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Koordinator {
-    pub api: Api,
     node: String,
     /// Once it is, it stays so: an empty node is no sign that it has gone.
     pub is_in_use: bool,
@@ -47,37 +46,27 @@ fn arrival(pod: &Pod) -> Time {
 }
 
 impl Koordinator {
-    pub fn new(settings: &Settings) -> Result<Option<Self>> {
-        if settings.koordinator == Some(false) {
-            return Ok(None);
-        }
+    pub fn new(settings: &Settings, node: Option<&str>) -> Result<Option<Self>> {
         let is_in_use = settings.koordinator == Some(true);
-        // The kubelet lowers the case of the host name.
-        let node = settings.node_name().to_lowercase();
-        let api = Api::follow(settings.kubeconfig.as_deref(), node.clone(), pod::is_read)?;
         ensure!(
-            api.is_some() || !is_in_use,
+            node.is_some() || !is_in_use,
             "Koordinator is read from the Kubernetes API; give --kubeconfig, or run in a pod"
         );
-        let resolver = Resolver::new(settings.cdi_dirs());
-        Ok(api.map(|api| Self {
-            api,
-            node,
+        Ok(node.filter(|_| settings.koordinator != Some(false)).map(|node| Self {
+            node: node.to_owned(),
             is_in_use,
             winner: settings.authority,
             first_read_gap: None,
-            resolver,
+            resolver: Resolver::new(settings.cdi_dirs()),
         }))
     }
 
-    pub fn describe(&self) -> Option<String> {
-        self.is_in_use.then(|| {
-            format!("Koordinator, with {} pods on node {}", self.api.snapshot().pods.len(), self.node)
-        })
+    pub fn describe(&self, snapshot: &Snapshot) -> Option<String> {
+        self.is_in_use
+            .then(|| format!("Koordinator, with {} pods on node {}", snapshot.pods.len(), self.node))
     }
 
-    pub fn unchecked(&self, pods_run: bool) -> Option<String> {
-        let snapshot = self.api.snapshot();
+    pub fn unchecked(&self, snapshot: &Snapshot, pods_run: bool) -> Option<String> {
         if pods_run && snapshot.read_at.is_some() && snapshot.pods.is_empty() {
             let node = &self.node;
             return Some(format!(
@@ -89,13 +78,13 @@ impl Koordinator {
     }
 
     /// Turns the kubelet's ledger into the joint one. Returns when the last full read of the API began.
-    pub fn add_to(&mut self, ledger: &mut Ledger) -> Option<Time> {
-        let snapshot = self.api.snapshot();
-        let live =
-            snapshot.pods.values().filter(|pod| !["Succeeded", "Failed"].contains(&&*pod.status.phase));
+    pub fn add_to(&mut self, ledger: &mut Ledger, snapshot: &Snapshot) -> Option<Time> {
+        let live = snapshot.pods.values().filter(|pod| !pod.has_ended());
+        let no_topology = Default::default();
+        let topology = &snapshot.topology.as_ref().unwrap_or(&no_topology).annotations;
         let pods: Vec<_> = live.map(|pod| (pod, Allocation::of(pod))).collect();
         self.is_in_use |=
-            snapshot.topology.contains_key(cpus::POOLS) || pods.iter().any(|(_, one)| shows_koordinator(one));
+            topology.contains_key(cpus::POOLS) || pods.iter().any(|(_, one)| shows_koordinator(one));
         if !self.is_in_use {
             return None;
         }
@@ -132,7 +121,7 @@ impl Koordinator {
             _ if ledger.cpus.doubt.is_some() => None,
             Some(kubelet) if self.winner == Some(Authority::Kubelet) => Some(kubelet),
             _ => cpusets::online_cpus().map(|online| {
-                let mut joint = cpus::ledger(&pods, &snapshot.topology, &online, kubelet.as_ref());
+                let mut joint = cpus::ledger(&pods, topology, &online, kubelet.as_ref());
                 (joint.gaps, joint.gap_ended) = (joint.gaps + 1, joint.gap_ended.max(gap_ended));
                 joint
             }),

@@ -13,11 +13,9 @@ use crate::clients::kubernetes::{Container, Labels, Pod};
 const CLASS: &str = "koordinator.sh/qosClass";
 const RESOURCE_STATUS: &str = "scheduling.koordinator.sh/resource-status";
 const DEVICE_ALLOCATED: &str = "scheduling.koordinator.sh/device-allocated";
-/// A static pod's cgroup has this UID, and not its mirror's.
-const MIRROR: &str = "kubernetes.io/config.mirror";
 
 pub fn is_read(key: &str) -> bool {
-    [CLASS, RESOURCE_STATUS, DEVICE_ALLOCATED, MIRROR].contains(&key)
+    [CLASS, RESOURCE_STATUS, DEVICE_ALLOCATED].contains(&key)
 }
 
 #[derive(Debug, Serialize)]
@@ -136,7 +134,7 @@ impl Allocation {
         Self {
             namespace: metadata.namespace.clone(),
             name: metadata.name.clone(),
-            uid: metadata.annotations.get(MIRROR).unwrap_or(&metadata.uid).clone(),
+            uid: pod.uid_on_node().clone(),
             qos_class: metadata.labels.get(CLASS).cloned(),
             cpus: status.cpuset.filter(|cpus| !cpus.is_empty()),
             numa_nodes: status

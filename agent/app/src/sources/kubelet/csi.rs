@@ -32,7 +32,7 @@ impl Kubelet {
     pub fn promised_mounts(&self, cgroup_path: &str) -> Vec<Mount> {
         let in_spec = || {
             let holder = &self.containers.get(ContainerCgroup::parse(cgroup_path)?.id)?.holder;
-            let snapshot = self.koordinator.as_ref()?.api.snapshot();
+            let snapshot = self.api.as_ref()?.snapshot();
             snapshot.pods.get(&*holder.group)?.spec.host_mounts(&holder.member)
         };
         let mounts =

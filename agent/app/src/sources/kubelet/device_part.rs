@@ -5,18 +5,27 @@ use allocguard_core::model::{DeviceLedger, Part, Time};
 use super::checkpoint::{DeviceState, DraState};
 use super::readiness::{Healthy, Moment};
 use super::{Kubelet, agreement, allocations};
-use crate::clients::pod_resources::{self, Pod};
+use crate::clients::pod_resources::{self, Allocatable, Pod};
 use crate::host::clock;
 
+fn healthy(allocatable: Allocatable) -> Healthy {
+    let mut healthy = Healthy::new();
+    allocatable
+        .devices
+        .into_iter()
+        .for_each(|devices| healthy.entry(devices.resource).or_default().extend(devices.ids));
+    healthy
+}
+
 impl Kubelet {
-    /// `None` if the kubelet does not say. It is asked only where some pod has a device.
-    pub(super) async fn healthy_devices(&self, file: &Part<DeviceState>) -> Option<Healthy> {
-        file.value.as_ref().filter(|state| !state.entries.is_empty())?;
-        let mut healthy = Healthy::new();
-        for devices in pod_resources::allocatable(&self.socket()).await.ok()?.devices {
-            healthy.entry(devices.resource).or_default().extend(devices.ids);
+    /// `None` if the kubelet does not say. It is asked only where the answer is of use.
+    pub(super) async fn ask_allocatable(&self, file: &Part<DeviceState>) -> Option<Allocatable> {
+        let has_devices = file.value.as_ref().is_some_and(|state| !state.entries.is_empty());
+        if has_devices || self.needs_zones() {
+            pod_resources::allocatable(&self.socket()).await.ok()
+        } else {
+            None
         }
-        Some(healthy)
     }
 
     /// `None` while it is down. With no trace of one, the files are all there is, as if it had always run.
@@ -30,13 +39,14 @@ impl Kubelet {
         }
     }
 
-    /// `healthy` is what the kubelet said at that time.
+    /// `allocatable` is what the kubelet said at that time.
     pub(super) fn device_part(
         &mut self,
         (plugins, claims): (Part<DeviceState>, Part<DraState>),
         pods: Option<&[Pod]>,
-        (at, healthy): (Time, Option<Healthy>),
+        (at, allocatable): (Time, Option<Allocatable>),
     ) -> Part<DeviceLedger> {
+        let healthy = allocatable.map(healthy);
         let mut doubt = plugins.doubt.or(claims.doubt);
         if doubt.is_some() || (plugins.value.is_none() && claims.value.is_none()) {
             return Part { value: None, doubt };

@@ -3,11 +3,14 @@
 mod agreement;
 mod allocations;
 pub mod checkpoint;
+pub mod config;
 mod csi;
 mod device_part;
 mod discovery;
 mod naming;
+mod pods;
 mod readiness;
+mod setup;
 mod sharing;
 mod state_file;
 
@@ -23,11 +26,13 @@ use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState}
 pub use self::discovery::DEFAULT_ROOT;
 use self::discovery::{Config, KubeletProcess};
 use self::naming::ContainerCgroup;
+pub use self::setup::SetupMemory;
 use self::state_file::StateFile;
 use super::devices::Resolver;
-use super::koordinator::{Koordinator, is_koordlet};
+use super::koordinator::{self, Koordinator, is_koordlet};
 use super::{Reading, Recognition, TEMPORARIES, Watch};
 use crate::clients::cri;
+use crate::clients::kubernetes::{Api, Server};
 use crate::clients::pod_resources::{self, Pod};
 use crate::host::clock;
 use crate::settings::Settings;
@@ -63,7 +68,11 @@ pub struct Kubelet {
     containers: BTreeMap<String, Workload>,
     /// By container id.
     mounts: BTreeMap<String, Vec<Mount>>,
-    pub koordinator: Option<Koordinator>,
+    pub configuration: config::Follower,
+    publications: setup::Publications,
+    pub server: Option<Server>,
+    pub api: Option<Api>,
+    koordinator: Option<Koordinator>,
     resolver: Resolver,
     stock: allocations::Stock,
     sharing: sharing::Sharing,
@@ -81,6 +90,7 @@ impl Kubelet {
     pub fn new(settings: &Settings) -> Result<Self> {
         let root = settings.kubelet_root.clone();
         let beside_root = root.as_ref().map(|root| root.join("device-plugins")).filter(|dir| dir.exists());
+        let server = Server::find(settings.kubeconfig.as_deref(), &settings.node_name())?;
         Ok(Self {
             plugin_dir: settings
                 .device_plugin_dir
@@ -109,12 +119,23 @@ impl Kubelet {
             sharing: Default::default(),
             readiness: Default::default(),
             mounts: BTreeMap::new(),
-            koordinator: Koordinator::new(settings)?,
+            configuration: config::Follower::new(
+                settings.kubelet_config.as_ref().map(std::path::absolute).transpose()?,
+            ),
+            publications: Default::default(),
+            koordinator: Koordinator::new(settings, server.as_ref().map(|server| &*server.node))?,
+            api: server.clone().map(|server| Api::follow(server, koordinator::is_read)),
+            server,
         })
     }
 
-    pub fn has_containers(&self) -> bool {
+    fn has_containers(&self) -> bool {
         !self.containers.is_empty()
+    }
+
+    /// Why Koordinator may have made more promises than the ledger has.
+    pub fn unchecked_koordinator(&self) -> Option<String> {
+        self.koordinator.as_ref()?.unchecked(&self.api.as_ref()?.snapshot(), self.has_containers())
     }
 
     pub fn folders(&self) -> (PathBuf, PathBuf) {
@@ -158,9 +179,9 @@ impl Kubelet {
         if !self.process.as_ref().is_some_and(KubeletProcess::is_alive) {
             let restarted = self.process.is_some();
             self.process = KubeletProcess::find();
-            if let Some(process) = &mut self.process {
+            if let Some(process) = &self.process {
                 self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
-                self.config = std::mem::take(&mut process.config);
+                self.config = process.config();
                 self.allocatable = None;
                 tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
             }
@@ -177,8 +198,9 @@ impl Kubelet {
     }
 
     pub fn describe(&self) -> Result<String> {
-        let (root, koordinator) =
-            (self.root.display(), self.koordinator.as_ref().and_then(Koordinator::describe));
+        let root = self.root.display();
+        let koordinator =
+            self.koordinator.as_ref().and_then(|one| one.describe(&self.api.as_ref()?.snapshot()));
         let also = koordinator.map(|found| format!(", and {found}")).unwrap_or_default();
         match &self.process {
             Some(process) => Ok(format!("kubelet, pid {}, in {root}{also}", process.pid)),
@@ -242,8 +264,11 @@ impl Kubelet {
     /// Asks the kubelet first: its answer waits for a save that is under way. If no file changes between
     /// that question and the end of the reading, both describe the same moment.
     pub async fn read(&mut self, watch: &mut Watch) -> Reading {
-        if let Some(koordinator) = &mut self.koordinator {
-            koordinator.api.first_answer().await;
+        // Only a node whose allocations are in the API has to wait for it.
+        if let Some(api) =
+            self.api.as_mut().filter(|_| self.koordinator.as_ref().is_some_and(|one| one.is_in_use))
+        {
+            api.first_answer().await;
         }
         let mut attempts = 1;
         let (answer, files, is_steady) = loop {
@@ -266,7 +291,8 @@ impl Kubelet {
         if let Some(pods) = &pods {
             self.roster = Some(agreement::roster(pods));
         }
-        let health = (clock::now(), self.healthy_devices(&files.devices).await);
+        let health = (clock::now(), self.ask_allocatable(&files.devices).await);
+        let setup = self.setup(&files, health.1.as_ref());
         let mut ledger = Ledger {
             other_placer: files.claims.value.as_ref().and_then(allocations::cpu_driver),
             api: None,
@@ -277,10 +303,17 @@ impl Kubelet {
             reconciler: self.reconciler.unwrap_or_default(),
             grace: 2 * self.config.reconcile_period(),
         };
-        let api = self.koordinator.as_mut().and_then(|koordinator| koordinator.add_to(&mut ledger));
+        let api = self.koordinator.as_mut().zip(self.api.as_ref()).and_then(|(koordinator, api)| {
+            let read_at = koordinator.add_to(&mut ledger, &api.snapshot());
+            if koordinator.is_in_use {
+                api.treat_as_ledger();
+            }
+            read_at
+        });
         let changed_at = self.cpu_file.modified.max(self.device_file.modified).max(api.unwrap_or_default());
         Reading {
             ledger,
+            setup: Some(setup),
             vouched: is_steady && (pods.is_some() || self.process.is_none()),
             changed_at,
             api_read_at: api,

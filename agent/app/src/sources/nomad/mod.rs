@@ -175,6 +175,7 @@ impl Nomad {
         ledger.api = Some(ApiLedger { groups, disputes, client: Some(client), ..ApiLedger::default() });
         Reading {
             ledger,
+            setup: None,
             vouched,
             changed_at: snapshot.read_at.unwrap_or_default(),
             api_read_at: snapshot.read_at,

@@ -121,7 +121,7 @@ impl Engine {
         faults
     }
 
-    /// Running containers that the kubelet still lists, without an entry that they had.
+    /// Running containers that the kubelet still lists, without an entry that they had or that their spec asks for.
     fn lost_entries(&self) -> impl Iterator<Item = Fault> {
         let listed = self.node.workloads.values().filter(|tracked| {
             self.ledger_confirmed
@@ -133,12 +133,13 @@ impl Engine {
                 self.allocations_of(&tracked.workload.holder.group)
                     .all(|allocation| allocation.resource != **resource)
             };
-            tracked
-                .devices
-                .resources
-                .iter()
-                .filter(is_lost)
-                .map(|lost| health::entitlement_lost(tracked.name(), lost))
+            let (name, had) = (tracked.name(), &tracked.devices.resources);
+            let asked = self
+                .request_of(&tracked.workload.holder)
+                .into_iter()
+                .flat_map(|spec| spec.devices.difference(had));
+            let lost = had.iter().filter(is_lost).map(|resource| health::entitlement_lost(name, resource));
+            lost.chain(asked.filter(is_lost).map(|resource| health::never_given(name, resource)))
         })
     }
 

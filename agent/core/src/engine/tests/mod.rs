@@ -3,6 +3,7 @@
 mod client;
 mod cpus;
 mod devices;
+mod setup;
 
 use std::time::Duration;
 

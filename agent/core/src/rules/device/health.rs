@@ -227,3 +227,9 @@ pub fn entitlement_lost(owner: &Arc<WorkloadName>, resource: &str) -> Fault {
         .about(format!("{owner} {resource}"))
         .comparing(resource, "none")
 }
+
+pub fn never_given(owner: &Arc<WorkloadName>, resource: &str) -> Fault {
+    let message =
+        format!("{owner} asks for {resource} in its spec, and runs with none allocated; recreate the pod.");
+    Fault { message, ..entitlement_lost(owner, resource) }
+}

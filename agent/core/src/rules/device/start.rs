@@ -46,3 +46,13 @@ pub fn too_early(name: &Arc<WorkloadName>, allocation: &DeviceAllocation, inferr
     );
     fault(name, allocation, message)
 }
+
+/// Only a warning, since nothing runs without its device.
+pub fn rejected(name: &Arc<WorkloadName>, uid: &str, resource: &str) -> Fault {
+    let message = format!(
+        "The kubelet has failed {name} at admission, since the plugin for {resource} had not reported healthy \
+         devices; it will not try again, so bring the plugin back and then delete or recreate the pod."
+    );
+    let fault = Fault::new(Rule::DeviceNotReady, message).with_severity(Severity::Warning);
+    fault.of(name).about(uid).comparing(resource, "not ready")
+}

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use allocguard_core::model::CpuSet;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use prost::Message;
@@ -27,6 +28,9 @@ pub struct DeviceEntry {
     pub device_ids: BTreeSet<String>,
     /// Empty where the plugin or the layout gives no topology.
     pub numa_nodes: Vec<i64>,
+    /// By id, the NUMA nodes that it is near.
+    #[serde(skip)]
+    pub near: BTreeMap<String, CpuSet>,
     #[serde(flatten)]
     pub response: AllocateResponse,
     /// Not in the file as such: `inspect` works them out.
@@ -128,6 +132,16 @@ impl StoredEntry {
             .err()
             .map(|error| format!("AllocResp of {pod_uid}/{container} cannot be decoded: {error}"));
         let numa_nodes = by_node.keys().copied().filter(|node| *node >= 0).collect();
+        let mut near = BTreeMap::<_, CpuSet>::new();
+        for (node, ids) in &by_node {
+            let Ok(Ok(node)) = u64::try_from(*node).map(|node| CpuSet::from_members([node])) else {
+                continue;
+            };
+            for id in ids {
+                let nodes = near.entry(id.clone()).or_default();
+                *nodes = &*nodes | &node;
+            }
+        }
         let device_ids = by_node.into_values().flatten().collect();
         let response = decoded.unwrap_or_default();
         Ok((
@@ -137,6 +151,7 @@ impl StoredEntry {
                 resource,
                 device_ids,
                 numa_nodes,
+                near,
                 response,
                 host_paths: Vec::new(),
                 error,

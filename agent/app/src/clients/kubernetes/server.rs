@@ -1,0 +1,126 @@
+//! Reaching the API server, and single requests to it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use http::{Method, Request, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::clients::in_time;
+
+pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
+pub(super) const MAX_BYTES: usize = 32 << 20;
+
+/// The server's no.
+#[derive(Debug, Default, Deserialize, thiserror::Error)]
+#[serde(default)]
+#[error("{code}: {message}")]
+pub struct Refusal {
+    pub code: u16,
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn code_of(error: &anyhow::Error) -> Option<u16> {
+        error.downcast_ref::<Self>().map(|refusal| refusal.code)
+    }
+}
+
+#[derive(Clone)]
+pub struct Server {
+    pub node: String,
+    kubeconfig: Option<Kubeconfig>,
+}
+
+pub struct Connection(Client);
+
+impl Server {
+    /// `None` if nothing says how to reach one.
+    pub fn find(kubeconfig: Option<&Path>, node: &str) -> Result<Option<Self>> {
+        let kubeconfig = match kubeconfig {
+            Some(path) => {
+                let read = || anyhow::Ok(crate::text::read(path).map(|_| Kubeconfig::read_from(path))??);
+                Some(read().with_context(|| format!("cannot use {}", path.display()))?)
+            }
+            None => Kubeconfig::from_env().context("cannot use the file in KUBECONFIG")?,
+        };
+        if kubeconfig.is_none() && std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() {
+            return Ok(None);
+        }
+        ensure!(is_name(node), "{node:?} is not the name of a Kubernetes node; see --node-name");
+        // The kubelet lowers the case of the host name.
+        Ok(Some(Self { node: node.to_lowercase(), kubeconfig }))
+    }
+
+    pub async fn connect(&self) -> Result<Connection> {
+        let mut config = match self.kubeconfig.clone() {
+            Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?,
+            None => Config::incluster()?,
+        };
+        // Each request has a time limit of its own, and its caller decides when to try again.
+        (config.read_timeout, config.default_retry) = (None, false);
+        Ok(Connection(Client::try_from(config)?))
+    }
+
+    /// The running kubelet's configuration, by its own word.
+    pub async fn kubelet_config(self) -> Result<Value> {
+        let path = format!("/api/v1/nodes/{}/proxy/configz", self.node);
+        let mut reply: Value = in_time(ANSWER_TIME, async { self.connect().await?.get(&path).await }).await?;
+        reply.get_mut("kubeletconfig").map(Value::take).context("the answer holds no configuration")
+    }
+}
+
+/// Whether it can stand in a path or a query as it is.
+pub fn is_name(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.chars().all(|letter| letter.is_ascii_alphanumeric() || ".-".contains(letter))
+}
+
+async fn read<T: DeserializeOwned>(body: Body) -> Result<T> {
+    let bytes = Limited::new(body, MAX_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes();
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
+impl Connection {
+    async fn send(&self, request: Request<Body>) -> Result<Body> {
+        let reply = self.0.send(request).await?;
+        let status: StatusCode = reply.status();
+        if status.is_success() {
+            return Ok(reply.into_body());
+        }
+        let Refusal { mut message, .. } = read(reply.into_body()).await.unwrap_or_default();
+        message.extend(status.canonical_reason().filter(|_| message.is_empty()));
+        Err(Refusal { code: status.as_u16(), message }.into())
+    }
+
+    /// The caller limits the time.
+    pub(super) async fn stream(&self, path: &str) -> Result<Body> {
+        self.send(Request::get(path).body(Body::empty())?).await
+    }
+
+    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        in_time(ANSWER_TIME, async { read(self.stream(path).await?).await }).await
+    }
+
+    /// A POST of an object, or a PATCH that is merged into one.
+    pub async fn write(&self, method: Method, path: &str, content: &Value) -> Result<()> {
+        let kind = if method == Method::PATCH {
+            "application/strategic-merge-patch+json"
+        } else {
+            "application/json"
+        };
+        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
+        let request = request.body(serde_json::to_vec(content)?.into())?;
+        in_time(ANSWER_TIME, async {
+            read::<serde::de::IgnoredAny>(self.send(request).await?).await.map(drop)
+        })
+        .await
+    }
+}

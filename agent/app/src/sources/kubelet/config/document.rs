@@ -1,0 +1,127 @@
+//! The kubelet's configuration file, drop-ins and flags, merged as the kubelet merges them.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::Unreadable;
+use anyhow::{Result, bail};
+use serde_json::{Map, Value};
+
+use super::files::Files;
+use super::flags::Flags;
+use crate::text;
+
+#[derive(Default)]
+pub struct Document {
+    pub flags: Flags,
+    merged: Value,
+    /// By the path of each key, the file that last set it.
+    origins: BTreeMap<String, String>,
+    pub unreadable: Option<Unreadable>,
+    /// A file is closed to this user, which is no fault of the node.
+    pub is_denied: bool,
+    pub is_missing: bool,
+}
+
+/// Of several YAML documents the kubelet reads the first, and of a repeated key the last.
+fn parse(content: &str) -> Result<Map<String, Value>> {
+    let options =
+        serde_saphyr::options! { duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins };
+    let first =
+        match (serde_json::from_str(content), serde_saphyr::from_multiple_with_options(content, options)) {
+            (Ok(json), _) => Some(json),
+            (_, Ok(documents)) => documents.into_iter().next(),
+            (_, Err(error)) => bail!("{}", error.without_snippet()),
+        };
+    match first {
+        Some(Value::Object(keys)) => Ok(keys),
+        None | Some(Value::Null) => bail!("it is empty"),
+        Some(_) => {
+            let first = text::content_lines(content).next();
+            let line = content.lines().position(|line| Some(line.trim()) == first).unwrap_or(0) + 1;
+            bail!("it has no keys at line {line}")
+        }
+    }
+}
+
+/// Maps merge, anything else is replaced, and a null deletes.
+fn merge(into: &mut Value, patch: Value) {
+    let Value::Object(keys) = patch else { return *into = patch };
+    if !into.is_object() {
+        *into = Map::new().into();
+    }
+    for (key, value) in keys {
+        match into.as_object_mut() {
+            Some(map) if value.is_null() => drop(map.remove(&key)),
+            Some(map) => merge(map.entry(key).or_insert(Value::Null), value),
+            None => {}
+        }
+    }
+}
+
+impl Document {
+    pub fn load(flags: Flags, working_dir: &Path, files: &mut Files) -> Self {
+        let named = |flag| flags.get(flag).filter(|path| !path.is_empty()).map(|path| working_dir.join(path));
+        let mut paths = Vec::from_iter(named("config"));
+        paths.extend(named("config-dir").map(|folder| files.drop_ins(&folder, true)).unwrap_or_default());
+        let mut document = Self { flags, ..Self::default() };
+        for path in paths {
+            let read = files.read(&path);
+            let failure = read.as_ref().err().map(std::io::Error::kind);
+            document.is_denied |= failure == Some(ErrorKind::PermissionDenied);
+            document.is_missing |= failure == Some(ErrorKind::NotFound);
+            let file = path.display().to_string();
+            if let Err(error) =
+                read.map_err(anyhow::Error::from).and_then(|content| document.add(&file, &content))
+            {
+                document.unreadable.get_or_insert(Unreadable {
+                    file,
+                    cause: format!("{error:#}"),
+                    writer: None,
+                });
+            }
+        }
+        document
+    }
+
+    pub fn add(&mut self, file: &str, content: &str) -> Result<()> {
+        let keys = parse(content)?;
+        for (key, value) in &keys {
+            let inner = value.as_object().into_iter().flatten().map(|(inner, _)| format!("{key}.{inner}"));
+            self.origins.extend(inner.chain([key.clone()]).map(|path| (path, file.to_owned())));
+        }
+        merge(&mut self.merged, keys.into());
+        Ok(())
+    }
+
+    pub fn from_value(merged: Value) -> Self {
+        Self { merged, ..Self::default() }
+    }
+
+    /// A key such as `kubeReserved.cpu`, with its file.
+    pub fn get(&self, path: &str) -> Option<(&Value, Option<&String>)> {
+        let value = match path.split_once('.') {
+            Some((outer, inner)) => self.merged.get(outer)?.get(inner),
+            None => self.merged.get(path),
+        };
+        Some((value?, self.origins.get(path)))
+    }
+
+    fn text(&self, flag: &str, key: &str) -> Option<&str> {
+        self.flags.get(flag).or_else(|| self.get(key)?.0.as_str()).filter(|text| !text.is_empty())
+    }
+
+    pub fn reconcile_period(&self) -> Option<std::time::Duration> {
+        humantime::parse_duration(self.text("cpu-manager-reconcile-period", "cpuManagerReconcilePeriod")?)
+            .ok()
+    }
+
+    pub fn runtime_socket(&self) -> Option<PathBuf> {
+        Some(
+            self.text("container-runtime-endpoint", "containerRuntimeEndpoint")?
+                .trim_start_matches("unix://")
+                .into(),
+        )
+    }
+}

@@ -1,0 +1,250 @@
+//! Following the kubelet's configuration: what is on disk, and what the running kubelet has made of it.
+
+mod document;
+mod files;
+mod flags;
+mod launch;
+mod running;
+#[cfg(test)]
+mod tests;
+mod unit;
+mod values;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use allocguard_core::model::{Actor, Config, Key, Time, Values};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+pub use self::document::Document;
+pub use self::files::Files;
+pub use self::flags::Flags;
+use self::launch::Launch;
+pub use self::launch::read_flag_file;
+use self::running::{Running, flag_values, values_of};
+use super::discovery::KubeletProcess;
+use crate::clients::kubernetes::Server;
+use crate::host::clock;
+use crate::sources::WatchedName;
+
+/// A file that is written in place is empty or cut off for a moment.
+const SETTLE: Duration = Duration::from_millis(500);
+const MAX_WRITES: usize = 64;
+
+/// What an agent passes on to the next, and to `check`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    launch: Option<Launch>,
+    pub running: Running,
+}
+
+/// A kubelet that has not come up yet, and may never.
+struct Starting {
+    started: Time,
+    /// Those that held for as long as it may have been reading them.
+    values: Values,
+    files: Files,
+}
+
+#[derive(Default)]
+pub struct Follower {
+    pub memory: Memory,
+    /// The operator's word for where the file is, for when no kubelet shows it.
+    named_file: Option<PathBuf>,
+    seen: Option<Time>,
+    starting: Option<Starting>,
+    asked: JoinSet<anyhow::Result<Value>>,
+    /// `None` if they are to be read anew.
+    files: Option<Files>,
+    changed_at: Time,
+    looked_at: Time,
+    /// As last read, until it has settled.
+    unsettled: Option<Option<Document>>,
+    /// By file name, since the last settled reading.
+    writes: Vec<(String, Actor)>,
+    on_disk: Config,
+    is_denied: bool,
+    is_guess: bool,
+}
+
+impl Follower {
+    pub fn new(named_file: Option<PathBuf>) -> Self {
+        Self { named_file, ..Self::default() }
+    }
+
+    pub fn note_write(&mut self, name: &str, writer: Actor) {
+        self.writes.retain(|(earlier, _)| earlier != name);
+        self.writes.drain(..self.writes.len().saturating_sub(MAX_WRITES));
+        self.writes.push((name.to_owned(), writer));
+    }
+
+    pub fn watched(&self) -> Vec<WatchedName> {
+        self.files.as_ref().map(Files::watched).unwrap_or_default()
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.unsettled.is_some() || !self.asked.is_empty()
+    }
+
+    /// `up_at` is when a kubelet last got past its configuration and its checkpoints.
+    pub fn look(
+        &mut self,
+        process: Option<&KubeletProcess>,
+        up_at: Time,
+        root: &Path,
+        server: Option<&Server>,
+    ) -> Config {
+        if let Some(process) = process {
+            self.follow_process(process, up_at, server);
+        }
+        if let Some(Ok(answer)) = self.asked.try_join_next() {
+            match answer {
+                Ok(own) => self.memory.running.values = values_of(&Document::from_value(own)),
+                Err(error) => tracing::debug!("cannot ask the kubelet for its configuration: {error:#}"),
+            }
+        }
+        self.read_files(process, root);
+        let running = &self.memory.running;
+        let is_untried = running.started <= self.changed_at;
+        // A file that this kubelet has read is sound, whatever allocguard makes of it.
+        let is_misread = self.on_disk.unreadable.is_some() && !is_untried;
+        let on_disk = if is_misread { Config::default() } else { self.on_disk.clone() };
+        Config { is_untried, running: running.values.clone(), ..on_disk }
+    }
+
+    fn follow_process(&mut self, process: &KubeletProcess, up_at: Time, server: Option<&Server>) {
+        let started = process.started();
+        if self.seen.replace(started) != Some(started) {
+            self.asked = JoinSet::new();
+            self.files = None;
+            if self.memory.running.started != started {
+                let (document, files) = process.load();
+                let values = match files.changed_at() < started && !process.is_embedded {
+                    true => values_of(&document),
+                    false => flag_values(&document),
+                };
+                self.memory.launch = Some(Self::launch_of(process));
+                self.starting = Some(Starting { started, values, files });
+            }
+        }
+        let is_up = started < up_at;
+        if let Some(starting) = self.starting.as_mut().filter(|starting| starting.files.have_changed()) {
+            let (document, files) = process.load();
+            if !is_up || files.changed_at() < up_at {
+                let now = values_of(&document);
+                starting.values.retain(|key, value| now.get(key) == Some(value));
+            }
+            starting.files = files;
+        }
+        if let Some(Starting { started, values, .. }) = self.starting.take_if(|_| is_up) {
+            self.memory.running = self.memory.running.followed_by(started, values);
+            if let Some(server) = server.filter(|_| !self.knows_running()) {
+                self.asked.spawn(server.clone().kubelet_config());
+            }
+        }
+    }
+
+    /// A unit is believed only if it explains this kubelet's flags, or has been edited since.
+    fn launch_of(process: &KubeletProcess) -> Launch {
+        let explains = |unit: &String| {
+            let mut files = Files::as_seen_by(1);
+            let flags = unit::flags(unit, &mut files);
+            flags.is_some_and(|flags| {
+                flags.means_the_same_as(&process.flags) || process.started() < files.changed_at()
+            })
+        };
+        match (&process.flag_file, process.unit().filter(explains)) {
+            _ if process.is_embedded => Launch::Embedded,
+            (Some(file), _) => Launch::FlagFile(file.clone()),
+            (None, Some(unit)) if process.working_dir == Path::new("/") || !process.has_relative_paths() => {
+                Launch::Unit(unit)
+            }
+            _ => Launch::Same(process.flags.clone(), process.working_dir.clone()),
+        }
+    }
+
+    fn knows_running(&self) -> bool {
+        self.memory.running.values.len() == values::COUNT
+    }
+
+    fn read_files(&mut self, process: Option<&KubeletProcess>, root: &Path) {
+        let now = clock::now();
+        let has_changed = self.files.as_ref().is_some_and(Files::have_changed);
+        if has_changed || self.files.is_none() {
+            let launch = self.memory.launch.clone();
+            // A kubelet in a container has files of its own, which go with it.
+            let is_own = matches!(launch, Some(Launch::Same(..) | Launch::FlagFile(_)));
+            let mut files = Files::as_seen_by(process.filter(|_| is_own).map_or(1, |process| process.pid));
+            let launch = launch.or(self.named_file.clone().map(Launch::Guess));
+            let launch = launch.unwrap_or_else(|| Launch::without_a_kubelet(root, &mut files));
+            let document = launch.load(&mut files);
+            let is_missing = document.as_ref().is_some_and(|document| document.is_missing);
+            // Before the first kubelet, the file may have yet to be made.
+            if !(is_missing && process.is_none() && (is_own || self.memory.launch.is_none())) {
+                self.unsettled = Some(document);
+            }
+            // A deletion leaves no date, and a folder that is moved into place has an old one.
+            let is_undated = is_missing || (has_changed && files.changed_at() < self.looked_at);
+            self.changed_at = if is_undated { now } else { files.changed_at() };
+            self.is_guess = matches!(launch, Launch::Guess(_));
+            self.files = Some(files);
+        }
+        self.looked_at = now;
+        if let Some(document) = self.unsettled.take_if(|_| self.changed_at + SETTLE <= clock::now()) {
+            self.adopt(document);
+        }
+    }
+
+    fn adopt(&mut self, document: Option<Document>) {
+        let (before, writes) = (std::mem::take(&mut self.on_disk), std::mem::take(&mut self.writes));
+        self.is_denied = document.as_ref().is_some_and(|document| document.is_denied);
+        let Some(document) = document.filter(|_| !self.is_denied) else { return };
+        let writer = |file: Option<&String>| {
+            let own =
+                writes.iter().find(|(name, _)| file.is_some_and(|file| Path::new(file).ends_with(name)));
+            own.or(writes.last()).map(|(_, writer)| writer.clone())
+        };
+        if let Some(mut bad) = document.unreadable.clone() {
+            bad.writer = writer(Some(&bad.file)).or(before.unreadable.and_then(|earlier| earlier.writer));
+            return self.on_disk =
+                Config { unreadable: Some(bad), on_disk: before.on_disk, ..Config::default() };
+        }
+        let mut settings = document.settings();
+        settings.retain(|_, setting| !self.is_guess || setting.file.is_some());
+        for (key, setting) in &mut settings {
+            let same = before
+                .on_disk
+                .get(key)
+                .filter(|earlier| (&earlier.value, &earlier.flaw) == (&setting.value, &setting.flaw));
+            setting.writer =
+                same.map_or_else(|| writer(setting.file.as_ref()), |earlier| earlier.writer.clone());
+        }
+        let memory_totals = document.memory_totals().filter(|_| !self.is_guess);
+        let checkpoints =
+            [(Key::CpuPolicy, "cpu_manager_state"), (Key::MemoryPolicy, "memory_manager_state")];
+        let discarded = checkpoints.iter().filter(|(_, name)| document.flags.preparation.contains(name));
+        let discarded = discarded.map(|(key, _)| *key).collect();
+        self.on_disk = Config { on_disk: settings, memory_totals, discarded, ..Config::default() };
+    }
+
+    /// Each with its subject.
+    pub fn unchecked(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let on_disk = match &self.memory.launch {
+            _ if self.is_denied => Some("the kubelet's configuration, which only root can read"),
+            Some(Launch::Embedded) => {
+                Some("the kubelet's configuration on disk, since k3s makes it in memory")
+            }
+            _ => None,
+        };
+        let running = "what the running kubelet was started with, beyond its flags and checkpoints, since no file is known \
+                       to be as it read it; its next restart ends that";
+        let is_unknown =
+            !self.memory.running.started.is_zero() && !self.knows_running() && !self.is_settling();
+        [("config-on-disk", on_disk), ("running-config", is_unknown.then_some(running))]
+            .into_iter()
+            .filter_map(|(subject, why)| Some((subject, why?.to_owned())))
+    }
+}

@@ -1,0 +1,114 @@
+//! The flags that a systemd unit would start the kubelet with, by its files.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::files::Files;
+use super::flags::Flags;
+
+/// An earlier one hides the same name in a later one.
+const FOLDERS: [&str; 5] = [
+    "/etc/systemd/system",
+    "/run/systemd/system",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/lib/systemd/system",
+];
+
+/// A value, and the file that it stands in.
+type Sourced = (String, String);
+
+/// `NAME=value` lines, with those that end in a backslash joined to the next.
+fn assignments(content: &str) -> Vec<(String, String)> {
+    let lines: Vec<_> = content.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])).collect();
+    let joined = lines.join("\n").replace("\\\n", " ");
+    let pairs = joined.lines().filter_map(|line| line.split_once('='));
+    pairs.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned())).collect()
+}
+
+/// In an environment file, a quoted value can also span lines.
+fn variables(content: &str) -> Vec<(String, String)> {
+    let content = content.replace("\\\n", "");
+    let (mut found, mut rest) = (Vec::new(), &*content);
+    while !rest.is_empty() {
+        let (line, mut next) = rest.split_once('\n').unwrap_or((rest, ""));
+        if let Some((name, value)) =
+            line.split_once('=').filter(|_| !line.trim_start().starts_with(['#', ';']))
+        {
+            let mut value = value.trim().to_owned();
+            while value.starts_with(['"', '\'']) && shlex::split(&value).is_none() && !next.is_empty() {
+                let more;
+                (more, next) = next.split_once('\n').unwrap_or((next, ""));
+                value = format!("{value} {more}");
+            }
+            let unquoted = value.starts_with(['"', '\'']).then(|| words(&value).join(" "));
+            found.push((name.trim().to_owned(), unquoted.unwrap_or(value)));
+        }
+        rest = next;
+    }
+    found
+}
+
+fn words(text: &str) -> Vec<String> {
+    shlex::split(text).unwrap_or_else(|| text.split_whitespace().map(str::to_owned).collect())
+}
+
+/// `$NAME` alone is any number of words, and `${NAME}` is part of one.
+fn expand(word: &str, file: &str, environment: &BTreeMap<String, Sourced>) -> Vec<Sourced> {
+    if let Some(name) = word.strip_prefix('$').filter(|name| !name.starts_with('{')) {
+        let all =
+            |(value, file): &Sourced| words(value).into_iter().map(|word| (word, file.clone())).collect();
+        return environment.get(name).map(all).unwrap_or_default();
+    }
+    let mut parts = word.split("${");
+    let (mut text, mut file) = (parts.next().unwrap_or_default().to_owned(), file);
+    for (name, after) in parts.filter_map(|part| part.split_once('}')) {
+        if let Some((value, own)) = environment.get(name) {
+            text += value;
+            file = own;
+        }
+        text += after;
+    }
+    vec![(text, file.to_owned())]
+}
+
+/// `None` if there is no such unit, or if its command does not name a kubelet.
+pub fn flags(unit: &str, files: &mut Files) -> Option<Flags> {
+    let mut read = |path: PathBuf| Some((files.read(&path).ok()?, path.display().to_string()));
+    let main = FOLDERS.iter().find_map(|folder| read(Path::new(folder).join(unit)))?;
+    let drop_ins = FOLDERS
+        .iter()
+        .rev()
+        .flat_map(|folder| files.drop_ins(&Path::new(folder).join(format!("{unit}.d")), false));
+    let drop_ins: BTreeMap<_, _> =
+        drop_ins.map(|path| (path.file_name().map(ToOwned::to_owned), path)).collect();
+    let drop_ins =
+        drop_ins.into_values().filter_map(|path| Some((files.read(&path).ok()?, path.display().to_string())));
+
+    let mut lists = BTreeMap::<String, Vec<Sourced>>::new();
+    for (content, file) in [main].into_iter().chain(drop_ins) {
+        for (name, value) in assignments(&content) {
+            let list = lists.entry(name).or_default();
+            if value.is_empty() { list.clear() } else { list.push((value, file.clone())) }
+        }
+    }
+    let mut environment = BTreeMap::new();
+    for (line, file) in lists.get("Environment").into_iter().flatten() {
+        let pair = |word: String| {
+            word.split_once('=').map(|(name, value)| (name.to_owned(), (value.to_owned(), file.clone())))
+        };
+        environment.extend(words(line).into_iter().filter_map(pair));
+    }
+    for (path, _) in lists.get("EnvironmentFile").into_iter().flatten() {
+        let path = path.trim_start_matches('-');
+        let found = variables(&files.read(Path::new(path)).unwrap_or_default());
+        environment.extend(found.into_iter().map(|(name, value)| (name, (value, path.to_owned()))));
+    }
+    let (command, file) = lists.get("ExecStart")?.last()?;
+    let command: Vec<_> = words(command).iter().flat_map(|word| expand(word, file, &environment)).collect();
+    let program =
+        command.iter().position(|(word, _)| !word.contains('=') && Path::new(word).ends_with("kubelet"))?;
+    let mut flags = Flags::parse(command.iter().skip(program).map(|(word, file)| (&**word, Some(&**file))));
+    flags.preparation = lists.get("ExecStartPre").into_iter().flatten().map(|(line, _)| &**line).collect();
+    Some(flags)
+}

@@ -1,0 +1,190 @@
+//! Gathering how the node is set up: configuration, NUMA nodes, and what the API says of both.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use allocguard_core::model::{
+    CpuSet, Holder, Key, Placed, PolicyShift, RejectionCause, SavedPolicy, Setup, Time, TopologyPolicy, Zone,
+    Zones,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Files, Kubelet, config, pods};
+use crate::clients::kubernetes::{Snapshot, Topology};
+use crate::clients::pod_resources::{Allocatable, Near};
+use crate::host::{clock, cpusets};
+
+/// The published policy over time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Publications {
+    last: TopologyPolicy,
+    shift: Option<PolicyShift>,
+}
+
+/// What an agent passes on to the next, and to `check`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SetupMemory {
+    config: config::Memory,
+    publications: Publications,
+}
+
+fn zones(allocatable: Option<&Allocatable>) -> Zones {
+    let mut zones: Zones = cpusets::numa_nodes()
+        .into_iter()
+        .map(|(node, cpus)| (node, Zone { cpus, ..Zone::default() }))
+        .collect();
+    let Some(Allocatable { devices, cpu_ids, memory }) = allocatable else { return zones };
+    let cpus = CpuSet::from_members(cpu_ids.iter().copied()).unwrap_or_default();
+    let devices = devices.iter().map(|one| (&one.resource, one.ids.len() as u64, &one.near));
+    let amounts = devices.chain(memory.iter().map(|one| (&one.kind, one.bytes, &one.near)));
+    for (node, zone) in &mut zones {
+        zone.allocatable
+            .extend((!cpus.is_empty()).then(|| ("cpu".to_owned(), (&cpus & &zone.cpus).len() as u64)));
+        for (resource, amount, near) in amounts.clone() {
+            let Some(Near { nodes }) = near.as_ref().filter(|near| !near.nodes.is_empty()) else { continue };
+            let total = zone.allocatable.entry(resource.clone()).or_default();
+            if nodes.iter().any(|near| near.id == i64::from(*node)) {
+                *total = total.saturating_add(amount);
+            }
+        }
+    }
+    zones
+}
+
+impl Kubelet {
+    pub fn setup_memory(&self) -> SetupMemory {
+        SetupMemory { config: self.configuration.memory.clone(), publications: self.publications.clone() }
+    }
+
+    pub fn recall_setup(&mut self, memory: SetupMemory) {
+        (self.configuration.memory, self.publications) = (memory.config, memory.publications);
+    }
+
+    /// Whether the kubelet's allocatable amounts by NUMA node are of use.
+    pub(super) fn needs_zones(&self) -> bool {
+        let is_published = |snapshot: &Snapshot| {
+            snapshot.topology.as_ref().is_some_and(|one| !one.published.zones.is_empty())
+        };
+        self.configuration.memory.running.policy().policy.as_deref() == Some("restricted")
+            || self.api.as_ref().is_some_and(|api| is_published(&api.snapshot()))
+    }
+
+    pub(super) fn setup(&mut self, files: &Files, allocatable: Option<&Allocatable>) -> Setup {
+        // The device manager listens only after the CPU and memory managers have accepted their checkpoints.
+        let sockets =
+            [self.plugin_dir.join("kubelet.sock"), "/var/lib/kubelet/device-plugins/kubelet.sock".into()];
+        let up_at = sockets
+            .iter()
+            .flat_map(fs::metadata)
+            .map(|socket| clock::modified(&socket))
+            .max()
+            .unwrap_or_default();
+        let mut config =
+            self.configuration.look(self.process.as_ref(), up_at, &self.root, self.server.as_ref());
+        let saved = |path: std::path::PathBuf, policy: &String| SavedPolicy {
+            file: path.display().to_string(),
+            policy: policy.clone(),
+        };
+        let cpus = files.cpus.value.as_ref();
+        config.cpu_checkpoint = cpus.map(|state| saved(self.cpu_path(), &state.policy));
+        config.memory_checkpoint =
+            files.mems.value.as_ref().map(|state| saved(self.memory_path(), &state.policy));
+        config.saved_cpus = cpus.filter(|state| !state.shared_cpus.is_empty()).map(|state| {
+            let given = state.entries.iter().map(|entry| &entry.cpus).chain(state.pod_cpus.values());
+            (state.shared_cpus.clone(), CpuSet::union_of(given.chain([&state.shared_cpus])))
+        });
+        // What it does not offer is reserved, though perhaps as an amount.
+        let names_cpus =
+            config.on_disk.get(&Key::ReservedCpus).is_some_and(|setting| !setting.value.is_empty());
+        if let (true, Some(offered), Some(online)) = (names_cpus, &self.allocatable, cpusets::online_cpus())
+            && !offered.is_empty()
+        {
+            config.running.entry(Key::ReservedCpus).or_insert_with(|| (&online - offered).to_string());
+        }
+
+        let running = &self.configuration.memory.running;
+        let mut setup = Setup {
+            config,
+            is_settling: self.configuration.is_settling(),
+            policy: running.policy(),
+            earlier_policy: running.earlier_policy.clone(),
+            steady_since: up_at.max(self.device_file.modified),
+            unchecked: self.configuration.unchecked().collect(),
+            ..Setup::default()
+        };
+        let is_strict = matches!(setup.policy.policy.as_deref(), Some("restricted" | "single-numa-node"));
+        if is_strict || self.needs_zones() {
+            setup.zones = zones(allocatable);
+        }
+        if is_strict && setup.zones.len() > 1 {
+            setup.placed = self.placed(files, running.policy_since);
+        }
+        self.add_api(&mut setup, files);
+        setup
+    }
+
+    fn placed(&self, files: &Files, policy_since: Time) -> BTreeMap<Holder, Placed> {
+        let mut placed = BTreeMap::<_, Placed>::new();
+        for entry in files.cpus.value.iter().flat_map(|state| &state.entries) {
+            if let (Some(uid), Some(container)) = (&entry.pod_uid, &entry.container) {
+                placed.entry(Holder::new(uid, container)).or_default().cpus = entry.cpus.clone();
+            }
+        }
+        for entry in files.mems.value.iter().flat_map(|state| &state.entries) {
+            let own = placed.entry(Holder::new(&entry.pod_uid, &entry.container)).or_default();
+            (own.mems, own.bytes) = (entry.mems.clone(), entry.bytes.clone());
+        }
+        for entry in files.devices.value.iter().flat_map(|state| &state.entries) {
+            let near =
+                entry.near.iter().map(|(id, nodes)| ((entry.resource.clone(), id.clone()), nodes.clone()));
+            placed.entry(Holder::new(&entry.pod_uid, &entry.container)).or_default().devices.extend(near);
+        }
+        // A pod's folder is made at its admission, and outlasts a reboot.
+        for (holder, own) in &mut placed {
+            let made =
+                fs::metadata(self.root.join("pods").join(&*holder.group)).and_then(|folder| folder.created());
+            own.predates_policy = made.is_ok_and(|made| clock::from_date(made) < policy_since);
+        }
+        placed
+    }
+
+    fn add_api(&mut self, setup: &mut Setup, files: &Files) {
+        let Some(snapshot) = self.api.as_ref().map(|api| api.snapshot()) else { return };
+        let registered = files.devices.value.as_ref().map(|state| &state.registered);
+        let is_from_plugin = |resource: &str| registered.is_some_and(|known| known.contains_key(resource));
+        setup.requests = pods::requests(snapshot.pods.values(), is_from_plugin);
+        setup.rejected = pods::rejections(snapshot.pods.values());
+        let is_current =
+            |topology: &&Topology| snapshot.topology_problem.is_none() || **topology == Topology::default();
+        setup.published =
+            snapshot.topology.as_ref().filter(is_current).map(|topology| topology.published.clone());
+
+        let published = setup.published.as_ref().map(|published| &published.policy);
+        if let Some(to) =
+            published.filter(|policy| **policy != TopologyPolicy::default() && snapshot.read_at.is_some())
+        {
+            let from = std::mem::replace(&mut self.publications.last, to.clone());
+            if from.contradicts(to) {
+                let rejected = setup.rejected.iter().filter(|one| one.cause == RejectionCause::Topology);
+                let earlier_rejections = rejected.map(|one| one.uid.clone()).collect();
+                self.publications.shift =
+                    Some(PolicyShift { from, to: to.clone(), at: clock::now(), earlier_rejections });
+            }
+        }
+        setup.shift.clone_from(&self.publications.shift);
+        let gaps = [
+            (
+                "pods",
+                "pods' specs and rejections, since the Kubernetes API cannot be read",
+                &snapshot.problem,
+            ),
+            ("topology", "the published topology, since it cannot be read", &snapshot.topology_problem),
+        ];
+        setup.unchecked.extend(
+            gaps.into_iter()
+                .filter_map(|(subject, what, why)| Some((subject, format!("{what}: {}", why.as_ref()?)))),
+        );
+    }
+}

@@ -1,0 +1,41 @@
+//! The node's state in one word.
+
+use super::Engine;
+use crate::model::{Fault, Rule, Severity};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Integrity {
+    Intact,
+    /// With the gravest finding's rule and message.
+    Broken(Rule, String),
+    /// With why.
+    Unknown(String),
+}
+
+/// Whether some running workload lacks what it was promised. Other findings are about what may come.
+fn breaks_a_promise(fault: &Fault) -> bool {
+    match fault.rule {
+        Rule::ConfigDrift => false,
+        Rule::CpuDrift | Rule::MemsDrift | Rule::NumaMisaligned => true,
+        _ => fault.severity == Severity::Critical,
+    }
+}
+
+impl Engine {
+    /// Of a node with a kubelet.
+    pub fn integrity(&self) -> Integrity {
+        let faults = || self.lasting_findings().map(|finding| &finding.fault);
+        if let Some(worst) =
+            faults().filter(|fault| breaks_a_promise(fault)).max_by_key(|fault| fault.severity)
+        {
+            return Integrity::Broken(worst.rule, worst.message.clone());
+        }
+        let unusable =
+            faults().find(|fault| fault.rule == Rule::LedgerUnusable).map(|fault| fault.message.clone());
+        let is_silent = self.is_outage() || self.ledger.roster.is_none();
+        let why = unusable
+            .or_else(|| is_silent.then(|| "The kubelet or the container runtime does not answer.".to_owned()))
+            .or_else(|| self.unchecked_cpusets().map(|why| format!("Not checked: {why}.")));
+        why.map_or(Integrity::Intact, Integrity::Unknown)
+    }
+}

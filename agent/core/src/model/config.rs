@@ -1,0 +1,80 @@
+//! The kubelet's configuration, as far as it bears on allocation.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Actor, CpuSet, Quantity};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Key {
+    CpuPolicy,
+    CpuOptions,
+    ReservedCpus,
+    KubeCpu,
+    SystemCpu,
+    KubeMemory,
+    SystemMemory,
+    MemoryPolicy,
+    ReservedMemory,
+    TopologyPolicy,
+    TopologyScope,
+    TopologyOptions,
+    CgroupDriver,
+}
+
+/// Each value has one spelling, and an unset one is empty. A key whose value is not known is left out.
+pub type Values = BTreeMap<Key, String>;
+
+/// Whether a list of options, in that spelling, turns this one on.
+pub fn has_option(options: &str, name: &str) -> bool {
+    options.split(',').any(|option| option.strip_suffix("=true") == Some(name))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Setting {
+    /// The key or the flag, as it is written.
+    #[serde(rename = "key")]
+    pub spelling: String,
+    pub value: String,
+    /// `None` for a default.
+    pub file: Option<String>,
+    /// Why the kubelet would turn it down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flaw: Option<String>,
+    #[serde(skip)]
+    pub writer: Option<Actor>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Unreadable {
+    pub file: String,
+    pub cause: String,
+    pub writer: Option<Actor>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SavedPolicy {
+    pub file: String,
+    pub policy: String,
+}
+
+/// The three views that the node itself has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Config {
+    /// What the next kubelet will start with.
+    pub on_disk: BTreeMap<Key, Setting>,
+    pub unreadable: Option<Unreadable>,
+    /// Its `reservedMemory` in all, and the free memory below which it evicts.
+    pub memory_totals: Option<(Quantity, Quantity)>,
+    /// No kubelet is known to have started from these files.
+    pub is_untried: bool,
+    /// Of the last kubelet that came up.
+    pub running: Values,
+    pub cpu_checkpoint: Option<SavedPolicy>,
+    pub memory_checkpoint: Option<SavedPolicy>,
+    /// The policies whose checkpoints the kubelet's unit deletes at each start, as OpenShift's does.
+    pub discarded: Vec<Key>,
+    /// Of a sound checkpoint: its pool, and all of its CPUs.
+    pub saved_cpus: Option<(CpuSet, CpuSet)>,
+}

@@ -1,0 +1,52 @@
+//! How a Kubernetes node is set up, and what its pods asked for. Nothing is refused or repaired by it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::{Config, Holder, Placed, PolicyShift, Published, Time, TopologyPolicy, WorkloadName, Zones};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Setup {
+    pub config: Config,
+    /// A file is being saved, and `config` is from before that.
+    pub is_settling: bool,
+    /// The one in force.
+    pub policy: TopologyPolicy,
+    pub earlier_policy: Option<TopologyPolicy>,
+    pub zones: Zones,
+    /// When the policy or the zones may last have changed.
+    pub steady_since: Time,
+    pub placed: BTreeMap<Holder, Placed>,
+    /// `None` while that cannot be read. With no object, nothing is published.
+    pub published: Option<Published>,
+    pub shift: Option<PolicyShift>,
+    pub requests: BTreeMap<Holder, Request>,
+    /// The oldest comes first.
+    pub rejected: Vec<Rejection>,
+    /// By subject, what cannot be done and why.
+    pub unchecked: BTreeMap<&'static str, String>,
+}
+
+/// What a container's spec entitles it to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    /// Under the static policy.
+    pub exclusive_cpus: usize,
+    /// The resources that device plugins hand out.
+    pub devices: BTreeSet<String>,
+}
+
+/// A pod that the kubelet has failed at admission.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rejection {
+    pub uid: String,
+    pub pod: Arc<WorkloadName>,
+    pub cause: RejectionCause,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RejectionCause {
+    Topology,
+    /// The plugin of this resource had not reported healthy devices.
+    PluginAway(String),
+}
