@@ -1,21 +1,54 @@
 //! The one way out to the agent. What does not fit is counted.
 
-use allocguard_abi::event::{Actor, COMPONENT_LEN, Event, PATH_LEN, counter};
+use allocguard_abi::event::{Actor, COMPONENT_LEN, Event, PATH_LEN, counter, kind};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::RingBuf;
+use aya_ebpf::maps::{Array, RingBuf};
 
 use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, now_ns};
 use crate::maps;
 
 const EPERM: u16 = 1;
 const MAX_PATH_STEPS: u32 = 16;
+const RING_BYTES: u32 = 1 << 20;
+/// A prime, since cgroup ids come in even steps.
+const SHARE_SLOTS: u32 = 1021;
+const SHARE: u64 = 32;
 
 #[map]
-static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
+static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+
+/// By a hash of the source, how much of the ring's reserve it has had.
+#[map]
+static SHARES: Array<u64> = Array::with_max_entries(SHARE_SLOTS, 0);
+
+/// The last quarter of the ring is shared out, so that one source's flood leaves room for the others.
+#[inline(always)]
+fn has_had_its_share(kind: u32, cgroup: u64) -> bool {
+    if EVENTS.query(BPF_RB_AVAIL_DATA.into()) < u64::from(RING_BYTES / 4 * 3) {
+        return false;
+    }
+    let is_write = kind == kind::CPUS_WRITE || kind == kind::MEMS_WRITE;
+    let source = if is_write { cgroup } else { node_id(cgroup_node(current_task())) };
+    let Some(slot) = SHARES.get_ptr_mut(source as u32 % SHARE_SLOTS) else { return false };
+    // A count starts anew each time the agent has read half a ring. A race only miscounts.
+    let start = EVENTS.query(BPF_RB_CONS_POS.into()) / u64::from(RING_BYTES / 2) * SHARE;
+    // SAFETY: an array map's values are aligned and live as long as the program.
+    let used = unsafe { slot.read() }.max(start);
+    if used >= start + SHARE {
+        return true;
+    }
+    // SAFETY: as above.
+    unsafe { slot.write(used + 1) };
+    false
+}
 
 /// Sends an event caused by the current task. `fill` sets what is special to its kind.
 #[inline(always)]
 pub fn send(kind: u32, cgroup: u64, detail: u64, fill: impl FnOnce(&mut Event)) {
+    if has_had_its_share(kind, cgroup) {
+        return maps::increment(counter::LOST_EVENTS);
+    }
     let Some(mut slot) = EVENTS.reserve::<Event>(0) else {
         return maps::increment(counter::LOST_EVENTS);
     };

@@ -122,12 +122,17 @@ fn lost_events_are_counted_and_cause_a_rescan() {
     let agent = Agent::start("");
     agent.signal(Signal::SIGSTOP);
     (0..WRITES).for_each(|_| noisy.set_cpus("1").unwrap());
+    (0..WRITES).for_each(|_| bench.s.set_cpus("0-1").unwrap());
     bench.s.set_cpus("0-3").unwrap();
+    bench.a.write("cpuset.mems", "0").unwrap();
     agent.signal(Signal::SIGCONT);
 
     agent.finding("cpu-double-pin", "S").expect(&[("actor", "")]);
+    // The others' floods have left room for it.
+    agent.finding("mems-drift", "A").expect(&[("actor.name", "scenarios")]);
     let lost: usize = agent.record(&[("type", "gap"), ("stage", "kernel")]).text("count").parse().unwrap();
-    assert_eq!(lost + agent.all(&[("cgroup", "/noisy")]).len(), WRITES + 1);
+    let delivered = |cgroup| agent.all(&[("event", "cpuset-write"), ("cgroup", cgroup)]).len();
+    assert_eq!(lost + delivered("/noisy") + delivered("/lab/s"), 2 * WRITES + 1);
 }
 
 fn cpus_shared_on_purpose_and_milder_modes() {
