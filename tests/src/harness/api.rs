@@ -158,7 +158,7 @@ impl Api {
     }
 
     pub fn events(&self) -> String {
-        Self::call("GET", "/api/v1/events?fieldSelector=source%3Dallocguard", &Value::Null)
+        Self::call("GET", "/api/v1/events?pretty=false&fieldSelector=source%3Dallocguard", &Value::Null)
     }
 
     /// Defines NodeResourceTopology in this one version.
