@@ -82,3 +82,16 @@ pub fn run() {
     // It keeps running, for `--shell`.
     std::mem::forget(agent);
 }
+
+/// For `cargo xtask picture`.
+pub fn picture() {
+    let agent = Agent::start("");
+    Node::start_device_plugin();
+    let _dpdk = Pod::exclusive("dpdk", 2).with_device().start();
+    let (_db, web) = (Pod::exclusive("db", 1).start(), Pod::shared("web").start());
+    web.wait_for_first_update();
+    Node::wait_for_pool(&web, &agent);
+    sh(&format!("/bin/echo 0,3 > {}", web.cgroup.file("cpuset.cpus")));
+    agent.finding("cpu-double-pin", &web.name());
+    println!("{}", sh("allocguard status --color always"));
+}

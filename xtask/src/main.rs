@@ -5,6 +5,7 @@ mod build_ebpf;
 mod demo;
 mod lab;
 mod packages;
+mod picture;
 mod setup;
 mod shell;
 mod test;
@@ -26,6 +27,8 @@ enum Task {
     Test(test::Options),
     /// Count the instructions that the hooks add to unrelated system calls
     Bench,
+    /// Make the README's picture of `allocguard status`, from a run in the node guest
+    Picture,
 }
 
 fn main() -> ExitCode {
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
         Task::BuildEbpf => build_ebpf::run(),
         Task::Demo(options) => demo::run(&options),
         Task::Bench => bench::run(),
+        Task::Picture => picture::run(),
         Task::Test(options) => test::run(&options),
     };
     match result {

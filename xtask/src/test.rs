@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Orchestrator, Payload, Special, guest_cargo};
-use crate::packages::conda;
+use crate::packages::{conda, debian};
 use crate::setup;
 use crate::shell::{Run, cargo, step, target_dir};
 
 const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
 const LONG_LIMIT: Duration = Duration::from_secs(60 * 60);
 const MAX_GUESTS: usize = 4;
+/// Scenarios for one boot of a small guest.
+const BATCH: usize = 16;
 const OLD_KUBELET: Orchestrator = Orchestrator::Kubelet(conda::KUBELET_OLD.version);
 const OLD_NOMAD: Orchestrator = Orchestrator::Nomad(conda::NOMAD_OLD.version);
 const SPECIALS: [Special; 2] = [Special::Iommu, Special::BootedDisarmed];
@@ -36,24 +38,27 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     setup::run()?;
+    lab::prepare()?;
     if options.filters.is_empty() && options.guest.is_none() {
         lint()?;
-        step("Unit tests and the simulation");
+        step("Unit tests, the simulation, and the agent beside real receivers");
         let schedules = options.full.then_some(("SIMULATION_SCHEDULES", "1000000"));
-        guest_cargo("test").envs(schedules).run()?;
+        guest_cargo("test").env("ALLOCGUARD_TEST_TOOLS", debian::test_tools()?).envs(schedules).run()?;
     }
-    lab::prepare()?;
     let payload = Payload::build()?;
     let scenarios = list_scenarios(options)?;
     let (nodes, small): (Vec<_>, Vec<_>) =
         machines(options).into_iter().partition(|machine| machine.node.is_some());
     // The cache is filled first, so that no two threads build the same entry.
     small.iter().try_for_each(|machine| machine.prepare(&payload))?;
-    let run_on = |machine: &Machine| run_suitable(&scenarios, machine, &payload, options.verbose);
+    let suitable = |machine| scenarios.iter().filter(|scenario| scenario.suits(machine)).collect::<Vec<_>>();
+    let run_on = |(machine, scenarios): &Batch| run_batch(scenarios, machine, &payload, options.verbose);
+    let batches =
+        |machine| suitable(machine).chunks(BATCH).map(|part| (machine, part.to_vec())).collect::<Vec<_>>();
     // An emulated small guest keeps one core busy, and a node all of them.
-    let mut results = in_parallel(&small, run_on)?;
+    let mut results = in_parallel(&small.iter().flat_map(batches).collect::<Vec<_>>(), run_on)?;
     for node in &nodes {
-        results.extend(run_on(node)?);
+        results.extend(run_on(&(node, suitable(node)))?);
     }
     let failed: Vec<_> = results.iter().filter(|(_, is_ok)| !is_ok).collect();
     for (title, _) in &failed {
@@ -68,10 +73,12 @@ pub fn run(options: &Options) -> Result<()> {
 /// Each scenario's title, and whether it passed.
 type Results = Vec<(String, bool)>;
 
-fn in_parallel(machines: &[Machine], run_on: impl Fn(&Machine) -> Result<Results> + Sync) -> Result<Results> {
+type Batch<'a> = (&'a Machine, Vec<&'a Scenario>);
+
+fn in_parallel(batches: &[Batch], run_on: impl Fn(&Batch) -> Result<Results> + Sync) -> Result<Results> {
     let next = AtomicUsize::new(0);
     let work = || -> Result<Vec<Results>> {
-        std::iter::from_fn(|| machines.get(next.fetch_add(1, Ordering::Relaxed))).map(&run_on).collect()
+        std::iter::from_fn(|| batches.get(next.fetch_add(1, Ordering::Relaxed))).map(&run_on).collect()
     };
     let cores = std::thread::available_parallelism()?.get().min(MAX_GUESTS);
     std::thread::scope(|scope| {
@@ -83,14 +90,14 @@ fn in_parallel(machines: &[Machine], run_on: impl Fn(&Machine) -> Result<Results
     })
 }
 
-fn run_suitable(
-    scenarios: &[Scenario],
+fn run_batch(
+    scenarios: &[&Scenario],
     machine: &Machine,
     payload: &Payload,
     verbose: bool,
 ) -> Result<Results> {
     let (mut results, mut reusable) = (Results::new(), None);
-    for scenario in scenarios.iter().filter(|scenario| scenario.suits(machine)) {
+    for scenario in scenarios {
         let mut guest = match reusable.take() {
             Some(guest) => guest,
             None => machine.start(payload).with_context(|| format!("no guest for {machine}"))?,

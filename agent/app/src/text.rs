@@ -89,7 +89,18 @@ pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     let text = if content_lines(text).next().is_none() { "{}" } else { text };
     match serde_saphyr::from_str(text) {
         Ok(value) => Ok(value),
-        Err(error) => bail!("{}", error.without_snippet()),
+        Err(error) => bail!("{}", yaml_error(&error, text)),
+    }
+}
+
+/// For a tab, the parser names the line of the value before it.
+pub fn yaml_error(error: &serde_saphyr::Error, text: &str) -> String {
+    let message = error.without_snippet().to_string();
+    match text.lines().position(|line| line.trim_start_matches(' ').starts_with('\t')) {
+        Some(index) if message.contains("found a tab") => {
+            format!("a tab is used for indentation at line {}", index + 1)
+        }
+        _ => message,
     }
 }
 
@@ -98,10 +109,38 @@ pub fn content_lines(text: &str) -> impl Iterator<Item = &str> {
     text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#') && *line != "---")
 }
 
+fn is_active(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// JSON lets some control characters stand, which a terminal would obey.
+pub fn inert_json(json: String) -> String {
+    if json.bytes().all(|byte| byte < 0x7f) {
+        return json;
+    }
+    let escaped =
+        |c: char| if c > '~' && is_active(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    json.chars().map(escaped).collect()
+}
+
+/// Inert lines of at most `width`, the first after `lead` and the others under it.
+pub fn wrap(lead: &str, text: &str, width: usize) -> String {
+    let indent = lead.chars().count();
+    let (room, text) = (width.saturating_sub(indent).max(20), inert(text).chars().collect::<Vec<_>>());
+    let mut lines = vec![Vec::<char>::new()];
+    for word in text.split(|letter| *letter == ' ').flat_map(|word| word.chunks(room)) {
+        match lines.last_mut() {
+            Some(line) if line.is_empty() => line.extend(word),
+            Some(line) if line.len() + word.len() < room => line.extend([' '].iter().chain(word)),
+            _ => lines.push(word.to_vec()),
+        }
+    }
+    let lines: Vec<String> = lines.iter().map(String::from_iter).collect();
+    format!("{lead}{}\n", lines.join(&format!("\n{}", " ".repeat(indent))))
+}
+
 /// Escapes whatever could act on a terminal.
 pub fn inert(text: &str) -> String {
-    let is_active =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 

@@ -1,4 +1,4 @@
-//! `scenarios list`, `scenarios run NAME`, `scenarios demo` and `scenarios bench`.
+//! `scenarios list`, `scenarios run NAME`, `scenarios demo`, `scenarios picture` and `scenarios bench`.
 
 use std::process::ExitCode;
 
@@ -19,9 +19,10 @@ fn main() -> ExitCode {
         }
         ["bench"] => Some(bench::run as fn()),
         ["demo"] => Some(demo::run as fn()),
+        ["picture"] => Some(demo::picture as fn()),
         _ => None,
     };
-    let job = job.expect("usage: scenarios list | run NAME | demo | bench");
+    let job = job.expect("usage: scenarios list | run NAME | demo | picture | bench");
     assert!(
         harness::in_guest(),
         "scenarios load eBPF programs and change cgroups, so they run only in a lab guest"

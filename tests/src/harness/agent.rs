@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::net::TcpStream;
+use std::os::fd::AsRawFd;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -48,6 +49,33 @@ pub fn read_records(offset: u64) -> (Vec<Record>, u64) {
     let whole = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
     let records = serde_json::Deserializer::from_slice(&bytes[..whole]).into_iter();
     (records.map(|record| Record(record.unwrap())).collect(), offset + whole as u64)
+}
+
+/// Of text with one on each line.
+pub fn records(lines: &str) -> Vec<Record> {
+    lines.lines().map(|line| Record(line.parse().unwrap())).collect()
+}
+
+/// By the published schema.
+#[track_caller]
+pub fn expect_valid(records: &[Record]) {
+    if super::in_guest() {
+        // The validator's hash maps wait for entropy, of which a small guest gathers none.
+        const RNDADDTOENTCNT: u64 = 0x4004_5201;
+        let (random, bits) = (File::open("/dev/urandom").unwrap(), 256_i32);
+        // SAFETY: the descriptor is open, and the request reads one integer.
+        assert_eq!(unsafe { nix::libc::ioctl(random.as_raw_fd(), RNDADDTOENTCNT, &raw const bits) }, 0);
+    }
+    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+    compiler.enable_format_assertions();
+    compiler
+        .add_resource("record.json", include_str!("../../../docs/record.schema.json").parse().unwrap())
+        .unwrap();
+    let schema = compiler.compile("record.json", &mut schemas).unwrap();
+    assert!(schemas.validate(&serde_json::json!({"type": "gap"}), schema).is_err());
+    for Record(record) in records {
+        schemas.validate(record, schema).unwrap_or_else(|error| panic!("{record}: {error:#}"));
+    }
 }
 
 /// `allocguard check`: its exit code and its findings.
@@ -223,7 +251,7 @@ impl Agent {
     pub fn expect_silence(&self) {
         self.catch_up();
         let findings: Vec<_> =
-            self.all(&[("type", "finding")]).iter().map(|finding| finding.0.to_string()).collect();
+            self.all(&[("state", "open")]).iter().map(|finding| finding.0.to_string()).collect();
         assert!(findings.is_empty(), "expected silence, got {findings:#?}");
     }
 

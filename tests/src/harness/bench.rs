@@ -11,7 +11,7 @@ use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh};
 fn reset() {
     Agent::forget_earlier_runs();
     sh(
-        "allocguard unload; rm -rf /run/allocguard /run/containerd /run/nri /var/run /run/lab /etc/allocguard /var/lib/kubelet /var/log/pods /etc/cdi; mkdir -p /etc/allocguard",
+        "allocguard unload; rm -rf /run/allocguard /run/containerd /run/nri /var/run /run/lab /etc/allocguard /var/lib/allocguard /var/lib/kubelet /var/log/pods /etc/cdi; mkdir -p /etc/allocguard",
     );
     super::hardware::reset();
     let root = Cgroup::existing("").directory();

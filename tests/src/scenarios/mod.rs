@@ -51,6 +51,7 @@ macro_rules! scenarios {
 }
 
 mod kernel {
+    pub mod commands;
     pub mod config;
     pub mod cpusets;
     pub mod device_owners;
@@ -58,6 +59,7 @@ mod kernel {
     pub mod devices;
     pub mod gpus;
     pub mod holds;
+    pub mod journal;
     pub mod kubelet_files;
     pub mod lifecycle;
     pub mod nri;
@@ -105,6 +107,8 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
         kernel::config::ALL,
+        kernel::journal::ALL,
+        kernel::commands::ALL,
         kernel::sockets::ALL,
         kernel::nri::ALL,
         node::main_job::ALL,

@@ -1,4 +1,4 @@
-//! Single Debian packages for the guests, whatever this machine's own distribution.
+//! Single Debian packages for the guests and the tests, whatever this machine's own distribution.
 //!
 //! The index arrives over TLS and carries each file's digest.
 
@@ -50,4 +50,13 @@ impl Index {
 /// The folder with the files of one package of Debian 13.
 pub fn unpacked(package: &str) -> Result<PathBuf> {
     cached(package, |dir| Index::fetch("trixie")?.unpack(package, dir))
+}
+
+/// The folder with the servers that tests run on this machine. Debian 12's need a C library no newer than Ubuntu 22.04's.
+pub fn test_tools() -> Result<PathBuf> {
+    let dir = cached("prometheus-and-webhook", |dir| {
+        let index = Index::fetch("bookworm")?;
+        ["prometheus", "webhook"].iter().try_for_each(|package| index.unpack(package, dir))
+    })?;
+    Ok(dir.join("usr/bin"))
 }

@@ -23,6 +23,7 @@ pub const LAB: &[Tool] = &[
     ("mke2fs", "e2fsprogs"),
     ("fakeroot", "fakeroot"),
     ("depmod", "kmod"),
+    ("openssl", "openssl"),
 ];
 
 /// Installs whichever of `tools` are missing.

@@ -1,107 +1,218 @@
 //! Prometheus metrics. No label holds text from a workload, so the set of series is bounded.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
-use allocguard_core::model::{Finding, Mode, State};
+use allocguard_core::engine::Engine;
+use allocguard_core::model::{Action, Mode, State};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
 
-use super::Body;
+use super::losses::Stage;
+use super::sinks::Progress;
+use super::{Body, Silences};
+use crate::host::clock;
 use crate::kernel::{Coverage, Status};
 
 type Labels = Vec<(&'static str, String)>;
 
+const ACTIONS: [Action; 6] = [
+    Action::Refused,
+    Action::Repaired,
+    Action::Held,
+    Action::WouldRefuse,
+    Action::WouldRepair,
+    Action::WouldHold,
+];
+
 pub struct Metrics {
     registry: Registry,
     findings_open: Family<Labels, Gauge>,
+    findings_silenced: Gauge,
     findings: Family<Labels, Counter>,
+    actions: Family<Labels, Counter>,
     events: Counter,
     lost: Family<Labels, Counter>,
     capabilities: Family<Labels, Gauge>,
     mode: Family<Labels, Gauge>,
     armed: Gauge,
+    maintenance: Gauge,
     workloads: Gauge,
+    ledger_age: Gauge<f64, AtomicU64>,
+    ledger_trusted: Family<Labels, Gauge>,
+    write_to_record: Histogram,
+    write_to_repair: Histogram,
+    journal_writable: Gauge,
+    sink_lag: Family<Labels, Gauge>,
 }
 
 fn label(name: &'static str, value: impl Display) -> Labels {
     vec![(name, value.to_string())]
 }
 
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
 impl Metrics {
     pub fn new() -> Self {
-        let mut metrics = Self {
-            registry: Registry::with_prefix("allocguard"),
-            findings_open: Family::default(),
-            findings: Family::default(),
-            events: Counter::default(),
-            lost: Family::default(),
-            capabilities: Family::default(),
-            mode: Family::default(),
-            armed: Gauge::default(),
-            workloads: Gauge::default(),
+        let mut registry = Registry::with_prefix("allocguard");
+        let (all, latency) = (&mut registry, || Histogram::new(exponential_buckets(0.000_125, 2.0, 16)));
+        let metrics = Self {
+            findings_open: add(
+                all,
+                "findings_open",
+                "Findings that are open and not silenced",
+                Family::default(),
+            ),
+            findings_silenced: add(
+                all,
+                "findings_silenced",
+                "Findings that are open and silenced",
+                Gauge::default(),
+            ),
+            findings: add(all, "findings", "Findings opened, by the first action taken", Family::default()),
+            actions: add(all, "actions", "Refusals, repairs and holds, taken or not", Family::default()),
+            events: add(all, "events", "Changes that were in order", Counter::default()),
+            lost: add(all, "events_lost", "Events and records lost", Family::default()),
+            capabilities: add(
+                all,
+                "capability",
+                "1 for each kernel capability that works",
+                Family::default(),
+            ),
+            mode: add(all, "mode", "1 for the mode that is in effect", Family::default()),
+            armed: add(all, "armed", "1 while the kernel may refuse", Gauge::default()),
+            maintenance: add(all, "maintenance", "1 while the node is in maintenance", Gauge::default()),
+            workloads: add(all, "workloads", "Cgroups that are known as workloads", Gauge::default()),
+            ledger_age: add(
+                all,
+                "ledger_age_seconds",
+                "Time since the ledger was last confirmed",
+                Gauge::default(),
+            ),
+            ledger_trusted: add(
+                all,
+                "ledger_trusted",
+                "1 for each part of the ledger that is believed",
+                Family::default(),
+            ),
+            write_to_record: add(
+                all,
+                "write_to_record_seconds",
+                "From a cpuset write to its round's records",
+                latency(),
+            ),
+            write_to_repair: add(
+                all,
+                "write_to_repair_seconds",
+                "From a bad write to its repair, read back",
+                latency(),
+            ),
+            journal_writable: add(
+                all,
+                "journal_writable",
+                "1 while the journal can be written",
+                Gauge::default(),
+            ),
+            sink_lag: add(all, "sink_lag_records", "Records that a sink has yet to take", Family::default()),
+            registry,
         };
-        let registry = &mut metrics.registry;
-        registry.register("findings_open", "Findings that are open", metrics.findings_open.clone());
-        registry.register("findings", "Findings opened, by the first action taken", metrics.findings.clone());
-        registry.register("events", "Changes that were in order", metrics.events.clone());
-        registry.register("events_lost", "Events and records lost", metrics.lost.clone());
-        registry.register(
-            "capability",
-            "1 for each kernel capability that is proven",
-            metrics.capabilities.clone(),
-        );
-        registry.register("mode", "1 for the mode that is in effect", metrics.mode.clone());
-        registry.register("armed", "1 while the kernel may refuse", metrics.armed.clone());
-        registry.register("workloads", "Cgroups that are known as workloads", metrics.workloads.clone());
-        for stage in ["kernel", "stdout"] {
-            metrics.count_lost(stage, 0);
-        }
+        // A counter that first appears above zero shows no rise.
+        Stage::NAMES.iter().for_each(|stage| drop(metrics.lost.get_or_create(&label("stage", stage))));
+        ACTIONS.iter().for_each(|action| drop(metrics.actions.get_or_create(&label("action", action))));
         metrics
     }
 
     pub fn count(&self, body: &Body) {
         match body {
-            Body::Finding(finding) => self.count_finding(finding),
+            Body::Finding { finding, .. } if finding.state == State::Open => {
+                let labels =
+                    [label("rule", finding.fault.rule), label("action", finding.fault.action)].concat();
+                self.findings.get_or_create(&labels).inc();
+            }
+            Body::Finding { .. } => {}
             Body::Event(_) => drop(self.events.inc()),
-            Body::Gap { stage, count, .. } => self.count_lost(stage, *count),
+            Body::Gap { stage, count, .. } => {
+                self.lost.get_or_create(&label("stage", stage)).inc_by(*count);
+            }
             Body::Agent { coverage, .. } => coverage.iter().for_each(|coverage| self.set_coverage(coverage)),
         }
     }
 
-    fn count_finding(&self, Finding { state, fault, .. }: &Finding) {
-        self.findings_open.get_or_create(&label("rule", fault.rule)).inc_by(if *state == State::Open {
-            1
-        } else {
-            -1
-        });
-        if *state == State::Open {
-            self.findings
-                .get_or_create(&[label("rule", fault.rule), label("action", fault.action)].concat())
-                .inc();
-        }
-    }
-
-    pub fn count_lost(&self, stage: &str, count: u64) {
-        self.lost.get_or_create(&label("stage", stage)).inc_by(count);
-    }
-
+    /// One that cannot be tried yet is neither proven nor missing, and has no series.
     fn set_coverage(&self, coverage: &Coverage) {
         self.capabilities.clear();
-        for (capability, status) in coverage {
+        self.capabilities.get_or_create(&label("capability", "ebpf")).set((!coverage.is_empty()).into());
+        for (capability, status) in
+            coverage.iter().filter(|(_, status)| !matches!(status, Status::Waiting(_)))
+        {
             self.capabilities
                 .get_or_create(&label("capability", capability))
                 .set(matches!(status, Status::Proven(_)).into());
         }
     }
 
-    pub fn set_state(&self, mode: Mode, armed: bool, workloads: usize) {
-        for candidate in [Mode::Audit, Mode::Repair, Mode::Enforce] {
-            self.mode.get_or_create(&label("mode", candidate)).set((candidate == mode).into());
+    /// `counted` is how many of the engine's actions are in the metric already.
+    pub fn set_engine(&self, engine: &Engine, silences: &Silences, counted: &mut BTreeMap<Action, u64>) {
+        for mode in [Mode::Audit, Mode::Repair, Mode::Enforce] {
+            self.mode.get_or_create(&label("mode", mode)).set((mode == engine.mode()).into());
         }
+        self.findings_open.clear();
+        self.findings_silenced.set(0);
+        for finding in engine.open_findings() {
+            let labels =
+                [label("rule", finding.fault.rule), label("severity", finding.fault.severity)].concat();
+            match silences.covering(finding) {
+                Some(_) => self.findings_silenced.inc(),
+                None => self.findings_open.get_or_create(&labels).inc(),
+            };
+        }
+        for (action, total) in engine.actions().iter().filter(|(action, _)| ACTIONS.contains(action)) {
+            let new = total.saturating_sub(counted.insert(*action, *total).unwrap_or(0));
+            self.actions.get_or_create(&label("action", action)).inc_by(new);
+        }
+        for (part, is_trusted) in engine.ledger_parts() {
+            self.ledger_trusted.get_or_create(&label("part", part)).set(is_trusted.into());
+        }
+        self.ledger_age
+            .set(clock::now().saturating_sub(engine.confirmed_at().unwrap_or_default()).as_secs_f64());
+        self.maintenance.set(silences.maintenance().is_some().into());
+    }
+
+    pub fn set_kernel(&self, armed: bool, workloads: usize) {
         self.armed.set(armed.into());
         self.workloads.set(workloads.try_into().unwrap_or(i64::MAX));
+    }
+
+    pub fn set_delivery<'a>(
+        &self,
+        is_writable: bool,
+        newest: u64,
+        sinks: impl Iterator<Item = (&'a str, Progress)>,
+    ) {
+        self.journal_writable.set(is_writable.into());
+        self.sink_lag.clear();
+        for (name, progress) in sinks {
+            self.sink_lag
+                .get_or_create(&label("sink", name))
+                .set(newest.saturating_sub(progress.cursor).cast_signed());
+        }
+    }
+
+    pub fn observe(
+        &self,
+        to_record: impl Iterator<Item = Duration>,
+        to_repair: impl Iterator<Item = Duration>,
+    ) {
+        to_record.for_each(|time| self.write_to_record.observe(time.as_secs_f64()));
+        to_repair.for_each(|time| self.write_to_repair.observe(time.as_secs_f64()));
     }
 
     pub fn render(&self) -> String {

@@ -1,11 +1,229 @@
-//! What the agent tells the world: records, metrics, and the Kubernetes API.
+//! What the agent tells the world. A record gets its `seq` here, and goes to stdout and the journal; sinks and
+//! followers read it from there.
 
 mod cluster;
+pub mod journal;
+mod losses;
 mod metrics;
 mod record;
+mod silences;
+mod sinks;
+mod stored;
 mod stream;
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use allocguard_core::model::{EventKind, Finding, Mode, Time};
+use anyhow::Result;
+use tokio::runtime::Handle;
+
 pub use self::cluster::Cluster;
+use self::journal::{Entry, Journal, Opened, Series};
+use self::losses::Losses;
+pub use self::losses::Stage;
 pub use self::metrics::Metrics;
-pub use self::record::{Body, Status, summary};
-pub use self::stream::Stream;
+pub use self::record::{Body, Status, schema, summary};
+use self::record::{Record, SCHEMA};
+pub use self::silences::{Silence, Silences};
+use self::sinks::Sinks;
+pub use self::stored::{Stored, names};
+use self::stream::Stream;
+use crate::host::clock;
+use crate::settings::Settings;
+use crate::text;
+
+/// While a stage keeps losing records, how often that is said.
+const GAP_INTERVAL: Duration = Duration::from_secs(10);
+const LAST_DELIVERY: Duration = Duration::from_secs(2);
+
+pub struct Audit {
+    node: String,
+    seq: u64,
+    /// In memory-backed storage, the last `seq` given out. It tells the next agent what the journal missed.
+    seq_file: Option<File>,
+    stream: Stream,
+    pub journal: Journal,
+    opened: Opened,
+    was_failing: bool,
+    losses: Losses,
+    next_gap: Time,
+    sinks: Sinks,
+    /// Runs sinks and the control socket, apart from the main loop.
+    pub runtime: Handle,
+    pub metrics: Arc<Metrics>,
+    pub cluster: Option<Cluster>,
+    pub silences: Silences,
+}
+
+fn start_runtime() -> Result<Handle> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new()
+        .name("delivery".to_owned())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
+
+impl Audit {
+    pub fn start(settings: &Settings, run_dir: &Path) -> Result<Self> {
+        let (state_dir, losses) = (settings.state_dir(), Losses::default());
+        let (journal, opened) = Journal::open(&state_dir, settings.journal_limits(), losses.clone())?;
+        let seq_path =
+            run_dir.join(format!("seq-{:08x}", crc32fast::hash(state_dir.as_os_str().as_encoded_bytes())));
+        let given = text::read(&seq_path).ok().and_then(|(content, _)| content.trim().parse().ok());
+        let seq = opened.last_seq.max(given.unwrap_or(0));
+        losses.add(Stage::Journal, (seq - opened.last_seq).max(opened.is_torn.into()));
+        let mut audit = Self {
+            node: settings.node_name(),
+            seq,
+            seq_file: File::options().write(true).create(true).truncate(false).open(seq_path).ok(),
+            stream: Stream::start(std::io::stdout())?,
+            journal,
+            opened,
+            was_failing: false,
+            losses,
+            next_gap: Time::ZERO,
+            sinks: Sinks::default(),
+            runtime: start_runtime()?,
+            metrics: Metrics::new().into(),
+            cluster: None,
+            silences: Silences::load(&state_dir),
+        };
+        audit.configure(settings);
+        Ok(audit)
+    }
+
+    pub fn configure(&mut self, settings: &Settings) {
+        self.journal.set_limits(settings.journal_limits());
+        let Self { node, journal, losses, runtime, .. } = self;
+        self.sinks.start(
+            &settings.sinks(),
+            &sinks::Context {
+                node,
+                seq: self.seq,
+                state_dir: &settings.state_dir(),
+                journal,
+                losses,
+                runtime,
+            },
+        );
+    }
+
+    /// As their last records have them.
+    pub fn open_findings(&self) -> Vec<Finding> {
+        self.journal
+            .open_findings()
+            .iter()
+            .filter_map(|entry| serde_json::from_slice(&entry.line).ok())
+            .collect()
+    }
+
+    pub fn publish(&mut self, records: impl IntoIterator<Item = Body>) {
+        let records = Vec::from_iter(records);
+        if let Some(file) = self.seq_file.as_ref().filter(|_| !records.is_empty()) {
+            let _ = file.write_all_at(format!("{:020}\n", self.seq + records.len() as u64).as_bytes(), 0);
+        }
+        for mut body in records {
+            match &mut body {
+                Body::Agent { message, .. } => tracing::info!("{}", text::inert(message)),
+                Body::Event(event) if event.event == EventKind::SetupUnchecked => {
+                    tracing::warn!("{}", text::inert(&event.message))
+                }
+                Body::Finding { finding, silenced_by } => {
+                    *silenced_by = self.silences.covering(finding).map(|silence| silence.id.clone());
+                    let cluster = self.cluster.as_ref().filter(|_| silenced_by.is_none());
+                    self.losses.add(Stage::Kubernetes, cluster.map_or(0, |cluster| cluster.add(finding)));
+                }
+                _ => {}
+            }
+            self.metrics.count(&body);
+            self.write(&body);
+        }
+    }
+
+    fn write(&mut self, body: &Body) {
+        self.seq += 1;
+        let time =
+            humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
+        let Ok(json) =
+            serde_json::to_string(&Record { schema: SCHEMA, seq: self.seq, time, node: &self.node, body })
+        else {
+            return self.losses.add(Stage::Journal, 1);
+        };
+        let line = (text::inert_json(json) + "\n").into_bytes().into();
+        if !self.stream.send(body.series(), &line) {
+            self.losses.add(Stage::Stdout, 1);
+        }
+        self.journal.append(body.series(), Entry { seq: self.seq, line });
+    }
+
+    /// Records what the other threads have to tell, and what has expired.
+    pub fn catch_up(&mut self, mode: Mode) {
+        let failure = self.journal.failure();
+        let has_changed = std::mem::replace(&mut self.was_failing, failure.is_some()) != self.was_failing;
+        if has_changed {
+            self.publish([match failure {
+                Some(why) => Body::agent(
+                    Status::JournalFailing,
+                    mode,
+                    format!("Records wait in memory, and guarding goes on: {why}."),
+                ),
+                None => Body::agent(Status::JournalRecovered, mode, "The journal is being written again."),
+            }]);
+        }
+        let (is_due, can_print) =
+            (self.next_gap <= clock::now() || has_changed, self.stream.has_room(Series::Events));
+        let gaps = self.losses.take(|stage| if *stage == Stage::Stdout { can_print } else { is_due });
+        if !gaps.is_empty() {
+            self.next_gap = clock::now() + GAP_INTERVAL;
+        }
+        self.publish(gaps.into_iter().map(|(stage, count)| Body::gap(stage, count)));
+        for silence in self.silences.take_expired() {
+            self.note_silence(Status::SilenceEnded, mode, "has expired", silence);
+        }
+        self.metrics.set_delivery(!self.was_failing, self.seq, self.sinks.progress());
+    }
+
+    /// Returns the record's message.
+    pub fn note_silence(&mut self, status: Status, mode: Mode, what: &str, silence: Silence) -> String {
+        let unsaved =
+            self.silences.save().err().map(|error| format!(" That will not outlast a restart: {error:#}."));
+        let message = format!("{} ({what}).{}", silence.describe(), unsaved.unwrap_or_default());
+        self.publish([Body::agent(status, mode, &message).with_silence(silence)]);
+        message
+    }
+
+    /// What keeps records from where they are to go.
+    pub fn problems(&self) -> Vec<String> {
+        let sinks = self.sinks.progress().filter_map(|(name, progress)| {
+            Some(format!(
+                "the sink {name} is {} records behind: {}",
+                self.seq.saturating_sub(progress.cursor),
+                progress.failure?
+            ))
+        });
+        self.journal
+            .failure()
+            .map(|why| format!("the journal is not written: {why}"))
+            .into_iter()
+            .chain(sinks)
+            .collect()
+    }
+
+    pub async fn finish(mut self, last: Body) {
+        let gaps = self.losses.take(|_| true).into_iter().map(|(stage, count)| Body::gap(stage, count));
+        self.publish(gaps.chain([last]));
+        self.journal.finish(&self.opened);
+        let cluster = async {
+            if let Some(cluster) = self.cluster {
+                cluster.stop().await;
+            }
+        };
+        let _ = tokio::join!(cluster, tokio::time::timeout(LAST_DELIVERY, self.sinks.reach(self.seq)));
+        self.stream.finish();
+    }
+}

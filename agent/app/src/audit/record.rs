@@ -1,34 +1,56 @@
 //! One line of the audit log. The field names are a public interface.
 
 use allocguard_core::model::{Event, Finding, Mode};
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
 use serde::Serialize;
 
+use super::journal::Series;
+use super::losses::Stage;
+use super::silences::Silence;
 use crate::kernel::Coverage;
 use crate::text::inert;
 
 pub const SCHEMA: u32 = 1;
 
-#[derive(Serialize)]
+/// One line of allocguard's audit log. Later releases add fields and values, and rename none.
+#[derive(Serialize, JsonSchema)]
+#[schemars(title = "allocguard record")]
 pub struct Record<'a> {
+    #[schemars(extend("const" = SCHEMA))]
     pub schema: u32,
+    /// Rises by one with each record, across restarts.
     pub seq: u64,
+    #[schemars(extend("format" = "date-time"))]
     pub time: String,
     pub node: &'a str,
     #[serde(flatten)]
     pub body: &'a Body,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "kebab-case")]
 pub enum Body {
-    Finding(Box<Finding>),
+    /// A broken promise.
+    Finding {
+        #[serde(flatten)]
+        finding: Box<Finding>,
+        /// The id of the silence that covers it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        silenced_by: Option<String>,
+    },
+    /// A change that is in order.
     Event(Box<Event>),
+    /// Events or records that were lost.
     Gap {
-        /// Where they were lost: `kernel` or `stdout`.
+        #[schemars(extend("enum" = Stage::NAMES))]
         stage: &'static str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        sink: Option<String>,
         count: u64,
         message: String,
     },
+    /// A change in the agent itself.
     Agent {
         status: Status,
         version: &'static str,
@@ -36,33 +58,61 @@ pub enum Body {
         message: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         coverage: Option<Coverage>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        silence: Option<Box<Silence>>,
     },
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
+#[schemars(rename = "AgentStatus")]
 pub enum Status {
     Ready,
     Coverage,
     Disarmed,
     Armed,
     ActionLimitReached,
+    Reloaded,
+    ReloadFailed,
+    Silenced,
+    SilenceEnded,
+    JournalFailing,
+    JournalRecovered,
     Stopped,
 }
 
+pub fn schema() -> schemars::Schema {
+    SchemaSettings::draft2020_12().for_serialize().into_generator().into_root_schema_for::<Record>()
+}
+
 impl Body {
-    pub fn gap(stage: &'static str, count: u64) -> Self {
-        Self::Gap { stage, count, message: format!("{count} events were lost at the stage \"{stage}\".") }
+    pub fn finding(finding: Finding) -> Self {
+        Self::Finding { finding: finding.into(), silenced_by: None }
+    }
+
+    pub fn gap(stage: Stage, count: u64) -> Self {
+        let message = match &stage {
+            Stage::Kernel => format!("{count} events did not fit in the kernel's buffer; a scan follows."),
+            Stage::Stdout => {
+                format!("{count} records were not printed, since the reader of stdout fell behind.")
+            }
+            Stage::Journal => format!("{count} records did not reach the journal."),
+            Stage::Kubernetes => {
+                format!("{count} Kubernetes Events were not sent, since too many were waiting.")
+            }
+            Stage::Sink(name) => format!("{count} records were not delivered to the sink {name}."),
+        };
+        Self::Gap {
+            stage: stage.name(),
+            sink: if let Stage::Sink(name) = stage { Some(name) } else { None },
+            count,
+            message,
+        }
     }
 
     pub fn agent(status: Status, mode: Mode, message: impl ToString) -> Self {
-        Self::Agent {
-            status,
-            version: env!("CARGO_PKG_VERSION"),
-            mode,
-            message: message.to_string(),
-            coverage: None,
-        }
+        let (version, message) = (env!("CARGO_PKG_VERSION"), message.to_string());
+        Self::Agent { status, version, mode, message, coverage: None, silence: None }
     }
 
     pub fn with_coverage(mut self, new: Coverage) -> Self {
@@ -71,9 +121,39 @@ impl Body {
         }
         self
     }
+
+    pub fn with_silence(mut self, new: Silence) -> Self {
+        if let Self::Agent { silence, .. } = &mut self {
+            *silence = Some(new.into());
+        }
+        self
+    }
+
+    pub fn series(&self) -> Series {
+        match self {
+            Self::Event(event) if !event.event.is_about_coverage() => Series::Events,
+            _ => Series::Findings,
+        }
+    }
 }
 
 /// A finding as one line for a terminal.
 pub fn summary(finding: &Finding) -> String {
     inert(&format!("{} {}: {}", finding.fault.severity, finding.fault.rule, finding.fault.message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_current_and_each_rule_has_a_runbook_entry() {
+        let published: serde_json::Value =
+            include_str!("../../../../docs/record.schema.json").parse().unwrap();
+        assert_eq!(published, schema().to_value(), "run `allocguard schema > docs/record.schema.json`");
+        for rule in published["$defs"]["Rule"]["enum"].as_array().unwrap() {
+            let heading = format!("\n## {}\n", rule.as_str().unwrap());
+            assert!(include_str!("../../../../docs/runbook.md").contains(&heading), "{heading}");
+        }
+    }
 }

@@ -1,19 +1,21 @@
 //! `allocguard check`: the agent's own rounds, without hooks, until everything is decided.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use allocguard_core::engine;
-use allocguard_core::model::{Finding, Modes, Severity};
+use allocguard_core::engine::{self, Engine, Input};
+use allocguard_core::model::{Modes, Severity, Time};
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{FAILED, FOUND, Output};
-use crate::audit::summary;
+use super::{FAILED, FOUND, Output, report};
+use crate::audit::{Silence, Silences, summary};
 use crate::daemon::handover::{self, Starts};
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock;
 use crate::host::reach::{self, Intruder};
 use crate::monitor::Monitor;
+use crate::monitor::overview::OpenFinding;
 use crate::settings::Settings;
 use crate::text;
 
@@ -29,6 +31,9 @@ pub struct Options {
     /// Also list each managed device, its owners, and the workloads that have it open
     #[arg(long, env = "ALLOCGUARD_DEVICES")]
     devices: bool,
+    /// Judge the scan in this archive of `allocguard report`, and not this machine
+    #[arg(long, value_name = "ARCHIVE", conflicts_with_all = ["isolation", "devices"])]
+    from: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -36,11 +41,11 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Report {
+pub struct Report {
     node: String,
     source: Option<String>,
     workloads: usize,
-    findings: Vec<Finding>,
+    findings: Vec<OpenFinding>,
     /// What could not be judged, and why.
     unchecked: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,21 +62,37 @@ struct Device {
     open_in: Vec<String>,
 }
 
+/// One scan: what the engine was fed, and what is known beside that.
+#[derive(Serialize, Deserialize)]
+pub struct Recording {
+    settings: engine::Settings,
+    inputs: Vec<(Time, Input)>,
+    node: String,
+    source: Option<String>,
+    workloads: usize,
+    unchecked: Vec<String>,
+    /// Some things can never be checked, which must not fail every check of a healthy node.
+    out_of_reach: Vec<String>,
+    silences: Vec<Silence>,
+}
+
 fn devices(monitor: &Monitor) -> Vec<Device> {
-    let mut users = monitor.device_users();
-    let managed = monitor.engine.managed_devices().map(|(number, path, owners)| Device {
-        path: path.to_owned(),
-        number: number.to_string(),
-        owners: owners.iter().map(ToString::to_string).collect(),
-        open_in: users.remove(&number).unwrap_or_default(),
+    let managed = monitor.devices(true).into_iter().map(|one| Device {
+        path: one.path,
+        number: one.number,
+        owners: one.owners.iter().map(ToString::to_string).collect(),
+        open_in: one.open_in.unwrap_or_default(),
     });
     managed.collect()
 }
 
-pub async fn run(options: Options) -> Result<u8> {
-    let settings = super::prepare(options.settings, true)?;
-    let audit = engine::Settings { modes: Modes::default(), ..settings.engine() };
-    let mut monitor = Monitor::new(&settings, audit, Hierarchy::find()?, None)?;
+fn only_reporting(settings: &Settings) -> engine::Settings {
+    engine::Settings { modes: Modes::default(), id_prefix: "scan".to_owned(), ..settings.engine() }
+}
+
+pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
+    let mut monitor = Monitor::new(settings, only_reporting(settings), Hierarchy::find()?, None)?;
+    monitor.recording = records.then(Vec::new);
     monitor.recall(&Starts { held_since: Default::default(), ..handover::load(Starts::FILE) });
     monitor.source.wait_for_api().await;
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
@@ -89,62 +110,96 @@ pub async fn run(options: Options) -> Result<u8> {
         monitor.request_scan();
         monitor.round().await?;
     }
+    Ok(monitor)
+}
 
-    let mut unchecked = Vec::new();
-    let source = monitor.source.describe().inspect_err(|missing| unchecked.push(missing.to_string())).ok();
-    let why = if monitor.engine.is_outage() {
-        "the orchestrator or the runtime is down"
-    } else {
-        "the ledger keeps changing"
-    };
-    unchecked.extend(
-        monitor.engine.undecided().iter().map(|what| format!("{what} is not as promised, but {why}")),
-    );
-    unchecked.extend(
-        monitor
-            .unnamed_containers()
-            .iter()
-            .map(|path| format!("no runtime could name the container in {path}")),
-    );
-    if monitor.engine.manages_devices() && !nix::unistd::geteuid().is_root() {
-        unchecked.push("only root can see which devices other users' processes hold".to_owned());
+impl Recording {
+    pub fn of(monitor: &mut Monitor, settings: &Settings, silences: &Silences) -> Self {
+        let why = if monitor.engine.is_outage() {
+            "the orchestrator or the runtime is down"
+        } else {
+            "the ledger keeps changing"
+        };
+        let undecided = monitor
+            .engine
+            .undecided()
+            .into_iter()
+            .map(|what| format!("{what} is not as promised, but {why}"));
+        Self {
+            settings: only_reporting(settings),
+            node: settings.node_name(),
+            source: monitor.source.describe().ok(),
+            workloads: monitor.workload_count(),
+            unchecked: monitor.unchecked_now().into_iter().chain(undecided).collect(),
+            out_of_reach: monitor.out_of_reach(),
+            silences: silences.in_force().cloned().collect(),
+            inputs: monitor.recording.take().unwrap_or_default(),
+        }
     }
-    unchecked.extend(monitor.unchecked_sources().chain(monitor.engine.unchecked_tasks()));
-    // Some allocations can never be checked, which must not fail every check of a healthy node.
-    let is_complete = unchecked.is_empty();
-    unchecked.extend(monitor.engine.unchecked_devices().cloned());
-    unchecked.extend(monitor.engine.unchecked_cpusets().cloned());
-    unchecked.extend(monitor.engine.setup().unchecked.values().cloned());
-    if monitor.plugins.is_blind() {
-        unchecked.push("plugins' sockets, which only root on the host can see".to_owned());
+
+    fn replay(&self) -> Engine {
+        let mut engine = Engine::new(self.settings.clone());
+        self.inputs.iter().for_each(|(now, input)| drop(engine.step(input.clone(), *now)));
+        engine
     }
+
+    pub fn judge(&self, engine: &Engine) -> Report {
+        Report {
+            node: self.node.clone(),
+            source: self.source.clone(),
+            workloads: self.workloads,
+            findings: engine
+                .lasting_findings()
+                .map(|finding| OpenFinding::new(finding, &self.silences))
+                .collect(),
+            unchecked: [&self.unchecked[..], &self.out_of_reach].concat(),
+            isolation: None,
+            devices: None,
+        }
+    }
+
+    fn conclude(&self, report: &Report, output: &Output) -> Result<u8> {
+        output.print(report, || report.text())?;
+        let counts =
+            |one: &OpenFinding| one.finding.fault.severity > Severity::Info && one.silenced_by.is_none();
+        Ok(match (report.findings.iter().any(counts), self.unchecked.is_empty()) {
+            (true, _) => FOUND,
+            (false, true) => 0,
+            (false, false) => FAILED,
+        })
+    }
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    if let Some(archive) = &options.from {
+        let recording = report::read(archive)?;
+        return recording.conclude(&recording.judge(&recording.replay()), &options.output);
+    }
+    let settings = super::prepare(options.settings, true)?;
+    let mut monitor = scan(&settings, false).await?;
+    let recording = Recording::of(&mut monitor, &settings, &Silences::load(&settings.state_dir()));
     let report = Report {
-        node: settings.node_name(),
-        source,
-        workloads: monitor.workload_count(),
-        findings: monitor.engine.lasting_findings().cloned().collect(),
-        unchecked,
         devices: options.devices.then(|| devices(&monitor)),
         isolation: options
             .isolation
             .then(|| reach::intruders(monitor.engine.exclusive_cpus(), &monitor.workload_pids())),
+        ..recording.judge(&monitor.engine)
     };
-    options.output.print(&report, || report.text())?;
-    let has_findings = report.findings.iter().any(|finding| finding.fault.severity > Severity::Info);
-    Ok(match (has_findings, is_complete) {
-        _ if monitor.source.is_denied() => {
-            super::complain("the ledger cannot be read by this user; run the check as root");
-            FAILED
-        }
-        (true, _) => FOUND,
-        (false, true) => 0,
-        (false, false) => FAILED,
-    })
+    let code = recording.conclude(&report, &options.output)?;
+    if monitor.source.is_denied() {
+        super::complain("the ledger cannot be read by this user; run the check as root");
+        return Ok(FAILED);
+    }
+    Ok(code)
 }
 
 impl Report {
     fn text(&self) -> String {
-        let mut lines: Vec<String> = self.findings.iter().map(summary).collect();
+        let finding = |OpenFinding { finding, silenced_by }: &OpenFinding| match silenced_by {
+            Some(_) => format!("silenced: {}", summary(finding)),
+            None => format!("{}\n  Next: {}", summary(finding), finding.fault.rule.next_step()),
+        };
+        let mut lines: Vec<String> = self.findings.iter().map(finding).collect();
         lines.extend(self.unchecked.iter().map(|what| format!("not checked: {}", text::inert(what))));
         if let Some(devices) = &self.devices {
             let row = |one: &Device| {

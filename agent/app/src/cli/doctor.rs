@@ -21,7 +21,7 @@ pub struct Options {
 }
 
 #[derive(Serialize)]
-struct Report {
+pub struct Report {
     kernel: String,
     checks: Vec<Check>,
 }
@@ -34,7 +34,12 @@ struct Check {
 }
 
 pub async fn run(options: Options) -> Result<u8> {
-    let settings = super::prepare(options.settings, true)?;
+    let report = examine(&super::prepare(options.settings, true)?).await?;
+    options.output.print(&report, || report.text())?;
+    Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
+}
+
+pub async fn examine(settings: &Settings) -> Result<Report> {
     let mut checks = Vec::new();
     let mut note = |name: &str, status| checks.push(Check { name: name.to_owned(), status });
     match Hierarchy::find() {
@@ -63,7 +68,7 @@ pub async fn run(options: Options) -> Result<u8> {
         }
     }
 
-    let mut source = Source::new(&settings)?;
+    let mut source = Source::new(settings)?;
     if let Some(kubelet) = source.kubelet() {
         kubelet.recall_setup(handover::load::<Starts>(Starts::FILE).setup);
     }
@@ -91,9 +96,9 @@ pub async fn run(options: Options) -> Result<u8> {
         }
         (Ok(found), None) => note("ledger", Status::Proven(found)),
     }
-    source.unchecked(&settings).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
+    source.unchecked(settings).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
     let gaps = reading.setup.into_iter().flat_map(|setup| setup.unchecked);
-    gaps.for_each(|(name, why)| note(name, Status::Waiting(format!("not checked: {why}"))));
+    gaps.for_each(|(name, why)| note(&name, Status::Waiting(format!("not checked: {why}"))));
     if let Some(reason) = switch::reason_disarmed() {
         note("switch", Status::Waiting(format!("refusals and repairs are suspended by {reason}")));
     }
@@ -107,9 +112,7 @@ pub async fn run(options: Options) -> Result<u8> {
     }
 
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned();
-    let report = Report { kernel, checks };
-    options.output.print(&report, || report.text())?;
-    Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
+    Ok(Report { kernel, checks })
 }
 
 impl Report {

@@ -1,22 +1,31 @@
 //! The command line, one module per command.
 
+mod agent;
 mod check;
+mod control;
 mod doctor;
+mod events;
+mod explain;
 mod inspect;
+mod report;
+mod status;
+mod summary;
 mod switch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 use anyhow::Result;
-use clap::{Args, Parser, ValueEnum};
+use clap::{Args, CommandFactory, Parser, ValueEnum};
 use serde::Serialize;
+use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::settings::Settings;
-use crate::{daemon, kernel, text};
+use crate::settings::{Mistakes, Settings};
+use crate::{audit, daemon, kernel, text};
 
 /// Something was found: a finding, a missing capability, or a bad file.
 const FOUND: u8 = 1;
@@ -35,12 +44,34 @@ enum Command {
     Doctor(doctor::Options),
     /// Decode state files, recognised by their content
     Inspect(inspect::Options),
+    /// Show the node at a glance: CPUs, devices, plugins, open findings and coverage
+    Status(status::Options),
+    /// Print the journal's records, from the agent or without one
+    Events(events::Options),
+    /// Say who was promised a CPU, a device or a workload's share, who can reach it, and who changed it
+    Explain(explain::Options),
+    /// Say what enforce would have done. Exits 0 if it is safe to turn on, and else 1
+    Summary(summary::Options),
+    /// Keep a known finding out of alerts for a while
+    Silence(control::SilenceOptions),
+    /// For a while, silence all findings and suspend refusals and repairs
+    Maintenance(control::MaintenanceOptions),
+    /// Have the agent read its configuration again, as SIGHUP does
+    Reload(control::Common),
+    /// Write one archive for a bug report
+    Report(report::Options),
     /// Suspend refusals and repairs, with or without an agent
     Disarm(switch::Options),
     /// Resume refusals and repairs
     Arm(switch::Options),
     /// Remove everything from the kernel
     Unload(switch::Options),
+    /// Print the JSON Schema of a record
+    Schema,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, in roff
+    Man,
     /// The child process of the start-up trial
     #[command(hide = true)]
     TrialOpen,
@@ -61,21 +92,73 @@ struct Output {
 
 impl Output {
     fn print(&self, result: &impl Serialize, as_text: impl FnOnce() -> String) -> Result<()> {
-        let text = if self.output == Format::Json {
-            serde_json::to_string_pretty(result)? + "\n"
+        self.try_print(result, as_text).map(drop)
+    }
+
+    /// Returns whether anyone still reads.
+    fn try_print(&self, result: &impl Serialize, as_text: impl FnOnce() -> String) -> Result<bool> {
+        print(&if self.output == Format::Json {
+            text::inert_json(serde_json::to_string_pretty(result)? + "\n")
         } else {
             as_text()
-        };
-        // A reader such as `head` may leave early.
-        match io::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
-        }
+        })
+    }
+}
+
+/// A reader such as `head` may leave early.
+fn print(text: &str) -> Result<bool> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        written => Ok(written.is_ok()),
     }
 }
 
 fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "allocguard: {}", text::inert(message));
+}
+
+/// By the name that records have for it.
+fn parse_name<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
+    T::deserialize(text.into_deserializer())
+}
+
+fn parse_time(text: &str) -> Result<SystemTime, String> {
+    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
+    let utc = text.strip_suffix("+00:00").unwrap_or(text);
+    let date = ["", ":00", " 00:00:00"]
+        .iter()
+        .find_map(|rest| humantime::parse_rfc3339_weak(&format!("{utc}{rest}")).ok());
+    date.or_else(ago)
+        .ok_or_else(|| "give a duration such as 2h, or a date in UTC such as 2026-05-01T14:30".to_owned())
+}
+
+/// One page, with a section for each command.
+fn manual() -> Result<String> {
+    let (mut command, mut page) = (Command::command().disable_help_subcommand(true), Vec::new());
+    command.build();
+    let whole = clap_mangen::Man::new(command.clone());
+    whole.render_title(&mut page)?;
+    whole.render_name_section(&mut page)?;
+    whole.render_synopsis_section(&mut page)?;
+    for own in command.get_subcommands().filter(|own| !own.is_hide_set()) {
+        let (part, mut text) = (clap_mangen::Man::new(own.clone()), Vec::new());
+        part.render_description_section(&mut text)?;
+        part.render_options_section(&mut text)?;
+        let title = format!(".SH \"ALLOCGUARD {}\"", own.get_name().to_uppercase());
+        page.extend(
+            String::from_utf8(text)?
+                .replace(".SH DESCRIPTION", &title)
+                .replace(".SH OPTIONS\n", "")
+                .into_bytes(),
+        );
+    }
+    Ok(String::from_utf8(page)?)
+}
+
+fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "allocguard", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }
 
 /// Completes the settings from the configuration file, and starts logging.
@@ -92,10 +175,21 @@ fn prepare(settings: Settings, quiet: bool) -> Result<Settings> {
 
 async fn dispatch(command: Command) -> Result<u8> {
     match command {
-        Command::Run(settings) => daemon::run(&prepare(settings, false)?).await.map(|()| 0),
+        Command::Run(settings) => daemon::run(settings.clone(), prepare(settings, false)?).await.map(|()| 0),
         Command::Check(options) => check::run(options).await,
         Command::Doctor(options) => doctor::run(options).await,
         Command::Inspect(options) => inspect::run(&options),
+        Command::Status(options) => status::run(options).await,
+        Command::Events(options) => events::run(&options),
+        Command::Explain(options) => explain::run(options).await,
+        Command::Summary(options) => summary::run(&options),
+        Command::Silence(options) => control::silence(options),
+        Command::Maintenance(options) => control::maintenance(options),
+        Command::Reload(options) => control::reload(&options),
+        Command::Report(options) => report::run(options).await,
+        Command::Schema => print(&(serde_json::to_string_pretty(&audit::schema())? + "\n")).map(|_| 0),
+        Command::Completions { shell } => print(&completions(shell)).map(|_| 0),
+        Command::Man => print(&manual()?).map(|_| 0),
         Command::Disarm(options) => switch::disarm(options).await,
         Command::Arm(options) => switch::arm(&options),
         Command::Unload(options) => switch::unload(options).await,
@@ -108,7 +202,10 @@ pub fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(dispatch(command)));
     ExitCode::from(result.unwrap_or_else(|error| {
-        complain(&format!("{error:#}"));
+        match error.downcast_ref() {
+            Some(Mistakes(lines)) => drop(writeln!(io::stderr(), "allocguard: {lines}")),
+            None => complain(&format!("{error:#}")),
+        }
         FAILED
     }))
 }

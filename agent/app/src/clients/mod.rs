@@ -4,16 +4,18 @@ pub mod backoff;
 pub mod cri;
 mod following;
 mod grpc;
+pub mod http;
 pub mod kubernetes;
 pub mod nomad;
 pub mod pod_resources;
 pub mod systemd;
+pub mod tls;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(limit, work)
         .await
         .ok()

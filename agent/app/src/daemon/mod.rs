@@ -1,36 +1,31 @@
 //! The agent: starting, waiting for something to happen, making a round, and stopping.
 
+pub mod control;
+mod guard;
 pub mod handover;
 mod http;
 pub mod lock;
 pub mod switch;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use allocguard_core::engine::Input;
-use allocguard_core::model::{CpuSet, Event, EventKind, Mode};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::handover::Starts;
-use crate::audit::{Body, Cluster, Metrics, Status, Stream};
+use self::control::Request;
+use self::guard::Guard;
+use crate::audit::journal::make_folder;
+use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
-use crate::host::cgroups::Hierarchy;
-use crate::host::{clock, processes};
-use crate::kernel::pins::{self, Pinned};
-use crate::kernel::{self, Kernel};
-use crate::monitor::Monitor;
-use crate::repair::narrowed;
+use crate::host::clock;
 use crate::settings::Settings;
-use crate::sources::Watch;
 
-const RUN_DIR: &str = "/run/allocguard";
+pub const RUN_DIR: &str = "/run/allocguard";
 
 /// A file that lasts until the next boot.
 pub fn run_file(name: &str) -> PathBuf {
@@ -38,291 +33,142 @@ pub fn run_file(name: &str) -> PathBuf {
 }
 
 fn create_run_dir() -> Result<()> {
-    std::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(RUN_DIR)
-        .with_context(|| format!("cannot create {RUN_DIR}"))
+    make_folder(Path::new(RUN_DIR))
 }
 
 struct Daemon {
-    monitor: Monitor,
-    stream: Stream,
-    metrics: Arc<Metrics>,
-    cluster: Option<Cluster>,
-    pinned: Option<Pinned>,
-    switches: Watch,
-    disarmed: bool,
-    /// As last saved.
-    starts: Starts,
-    /// The CPUs that the agent was started on, and those of them that it keeps to now.
-    allowed_cpus: CpuSet,
-    own_cpus: CpuSet,
+    /// Without the configuration file, which a reload reads again.
+    flags: Settings,
+    guard: Guard,
+    audit: Audit,
+    /// The guard's descriptors.
+    wakers: Vec<AsyncFd<OwnedFd>>,
 }
 
-pub async fn run(settings: &Settings) -> Result<()> {
+pub async fn run(flags: Settings, settings: Settings) -> Result<()> {
     let is_root = nix::unistd::geteuid().is_root();
     let _lock = is_root.then(lock::acquire).transpose()?;
-    let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    let address = settings.listen();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
+    let (address, state_dir) = (settings.listen(), settings.state_dir());
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on {address}; see --listen"))?;
-    let mut daemon = Daemon::start(settings, is_root).await?;
-    tokio::spawn(http::serve(listener, daemon.metrics.clone()));
+    let run_dir = if is_root { RUN_DIR.into() } else { state_dir.clone() };
+    let _ = make_folder(&run_dir);
+    let mut audit = Audit::start(&settings, &run_dir)?;
+    let mut calls = control::start(&run_dir, state_dir, &audit);
+    let guard = Guard::start(settings, &mut audit, None).await?;
+    tokio::spawn(http::serve(listener, audit.metrics.clone()));
     if let Err(error) = systemd::notify_ready() {
         tracing::warn!("cannot tell systemd that the agent is ready: {error}");
     }
 
-    let readable = |source: &dyn AsFd| {
-        // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
-        anyhow::Ok(unsafe {
-            AsyncFd::register_with_interest(source.as_fd().try_clone_to_owned()?, Interest::READABLE)
-        }?)
-    };
-    let (files, switches) = (readable(&daemon.monitor.watch)?, readable(&daemon.switches)?);
-    let events = daemon.monitor.kernel.as_ref().map(|kernel| readable(kernel)).transpose()?;
+    let mut daemon = Daemon { flags, wakers: wakers(&guard)?, guard, audit };
     loop {
-        let pause = daemon.monitor.next_round().saturating_sub(clock::now());
-        let [terminate, interrupt] = &mut stop;
+        let monitor = &mut daemon.guard.monitor;
+        let pause = monitor.next_round().saturating_sub(clock::now());
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            () = wake(events.as_ref()) => {}
-            () = wake(Some(&files)) => {}
-            () = wake(Some(&switches)) => {}
+            _ = hangup.recv() => drop(daemon.reload().await),
+            Some((request, reply)) = calls.recv() => drop(reply.send(daemon.answer(request).await)),
+            () = wake(&daemon.wakers) => {}
             () = tokio::time::sleep(pause) => {}
-            () = daemon.monitor.source.api_changed() => daemon.monitor.request_ledger_now(),
-            Some(result) = daemon.monitor.access_repairs.join_next() => daemon.monitor.feed_all(result),
-            answer = daemon.monitor.units.next_answer() => {
-                let right = daemon.monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());
-                daemon.monitor.units.act_on(answer, right);
+            () = monitor.source.api_changed() => monitor.request_ledger_now(),
+            Some(result) = monitor.access_repairs.join_next() => monitor.feed_all(result),
+            answer = monitor.units.next_answer() => {
+                let right = monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());
+                monitor.units.act_on(answer, right);
             }
         }
-        daemon.follow_switch();
-        daemon.round().await;
+        daemon.guard.round(&mut daemon.audit).await;
     }
-    daemon.stop(settings).await;
+    drop(calls);
+    daemon.audit.finish(daemon.guard.stop().await).await;
     Ok(())
 }
 
+fn wakers(guard: &Guard) -> Result<Vec<AsyncFd<OwnedFd>>> {
+    let kernel = guard.monitor.kernel.as_ref().map(AsFd::as_fd);
+    let sources = [guard.monitor.watch.as_fd(), guard.switches.as_fd()].into_iter().chain(kernel);
+    let register = |source: std::os::fd::BorrowedFd| {
+        let owned = source.try_clone_to_owned()?;
+        // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
+        Ok(unsafe { AsyncFd::register_with_interest(owned, Interest::READABLE) }?)
+    };
+    sources.map(register).collect()
+}
+
 /// The round that follows reads everything, so readiness can be cleared beforehand.
-async fn wake(source: Option<&AsyncFd<OwnedFd>>) {
-    match source {
-        Some(source) if let Ok(mut guard) = source.readable().await => guard.clear_ready(),
-        _ => std::future::pending().await,
-    }
+async fn wake(sources: &[AsyncFd<OwnedFd>]) {
+    use std::task::Poll;
+    std::future::poll_fn(|context| {
+        let mut is_ready = |source: &AsyncFd<OwnedFd>| match source.poll_read_ready(context) {
+            Poll::Ready(Ok(mut guard)) => {
+                guard.clear_ready();
+                true
+            }
+            _ => false,
+        };
+        if sources.iter().any(&mut is_ready) { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await
 }
 
 impl Daemon {
-    /// Returns once the hooks are proven and the first scan is done.
-    async fn start(settings: &Settings, is_root: bool) -> Result<Self> {
-        let hierarchy = Hierarchy::find()?;
-        let earlier = if is_root { pins::all()? } else { Vec::new() };
-        let mut kernel = Kernel::start(&hierarchy, settings)
-            .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
-            .ok();
-        let pinned = kernel.as_mut().and_then(|kernel| {
-            kernel
-                .pin()
-                .inspect_err(|error| tracing::warn!("refusals will end with this process: {error:#}"))
-                .ok()
-        });
-        let cutoff = kernel.as_ref().map_or_else(clock::now, |kernel| kernel.attached_at);
-        let unread = earlier
-            .iter()
-            .filter_map(Pinned::unread_events)
-            .flatten()
-            .filter(|event| event.at < cutoff)
-            .collect();
-        let mut monitor = Monitor::new(settings, settings.engine(), hierarchy, kernel)?;
-        monitor.inherit(unread, narrowed::load());
-        let starts = handover::load(Starts::FILE);
-        monitor.recall(&starts);
-        let allowed_cpus = processes::affinity(std::process::id().cast_signed()).unwrap_or_default();
-        let server = monitor.source.kubelet().and_then(|kubelet| kubelet.server.clone());
-        let mut daemon = Self {
-            cluster: server.filter(|_| settings.report_to_cluster != Some(false)).map(Cluster::start),
-            monitor,
-            stream: Stream::start(settings.node_name(), std::io::stdout())?,
-            metrics: Metrics::new().into(),
-            pinned,
-            switches: Watch::new()?,
-            disarmed: false,
-            starts,
-            own_cpus: allowed_cpus.clone(),
-            allowed_cpus,
+    async fn answer(&mut self, request: Request) -> Result<Value> {
+        let (status, what, silence) = match request {
+            Request::Overview { with_users } => {
+                return Ok(serde_json::to_value(self.guard.overview(&self.audit, with_users))?);
+            }
+            Request::Reload => return self.reload().await.map(|()| "The configuration is reloaded.".into()),
+            Request::Records { .. } => bail!("records are not asked of the main loop"),
+            Request::Silence(silence, finding) => {
+                (Status::Silenced, "begins", self.add_silence(silence, finding)?)
+            }
+            Request::EndSilence(id) => (Status::SilenceEnded, "was ended", self.audit.silences.end(&id)?),
         };
-        daemon.follow_switch();
-        let records = daemon.monitor.round().await?;
-        daemon.publish(records);
-        daemon.follow_nri_socket();
-        // Only now, with the new policy armed, do the earlier programs go.
-        for old in earlier {
-            let lost = old.unreported_losses();
-            daemon.publish((lost > 0).then(|| Body::gap("kernel", lost)));
-            old.remove()?;
-        }
-        daemon.after_round();
-        for what in daemon.monitor.unchecked_sources() {
-            tracing::warn!("not checked: {what}");
-        }
-        let source =
-            daemon.monitor.source.describe().unwrap_or_else(|missing| format!("nothing yet ({missing})"));
-        daemon.report_coverage(
-            Status::Ready,
-            format!("allocguard is ready, and takes allocations from {source}."),
-        );
-        Ok(daemon)
+        // By the time that the command returns, maintenance holds.
+        self.guard.monitor.request_scan();
+        self.guard.follow_switch(&mut self.audit);
+        Ok(self.audit.note_silence(status, self.guard.monitor.engine.mode(), what, silence).into())
     }
 
-    async fn round(&mut self) {
-        match self.monitor.round().await {
-            Ok(records) => self.publish(records),
-            Err(error) => {
-                tracing::error!("{error:#}");
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-            }
+    fn add_silence(&mut self, mut silence: Silence, finding: Option<String>) -> Result<Silence> {
+        if let Some(id) = finding {
+            let found = self.audit.open_findings().into_iter().find(|finding| finding.id == id);
+            let found = found.with_context(|| {
+                format!("no open finding has the id {id:?}; `allocguard status` lists them")
+            })?;
+            (silence.key, silence.rule) = (Some(found.key), Some(found.fault.rule));
         }
-        if self.follow_nri_socket() {
-            self.report_coverage(
-                Status::Coverage,
-                "The node has an NRI socket, which is now watched.".to_owned(),
-            );
-        }
-        self.after_round();
+        self.audit.silences.add(silence.clone())?;
+        Ok(silence)
     }
 
-    /// Returns whether hooks were attached.
-    fn follow_nri_socket(&mut self) -> bool {
-        let monitor = &mut self.monitor;
-        let is_attached =
-            monitor.plugins.has_nri_socket() && monitor.kernel.as_mut().is_some_and(Kernel::attach_nri);
-        if is_attached {
-            monitor.watch_sockets();
-            monitor.plugins.search_all();
+    async fn reload(&mut self) -> Result<()> {
+        let result = self.try_reload().await;
+        if let Err(error) = &result {
+            let why = format!("{error:#}").replace(":\n  ", ": ").replace("\n  ", "; ");
+            let message = format!("The configuration was not reloaded, and the earlier one stays: {why}.");
+            self.audit.publish([Body::agent(
+                Status::ReloadFailed,
+                self.guard.monitor.engine.mode(),
+                message,
+            )]);
         }
-        is_attached
+        result
     }
 
-    fn after_round(&mut self) {
-        if self.pinned.take_if(|pinned| !pinned.exists()).is_some() {
-            self.monitor.kernel = None;
-            self.report_coverage(
-                Status::Coverage,
-                "The programs were unloaded. Until a restart, the agent only scans.".to_owned(),
-            );
+    async fn try_reload(&mut self) -> Result<()> {
+        let settings = self.flags.clone().load()?;
+        if let Some(key) = settings.needs_restart(&self.guard.settings) {
+            bail!("{key} can be changed only by a restart");
         }
-        if let Some(kernel) = &mut self.monitor.kernel {
-            kernel.flush_log();
-            if kernel.prove_cpusets() | kernel.prove_unbinds() {
-                self.report_coverage(Status::Coverage, "More hooks have now been tried.".to_owned());
-            }
-        }
-        let starts = self.monitor.starts();
-        if starts != self.starts {
-            let _ = handover::save(Starts::FILE, &starts).inspect_err(|error| tracing::warn!("{error:#}"));
-            self.starts = starts;
-        }
-        if let Some(cluster) = &mut self.cluster {
-            cluster.set_integrity(self.monitor.engine.integrity());
-            let problems = cluster.new_problems().into_iter();
-            self.publish(
-                problems.map(|why| Body::Event(Event::new(EventKind::SetupUnchecked, why, None).into())),
-            );
-        }
-        self.stay_off_exclusive_cpus();
-        self.stream.report_losses();
-        let armed = self.monitor.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed());
-        self.metrics.set_state(self.monitor.engine.mode(), armed, self.monitor.workload_count());
-    }
-
-    fn stay_off_exclusive_cpus(&mut self) {
-        let free = self.monitor.free_cpus();
-        let wanted = if self.allowed_cpus.intersects(&free) { &self.allowed_cpus & &free } else { free };
-        if wanted != self.own_cpus && !wanted.is_empty() {
-            if let Err(error) = processes::confine_self(&wanted) {
-                tracing::warn!("cannot move the agent to CPUs {wanted}: {error}");
-            }
-            self.own_cpus = wanted;
-        }
-    }
-
-    fn follow_switch(&mut self) {
-        let was_touched = self.switches.has_changed();
-        if !(was_touched || self.monitor.is_scan_due()) {
-            return;
-        }
-        self.switches.follow(&switch::files());
-        self.switches.settle();
-        let reason = switch::reason_disarmed();
-        if reason.is_some() == self.disarmed && !was_touched {
-            return;
-        }
-        self.disarmed = reason.is_some();
-        if let Some(kernel) = &mut self.monitor.kernel {
-            kernel.policy.set_disarmed(self.disarmed);
-        }
-        self.monitor.feed_all([Input::Disarmed(self.disarmed)]);
-        self.monitor.request_scan();
-        let mode = self.monitor.engine.mode();
-        self.publish([match reason {
-            Some(reason) => Body::agent(
-                Status::Disarmed,
-                mode,
-                format!("Refusals and repairs are suspended by {reason}."),
-            ),
-            None => Body::agent(Status::Armed, mode, "Refusals and repairs are resumed."),
-        }]);
-    }
-
-    fn report_coverage(&mut self, status: Status, message: String) {
-        let coverage = self.monitor.kernel.as_ref().map(|kernel| kernel.coverage.clone()).unwrap_or_default();
-        for (capability, status) in &coverage {
-            if let kernel::Status::Missing(why) = status {
-                tracing::warn!("no {capability}: {why}. So {}", capability.consequence());
-            }
-        }
-        self.publish([Body::agent(status, self.monitor.engine.mode(), message).with_coverage(coverage)]);
-    }
-
-    fn publish(&mut self, records: impl IntoIterator<Item = Body>) {
-        for body in records {
-            match (&body, &self.cluster) {
-                (Body::Agent { message, .. }, _) => tracing::info!("{message}"),
-                (Body::Event(event), _) if event.event == EventKind::SetupUnchecked => {
-                    tracing::warn!("{}", crate::text::inert(&event.message));
-                }
-                (Body::Finding(finding), Some(cluster)) => {
-                    self.metrics.count_lost("kubernetes", cluster.add(finding))
-                }
-                _ => {}
-            }
-            self.metrics.count(&body);
-            if !self.stream.send(&body) {
-                self.metrics.count_lost("stdout", 1);
-            }
-        }
-    }
-
-    /// In `enforce` the programs stay, so that an upgrade leaves no gap. In the other modes nothing does.
-    async fn stop(mut self, settings: &Settings) {
-        // With no agent to follow the pool, what it narrowed could stay narrow for good.
-        if let Err(error) = narrowed::undo(settings).await {
-            tracing::warn!("{error:#}");
-        }
-        let mode = self.monitor.engine.mode();
-        let message = match self.pinned.take() {
-            Some(_) if mode == Mode::Enforce => {
-                "allocguard has stopped. Refusals go on until the ledger changes, the lease ends or `allocguard unload` is run.".to_owned()
-            }
-            Some(pinned) if let Err(error) = pinned.remove() => format!("allocguard has stopped, but {error:#}."),
-            _ => "allocguard has stopped, and left nothing in the kernel.".to_owned(),
-        };
-        self.publish([Body::agent(Status::Stopped, mode, message)]);
-        if let Some(cluster) = self.cluster {
-            cluster.stop().await;
-        }
-        self.stream.finish();
+        self.guard = Guard::start(settings, &mut self.audit, Some(&self.guard)).await?;
+        self.audit.configure(&self.guard.settings);
+        self.wakers = wakers(&self.guard)?;
+        Ok(())
     }
 }

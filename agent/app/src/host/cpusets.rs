@@ -24,6 +24,19 @@ pub fn numa_nodes() -> BTreeMap<u32, CpuSet> {
     read_list("/sys/devices/system/node/online").unwrap_or_default().iter().filter_map(cpus).collect()
 }
 
+/// The CPUs that share a core, for each core that is online.
+pub fn cores(cpus: &CpuSet) -> Vec<CpuSet> {
+    let (mut cores, mut left) = (Vec::new(), cpus.clone());
+    while let Some(cpu) = { left.iter().next() } {
+        let alone = CpuSet::from_members([cpu.into()]).unwrap_or_default();
+        let siblings = read_list(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+        let core = &(&siblings.unwrap_or_default() & &left) | &alone;
+        left = &left - &core;
+        cores.push(core);
+    }
+    cores
+}
+
 /// One more than the highest CPU that can ever be online.
 pub fn cpu_count() -> u32 {
     read_list("/sys/devices/system/cpu/possible")

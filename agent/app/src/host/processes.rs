@@ -49,8 +49,8 @@ pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
     })
 }
 
-pub fn command_line(pid: i32) -> String {
-    Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default().join(" ")
+pub fn command_hash(pid: i32) -> u32 {
+    crc32fast::hash(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default())
 }
 
 /// The `wanted` devices that these processes have open, each with one of its holders.

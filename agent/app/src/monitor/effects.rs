@@ -18,7 +18,9 @@ impl Monitor {
     pub fn feed_all(&mut self, inputs: impl IntoIterator<Item = Input>) {
         let mut inputs = VecDeque::from_iter(inputs);
         while let Some(input) = inputs.pop_front() {
-            let effects = self.engine.step(input, clock::now());
+            let now = clock::now();
+            self.recording.iter_mut().for_each(|recording| recording.push((now, input.clone())));
+            let effects = self.engine.step(input, now);
             if effects
                 .iter()
                 .any(|effect| matches!(effect, Effect::Write { purpose: Purpose::FollowPool, .. }))
@@ -42,7 +44,7 @@ impl Monitor {
 
     fn carry_out(&mut self, effect: Effect) -> Option<Input> {
         match effect {
-            Effect::Finding(finding) => self.records.push(Body::Finding(finding.into())),
+            Effect::Finding(finding) => self.records.push(Body::finding(finding)),
             Effect::Event(event) => self.records.push(Body::Event(event.into())),
             Effect::Policy(change) => self.kernel.as_mut()?.policy.apply(change),
             Effect::Write { cgroup, resource, value, purpose } => {
@@ -97,7 +99,14 @@ impl Monitor {
         if let Err(error) = &written {
             tracing::warn!("cannot write {value} to {} of {path:?}: {error}", resource.file_name());
         }
-        Input::Wrote { cgroup, resource, state: written.ok().and_then(|()| self.observe(cgroup, false)) }
+        let state = written.ok().and_then(|()| self.observe(cgroup, false));
+        let cause = self.workloads.get_mut(&cgroup).and_then(|known| known.last_writes.remove(&resource));
+        if let Some((at, _)) = cause.filter(|(_, wrong)| {
+            purpose == Purpose::Repair && state.is_some() && wrong.as_ref() != Some(value)
+        }) {
+            self.timings.repairs.push(clock::now().saturating_sub(at));
+        }
+        Input::Wrote { cgroup, resource, state }
     }
 
     /// Saves the list before the `coming` writes are made, so that a crash between the two loses nothing.

@@ -16,6 +16,7 @@ impl Monitor {
     pub(super) async fn take_in(&mut self, event: KernelEvent, gathered: &mut Gathered) {
         let cgroup = event.cgroup;
         let workload = self.tree.workload(cgroup);
+        self.timings.writes.extend(matches!(event.what, Happening::Write { .. }).then_some(event.at));
         match &event.what {
             Happening::LedgerTouched | Happening::Unbound(_) | Happening::Held(_) => self.request_ledger(),
             Happening::Created { parent, name } => {
@@ -47,6 +48,9 @@ impl Monitor {
             }
             Happening::Write { resource, value, .. } if event.outcome == Outcome::Done => {
                 gathered.touched.extend(workload);
+                if let Some(known) = self.workloads.get_mut(&cgroup) {
+                    known.last_writes.insert(*resource, (event.at, value.clone()));
+                }
                 // An empty value takes nothing away, and systemd writes many of those.
                 let may_restrict = workload.is_none() || self.source.names_by_ledger();
                 if may_restrict && value.as_ref().is_none_or(|value| !value.is_empty()) {

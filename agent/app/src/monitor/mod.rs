@@ -5,6 +5,7 @@ mod devices;
 mod effects;
 mod events;
 mod mounts;
+pub mod overview;
 mod plugins;
 mod workloads;
 
@@ -16,7 +17,7 @@ use allocguard_core::model::{CgroupId, CpuSet, Time};
 use anyhow::Result;
 use tokio::task::JoinSet;
 
-use crate::audit::Body;
+use crate::audit::{Body, Stage};
 use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
 use crate::host::{clock, cpusets};
@@ -60,6 +61,17 @@ pub struct Monitor {
     ledger_read_at: Time,
     observations_due: BTreeMap<CgroupId, Time>,
     records: Vec<Body>,
+    pub timings: Timings,
+    /// If it is kept, all that the engine was fed, and when.
+    pub recording: Option<Vec<(Time, Input)>>,
+}
+
+/// For metrics, since they were last taken.
+#[derive(Default)]
+pub struct Timings {
+    /// When each cpuset write was made.
+    pub writes: Vec<Time>,
+    pub repairs: Vec<Duration>,
 }
 
 /// What one round has gathered, to be fed after the ledger.
@@ -99,6 +111,8 @@ impl Monitor {
             ledger_read_at: Time::ZERO,
             observations_due: BTreeMap::new(),
             records: Vec::new(),
+            timings: Timings::default(),
+            recording: None,
         })
     }
 
@@ -163,7 +177,7 @@ impl Monitor {
         let started = clock::now();
         let lost = self.kernel.as_mut().map_or(0, |kernel| kernel.policy.take_losses());
         if lost > 0 {
-            self.records.push(Body::gap("kernel", lost));
+            self.records.push(Body::gap(Stage::Kernel, lost));
         }
         let renamed = self.source.has_new_names(&mut self.watch);
         let scans = self.next_scan <= started || lost > 0 || renamed;

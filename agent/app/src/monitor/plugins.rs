@@ -21,8 +21,8 @@ const AFTER_EVENT: Duration = Duration::from_millis(50);
 pub struct Plugins {
     survey: Survey,
     hints: Hints,
-    /// By socket, as it was first seen: its holder and that one's command line.
-    holders: BTreeMap<u64, (Party, String)>,
+    /// By socket, as it was first seen: its holder and the hash of that one's command line.
+    holders: BTreeMap<u64, (Party, u32)>,
     acts: Vec<(Target, SocketAct, Party, Time)>,
     /// By connection. An agent passes these on to the next.
     pub names: BTreeMap<u64, String>,
@@ -125,11 +125,11 @@ impl Monitor {
         Party { group: group.as_str().into(), name: name.into(), actor, is_workload: false }
     }
 
-    fn holder(&self, id: u64, pid: i32) -> Option<(u64, (Party, String))> {
+    fn holder(&self, id: u64, pid: i32) -> Option<(u64, (Party, u32))> {
         let describe = || {
             let path = self.hierarchy.path_of(pid)?;
             let party = self.party(processes::describe(pid, &path)?, self.hierarchy.id_of(&path)?);
-            Some((party, processes::command_line(pid)))
+            Some((party, processes::command_hash(pid)))
         };
         // What seems a host process may be in a container that could not be named yet.
         let known = self

@@ -1,6 +1,6 @@
 //! Finding the workloads among the cgroups, and reading their state.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use allocguard_core::engine::Input;
 use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Role, Time, Workload};
@@ -20,6 +20,8 @@ pub struct Known {
     inherited_affinity: Option<CpuSet>,
     /// A process of it has been compared with the mounts that it was promised.
     pub mounts_seen: bool,
+    /// Of each file, when it was last written by others, and what.
+    pub last_writes: BTreeMap<Resource, (Time, Option<CpuSet>)>,
 }
 
 impl Monitor {

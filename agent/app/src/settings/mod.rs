@@ -1,22 +1,28 @@
 //! Settings. A flag wins over its `ALLOCGUARD_*` variable, and that over the configuration file.
 
 mod infrastructure;
+mod loading;
+mod mistakes;
+mod sink;
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use allocguard_core::engine;
-use allocguard_core::model::{CpuSet, Mode, Modes, Override, Rule, WorkloadName};
-use anyhow::{Context, Result, ensure};
+use allocguard_core::model::{CpuSet, Mode, Modes, Override, Quantity, Rule, WorkloadName};
+use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
 use serde::de::{IntoDeserializer, value};
 use serde::{Deserialize, Deserializer};
 
+pub use self::loading::StateDir;
+pub use self::mistakes::Mistakes;
+pub use self::sink::{Sink, SinkKind};
+use crate::audit::journal::Limits;
 use crate::sources::cdi;
-use crate::text;
 
-const DEFAULT_FILES: [&str; 2] = ["/etc/allocguard/config.toml", "/etc/allocguard/config.yaml"];
+const DEFAULT_STATE_DIR: &str = "/var/lib/allocguard";
 const DEFAULT_LISTEN: ([u8; 4], u16) = ([127, 0, 0, 1], 9478);
 
 /// Each of these is a flag, a variable and a key of the configuration file.
@@ -165,6 +171,31 @@ pub struct Settings {
     #[serde(alias = "nomad-token-file")]
     pub nomad_token_file: Option<PathBuf>,
 
+    /// The folder for the journal, silences and sinks' cursors [default: /var/lib/allocguard]
+    #[arg(long, env = "ALLOCGUARD_STATE_DIR", value_name = "DIR")]
+    #[serde(alias = "state-dir")]
+    state_dir: Option<PathBuf>,
+
+    /// How large the journal may grow [default: 128Mi]
+    #[arg(long, env = "ALLOCGUARD_JOURNAL_SIZE", value_name = "BYTES")]
+    #[serde(alias = "journal-size")]
+    journal_size: Option<Quantity>,
+
+    /// How long the journal keeps a record [default: 30d]
+    #[arg(long, env = "ALLOCGUARD_JOURNAL_AGE", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(alias = "journal-age", deserialize_with = "duration")]
+    journal_age: Option<Duration>,
+
+    /// Send records as OTLP logs over HTTP, such as to http://localhost:4318
+    #[arg(long, env = "ALLOCGUARD_OTLP_URL", value_name = "URL", hide_env_values = true)]
+    #[serde(alias = "otlp-url")]
+    otlp_url: Option<String>,
+
+    /// POST records here, as JSON arrays
+    #[arg(long, env = "ALLOCGUARD_WEBHOOK_URL", value_name = "URL", hide_env_values = true)]
+    #[serde(alias = "webhook-url")]
+    webhook_url: Option<String>,
+
     /// error, warn, info or debug [default: info]
     #[arg(long, env = "ALLOCGUARD_LOG_LEVEL", value_name = "LEVEL")]
     #[serde(alias = "log-level")]
@@ -173,6 +204,10 @@ pub struct Settings {
     #[arg(skip)]
     #[serde(rename = "override", alias = "overrides")]
     overrides: Vec<Override>,
+
+    #[arg(skip)]
+    #[serde(rename = "sink", alias = "sinks")]
+    sinks: Vec<Sink>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Deserialize)]
@@ -193,95 +228,7 @@ pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Dur
     humantime::parse_duration(&text).map(Some).map_err(invalid)
 }
 
-fn list_or<T>(list: Vec<T>, other: Vec<T>) -> Vec<T> {
-    if list.is_empty() { other } else { list }
-}
-
 impl Settings {
-    /// Fills what the command line left open from the configuration file.
-    pub fn load(self) -> Result<Self> {
-        let default = || DEFAULT_FILES.iter().map(PathBuf::from).find(|path| path.exists());
-        let settings = match self.config.clone().or_else(default) {
-            Some(path) => {
-                self.over(Self::read(&path).with_context(|| format!("cannot use {}", path.display()))?)
-            }
-            None => self,
-        };
-        let lease = settings.lease();
-        ensure!(
-            lease >= Duration::from_secs(10) && lease.as_secs() <= 366 * 86_400,
-            "lease must be from 10s to a year"
-        );
-        ensure!(
-            settings.longest_hold.is_none_or(|hold| (10..=86_400).contains(&hold.as_secs())),
-            "longest_hold must be from 10s to a day"
-        );
-        settings.infrastructure.iter().try_for_each(|pattern| infrastructure::validate(pattern))?;
-        for path in &settings.managed_devices {
-            ensure!(path.starts_with('/'), "managed device {path:?} is not an absolute path");
-        }
-        ensure!(
-            settings.plugin_grace.is_none_or(|grace| (1..=300).contains(&grace.as_secs())),
-            "plugin_grace must be from 1s to 5m"
-        );
-        ensure!(
-            settings.topology_period.is_none_or(|period| (1..=86_400).contains(&period.as_secs())),
-            "topology_period must be from 1s to a day"
-        );
-        for path in settings.socket_dirs.iter().chain(&settings.nri_sockets) {
-            ensure!(path.is_absolute(), "{path:?} in socket_dirs or nri_sockets is not an absolute path");
-        }
-        settings.log_level()?;
-        Ok(settings)
-    }
-
-    fn read(path: &Path) -> Result<Self> {
-        let mut file: Self = text::parse_document(path, &text::read(path)?.0)?;
-        for named in
-            [&mut file.ledger, &mut file.kubeconfig, &mut file.nomad_token_file].into_iter().flatten()
-        {
-            *named = path.with_file_name("").join(&named);
-        }
-        Ok(file)
-    }
-
-    fn over(self, file: Self) -> Self {
-        Self {
-            config: self.config,
-            mode: self.mode.or(file.mode),
-            listen: self.listen.or(file.listen),
-            ledger: self.ledger.or(file.ledger),
-            kubelet_root: self.kubelet_root.or(file.kubelet_root),
-            device_plugin_dir: self.device_plugin_dir.or(file.device_plugin_dir),
-            node_name: self.node_name.or(file.node_name),
-            lease: self.lease.or(file.lease),
-            narrow_early: self.narrow_early.or(file.narrow_early),
-            shared_cpus: self.shared_cpus.or(file.shared_cpus),
-            action_limit: self.action_limit.or(file.action_limit),
-            infrastructure: list_or(self.infrastructure, file.infrastructure),
-            managed_devices: list_or(self.managed_devices, file.managed_devices),
-            refuse_unallocated: self.refuse_unallocated.or(file.refuse_unallocated),
-            longest_hold: self.longest_hold.or(file.longest_hold),
-            cdi_dirs: list_or(self.cdi_dirs, file.cdi_dirs),
-            plugin_grace: self.plugin_grace.or(file.plugin_grace),
-            socket_dirs: list_or(self.socket_dirs, file.socket_dirs),
-            refuse_takeover: self.refuse_takeover.or(file.refuse_takeover),
-            nri_sockets: list_or(self.nri_sockets, file.nri_sockets),
-            watch_nri: self.watch_nri.or(file.watch_nri),
-            end_nri_duplicates: self.end_nri_duplicates.or(file.end_nri_duplicates),
-            kubeconfig: self.kubeconfig.or(file.kubeconfig),
-            kubelet_config: self.kubelet_config.or(file.kubelet_config),
-            report_to_cluster: self.report_to_cluster.or(file.report_to_cluster),
-            topology_period: self.topology_period.or(file.topology_period),
-            koordinator: self.koordinator.or(file.koordinator),
-            authority: self.authority.or(file.authority),
-            nomad: self.nomad.or(file.nomad),
-            nomad_token_file: self.nomad_token_file.or(file.nomad_token_file),
-            log_level: self.log_level.or(file.log_level),
-            overrides: file.overrides,
-        }
-    }
-
     pub fn modes(&self) -> Modes {
         Modes { default: self.mode.unwrap_or_default(), overrides: self.overrides.clone() }
     }
@@ -326,7 +273,42 @@ impl Settings {
     }
 
     pub fn cdi_dirs(&self) -> Vec<PathBuf> {
-        list_or(self.cdi_dirs.clone(), cdi::DEFAULT_FOLDERS.map(PathBuf::from).into())
+        if self.cdi_dirs.is_empty() {
+            cdi::DEFAULT_FOLDERS.map(PathBuf::from).into()
+        } else {
+            self.cdi_dirs.clone()
+        }
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        let path = self.state_dir.clone().unwrap_or_else(|| DEFAULT_STATE_DIR.into());
+        std::path::absolute(&path).unwrap_or(path)
+    }
+
+    pub fn journal_limits(&self) -> Limits {
+        Limits {
+            bytes: self.journal_size.map_or(128 << 20, |size| size.whole().unwrap_or(0)),
+            age: self.journal_age.unwrap_or(Duration::from_secs(30 * 86_400)),
+        }
+    }
+
+    pub fn sinks(&self) -> Vec<Sink> {
+        let plain = [(SinkKind::Otlp, &self.otlp_url), (SinkKind::Webhook, &self.webhook_url)];
+        let plain = plain
+            .into_iter()
+            .filter_map(|(kind, url)| Some(Sink::plain(kind, url.as_ref().filter(|url| !url.is_empty())?)));
+        plain.chain(self.sinks.iter().cloned()).collect()
+    }
+
+    /// The first setting that differs, of those that a running agent cannot change.
+    pub fn needs_restart(&self, running: &Self) -> Option<&'static str> {
+        let changes = [
+            ("listen", self.listen() != running.listen()),
+            ("state_dir", self.state_dir() != running.state_dir()),
+            ("node_name", self.node_name != running.node_name),
+            ("log_level", self.log_level().ok() != running.log_level().ok()),
+        ];
+        changes.into_iter().find(|(_, differs)| *differs).map(|(key, _)| key)
     }
 
     pub fn lease(&self) -> Duration {
@@ -351,56 +333,5 @@ impl Settings {
             return false;
         };
         self.infrastructure.iter().any(|pattern| infrastructure::matches(pattern, namespace, pod))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn load(name: &str, content: &str, flags: Settings) -> Result<Settings> {
-        let dir = tempfile::tempdir()?;
-        std::fs::write(dir.path().join(name), content)?;
-        Settings { config: Some(dir.path().join(name)), ..flags }.load()
-    }
-
-    #[test]
-    fn flags_win_over_the_file() {
-        let flags = Settings { mode: Some(Mode::Repair), ..Settings::default() };
-        let settings = load("a.toml", "mode = \"enforce\"\r\nlease = \"5m\"\r\n", flags).unwrap();
-        assert_eq!((settings.modes().default, settings.lease().as_secs()), (Mode::Repair, 300));
-    }
-
-    #[test]
-    fn overrides_only_make_milder() {
-        let yaml =
-            "mode: repair\noverride:\n- {namespace: test, mode: audit}\n- {subject: device, mode: enforce}\n";
-        let modes = load("config", yaml, Settings::default()).unwrap().modes();
-        assert_eq!(modes.of(Rule::CpuDrift, Some("test")), Mode::Audit);
-        assert_eq!(modes.of(Rule::DeviceForeign, Some("prod")), Mode::Repair);
-    }
-
-    #[test]
-    fn a_mistake_names_the_file_the_key_and_the_line() {
-        let error = format!(
-            "{:#}",
-            load("a.toml", "mode = \"audit\"\nlisten_on = 1\n", Settings::default()).unwrap_err()
-        );
-        assert!(
-            error.contains("a.toml") && error.contains("listen_on") && error.contains("line 2"),
-            "{error}"
-        );
-    }
-
-    #[test]
-    fn infrastructure_is_matched_by_namespace_and_pod() {
-        let settings = Settings { infrastructure: vec!["gpu/dcgm-*".into()], ..Settings::default() };
-        let name = |namespace: &str| WorkloadName {
-            namespace: Some(namespace.into()),
-            pod: Some("dcgm-x7".into()),
-            ..Default::default()
-        };
-        assert!(settings.is_infrastructure(&name("gpu")));
-        assert!(!settings.is_infrastructure(&name("default")));
     }
 }

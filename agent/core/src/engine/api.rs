@@ -103,7 +103,8 @@ impl Engine {
     }
 
     fn dispute_fault(&self, dispute: &Dispute) -> Option<Fault> {
-        let (fight, winner) = (self.api.fights.get(&dispute.holder.group)?, self.ledger.api.as_ref()?.winner);
+        let (fight, winner) =
+            (self.api.fights.get(&dispute.holder.group)?, self.ledger.api.as_ref()?.winner.as_deref());
         Some(disputed(dispute, &self.node.name_of(&dispute.holder), winner, (&fight.writers, fight.flips)))
     }
 

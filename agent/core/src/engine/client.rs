@@ -29,7 +29,7 @@ impl Engine {
     }
 
     pub(super) fn is_by_client(&self, actor: &Actor) -> bool {
-        self.client().is_some_and(|client| actor.name.starts_with(client.program))
+        self.client().is_some_and(|client| actor.name.starts_with(&client.program))
     }
 
     /// Whether its allocation is yet to be read, or has ended.

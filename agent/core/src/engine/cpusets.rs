@@ -121,10 +121,17 @@ impl Engine {
         let Some(tracked) = self.node.workloads.get(&cgroup) else { return };
         let verdict = self.verdict(tracked, resource);
         let value = Self::value_of(tracked, resource).clone();
-        let still_there =
-            tracked.placement(resource).wrong_write.as_ref().is_some_and(|write| write.value == value);
-        if !(still_there && matches!(verdict, Verdict::Wrong)) {
-            self.report_passing_write(cgroup, resource, now);
+        let write = tracked.placement(resource).wrong_write.as_ref();
+        match verdict {
+            Verdict::Wrong if write.is_some_and(|write| write.value == value) => {}
+            // It was undone at once, and can still be judged when the API has been read.
+            Verdict::Right | Verdict::Behind(_)
+                if write
+                    .is_some_and(|write| self.api_predates(write.at) && !self.is_by_client(&write.actor)) =>
+            {
+                self.effects.push(Effect::ReadApi);
+            }
+            _ => self.report_passing_write(cgroup, resource, now),
         }
         let mut faults = match verdict {
             Verdict::Wrong | Verdict::Overridden => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::model::{CgroupId, Fault, Finding, Resource, Rule, State, Time};
+use crate::model::{Action, CgroupId, Fault, Finding, Resource, Rule, State, Time};
 
 /// How long a fault must stay away before it is resolved. Doubles each time it comes back.
 const FIRST_QUIET: Duration = Duration::from_secs(3);
@@ -74,11 +74,38 @@ pub struct Findings {
     scopes: BTreeMap<Scope, BTreeMap<(Rule, String), Entry>>,
     changes: Vec<Finding>,
     next_due: Option<Time>,
+    /// By key, what an earlier run left open and this one has yet to find.
+    carried: BTreeMap<String, Finding>,
+    pub actions: BTreeMap<Action, u64>,
+}
+
+/// FNV-1a. A cgroup's id alone would come up again after a reboot.
+fn key_of(scope: Scope, fault: &Fault) -> String {
+    let workload = fault.workload.as_ref().map(|name| &name.name);
+    let text = format!("{scope:?} {} {} {workload:?}", fault.rule, fault.about);
+    let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    format!("{hash:016x}")
 }
 
 impl Findings {
     pub fn new(id_prefix: String) -> Self {
-        Self { id_prefix, opened: 0, scopes: BTreeMap::new(), changes: Vec::new(), next_due: None }
+        let (scopes, changes, carried, actions) = Default::default();
+        Self { id_prefix, opened: 0, scopes, changes, next_due: None, carried, actions }
+    }
+
+    /// One that is found again keeps its id.
+    pub fn carry(&mut self, findings: Vec<Finding>) {
+        for finding in findings {
+            let twin = self.carried.insert(finding.key.clone(), finding);
+            self.changes.extend(twin.map(|twin| Finding { state: State::Resolved, ..twin }));
+        }
+    }
+
+    pub fn resolve_carried(&mut self) {
+        let gone = std::mem::take(&mut self.carried).into_values();
+        self.changes.extend(gone.map(|finding| Finding { state: State::Resolved, ..finding }));
     }
 
     /// States that `faults`, and no others, now hold in `scope`.
@@ -107,14 +134,26 @@ impl Findings {
     fn entry(&mut self, scope: Scope, fault: Fault, times: u64) -> &mut Entry {
         let key = (fault.rule, fault.about.clone());
         let entry = self.scopes.entry(scope).or_default().entry(key).or_insert_with(|| Entry {
-            finding: Finding { id: String::new(), state: State::Resolved, fault: fault.clone(), count: 0 },
+            finding: Finding {
+                id: String::new(),
+                key: String::new(),
+                state: State::Resolved,
+                fault: fault.clone(),
+                count: 0,
+            },
             ended: Some(Time::ZERO),
             quiet: FIRST_QUIET / 2,
         });
-        if entry.finding.state == State::Resolved {
+        let is_new = entry.finding.state == State::Resolved;
+        *self.actions.entry(fault.action).or_default() += times.max(is_new.into());
+        if is_new {
             self.opened += 1;
-            let id = format!("{}-{}", self.id_prefix, self.opened);
-            entry.finding = Finding { id, state: State::Open, fault, count: times.max(1) };
+            let key = key_of(scope, &fault);
+            let (id, count) = match self.carried.remove(&key) {
+                Some(earlier) => (earlier.id, earlier.count + times),
+                None => (format!("{}-{}", self.id_prefix, self.opened), times.max(1)),
+            };
+            entry.finding = Finding { id, key, state: State::Open, fault, count };
             entry.quiet = (entry.quiet * 2).min(LONGEST_QUIET);
             self.changes.push(entry.finding.clone());
         } else if times > 0 {

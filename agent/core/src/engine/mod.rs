@@ -12,15 +12,18 @@ mod findings;
 mod guards;
 mod history;
 mod integrity;
+mod messages;
 mod node;
 mod plugins;
 mod promises;
 mod repairs;
 mod restraint;
+mod settings;
 mod setup;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod views;
 mod windows;
 mod writes;
 
@@ -31,175 +34,19 @@ use self::findings::{Findings, Scope, earliest};
 use self::history::History;
 pub use self::history::IN_FLIGHT;
 pub use self::integrity::Integrity;
+pub use self::messages::{Effect, Input, Purpose};
 use self::node::{Node, Tracked};
 pub use self::plugins::SocketRefusals;
 use self::restraint::Breaker;
+pub use self::settings::Settings;
+pub use self::views::WorkloadView;
 use crate::model::{
-    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event, Finding,
-    Holder, Ledger, Listener, Mode, Modes, MountCheck, NodeView, Party, Permissions, PolicyChange, Resource,
-    Role, Rule, Setup, SocketAct, Sockets, TaskMove, Time, Workload, WorkloadName,
+    CgroupId, CgroupState, CpuSet, DeviceNumber, Finding, Holder, Ledger, Mode, PolicyChange, Resource, Role,
+    Rule, Time, Workload, WorkloadName,
 };
 
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub modes: Modes,
-    /// Move shared workloads off new exclusive CPUs ahead of the orchestrator.
-    pub narrow_early: bool,
-    /// CPUs that workloads share on purpose, whatever the ledger says.
-    pub shared_cpus: CpuSet,
-    /// Acting on more workloads than this at once drops the engine to `audit`.
-    pub action_limit: usize,
-    /// In `enforce`, also refuse managed devices that are allocated to nobody.
-    pub refuse_unallocated: bool,
-    pub longest_hold: Duration,
-    /// How long a plugin may be away before it counts as lost.
-    pub plugin_grace: Duration,
-    /// In `enforce`, keep only one connection of each NRI plugin.
-    pub end_nri_duplicates: bool,
-    /// In `enforce`, refuse to remove another's live socket.
-    pub refuse_takeover: bool,
-    /// How often the topology exporter publishes.
-    pub topology_period: Duration,
-    /// Makes finding ids unique to this run.
-    pub id_prefix: String,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        let (modes, shared_cpus) = Default::default();
-        Self {
-            modes,
-            narrow_early: true,
-            shared_cpus,
-            action_limit: 8,
-            refuse_unallocated: false,
-            longest_hold: Duration::from_secs(300),
-            plugin_grace: Duration::from_secs(10),
-            end_nri_duplicates: true,
-            refuse_takeover: false,
-            topology_period: Duration::from_secs(60),
-            id_prefix: "0".to_owned(),
-        }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum Input {
-    Online(CpuSet),
-    /// The date at [`Time::ZERO`], which changes when the clock is set.
-    Booted(SystemTime),
-    Ledger(Box<Ledger>),
-    /// It is read together with the ledger.
-    Setup(Box<Setup>),
-    /// The authority agreed with the last ledger, in a look that began at `at`. `generation` is the
-    /// kernel's, read before that look.
-    Confirmed {
-        at: Time,
-        generation: Option<u64>,
-    },
-    /// The last ledger was read in a look that began at this time, but the authority did not answer.
-    Unconfirmed(Time),
-    /// The last ledger holds all that its API had at this time.
-    ApiRead(Time),
-    /// A cgroup has been recognised, or is now known better.
-    Workload(CgroupId, Box<Workload>),
-    Observed(CgroupId, CgroupState),
-    Gone(CgroupId),
-    Write(Box<CpusetWrite>),
-    /// Someone wrote to a cgroup above this workload.
-    AncestorWritten(CgroupId, Resource, Actor),
-    Open(DeviceOpen),
-    /// A device filter has turned down an open by this workload.
-    Denied(CgroupId, DeviceNumber, Permissions),
-    /// The device of this name is being taken from its driver, by a process or by the kernel.
-    Unbound(String, Option<Actor>),
-    /// A pod's start was refused at this time. The text ends in the pod's UID.
-    Held(String, Time),
-    /// A look at [`Engine::nodes_to_inspect`].
-    Inspected(CgroupId, Vec<NodeView>),
-    /// Whether the devices of an [`Effect::RestoreAccess`] can now be opened.
-    AccessRestored(CgroupId, bool),
-    Moved(TaskMove),
-    /// The managed devices that a workload's processes have open.
-    Descriptors(CgroupId, Vec<(DeviceNumber, Actor)>),
-    /// The result of an [`Effect::Write`], and the state read back.
-    Wrote {
-        cgroup: CgroupId,
-        resource: Resource,
-        state: Option<CgroupState>,
-    },
-    /// An [`Effect::Write`] was dropped, because the ledger changed first.
-    NotWritten(CgroupId, Resource),
-    /// The result of an [`Effect::MoveBack`].
-    MovedBack {
-        pid: u32,
-        done: bool,
-    },
-    Sockets(Sockets),
-    /// This comes before the look that shows its result.
-    SocketAct(Box<(Listener, SocketAct, Party)>),
-    Mounts(Box<MountCheck>),
-    /// This process was refused an NRI connection at this time.
-    Barred(u32, Time),
-    /// The result of an [`Effect::EndConnections`].
-    ConnectionsEnded(Vec<u64>),
-    /// An earlier run wrote this value ahead of the orchestrator.
-    Narrowed(CgroupId, CpuSet),
-    /// The operator has suspended or resumed action. Resuming also resets the action limit.
-    Disarmed(bool),
-    /// Every event before this time has been fed. Graces run out by this clock, so that an agent that
-    /// stalls does not hold old events against a later ledger.
-    CaughtUp(Time),
-    Tick,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Effect {
-    Finding(Finding),
-    Event(Event),
-    Policy(PolicyChange),
-    /// Write `value`, read the state back, and answer with [`Input::Wrote`].
-    Write {
-        cgroup: CgroupId,
-        resource: Resource,
-        value: CpuSet,
-        purpose: Purpose,
-    },
-    /// systemd may hold a wrong value for this cgroup, which it would write at its next reload.
-    CheckUnit(CgroupId, Resource),
-    /// Answer with [`Input::MovedBack`].
-    MoveBack {
-        pid: u32,
-        from: CgroupId,
-        to: CgroupId,
-    },
-    /// Let the workload open these nodes again, and answer with [`Input::AccessRestored`].
-    RestoreAccess(CgroupId, Vec<DeviceNode>),
-    /// Devices have changed hands, so a descriptor that was in order may no longer be.
-    ScanDescriptors,
-    /// Install [`Engine::socket_refusals`], and end these NRI connections if the one to keep is still open.
-    EndConnections {
-        kept: u64,
-        ended: Vec<u64>,
-    },
-    /// A verdict waits for an [`Input::Sockets`] that begins no earlier than this.
-    LookAtSockets(Time),
-    /// A verdict waits for a reading of this cgroup that begins no earlier than this.
-    Observe(CgroupId, Time),
-    /// A verdict waits for the authority's word: answer with [`Input::Confirmed`].
-    ConfirmLedger,
-    /// A verdict waits for a fresh read of the API: answer with [`Input::ApiRead`].
-    ReadApi,
-    /// Too many workloads were acted on at once, and the engine has dropped to `audit`.
-    ActionLimitReached,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Purpose {
-    Repair,
-    /// Applies the pool early, or undoes that. systemd is not told, so the orchestrator's value stays there.
-    FollowPool,
-}
+/// Longer than a fault takes to be found again.
+const CARRY_TIME: Duration = Duration::from_secs(45);
 
 pub struct Engine {
     settings: Settings,
@@ -230,6 +77,8 @@ pub struct Engine {
     moves: BTreeMap<u32, tasks::PendingMove>,
     /// The exclusive CPUs that each holder was last given, until its group ends.
     entitled: BTreeMap<Holder, CpuSet>,
+    /// When the findings of an earlier run that were not found again are resolved.
+    carried_until: Option<Time>,
     breaker: Breaker,
     disarmed: bool,
     /// Workloads to judge at the next tick. Only a change of the ledger or its owners concerns them all.
@@ -264,6 +113,7 @@ impl Engine {
             windows: Default::default(),
             moves: BTreeMap::new(),
             entitled: BTreeMap::new(),
+            carried_until: None,
             breaker: Breaker::default(),
             disarmed: false,
             dirty: BTreeSet::new(),
@@ -308,6 +158,10 @@ impl Engine {
             Input::Barred(pid, at) => self.on_barred(pid, at, now),
             Input::ConnectionsEnded(ended) => self.on_connections_ended(&ended, now),
             Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
+            Input::Carried(findings) => {
+                self.findings.carry(findings);
+                self.carried_until = Some(now + CARRY_TIME);
+            }
             Input::Disarmed(disarmed) => self.set_disarmed(disarmed),
             Input::CaughtUp(at) => self.caught_up = at,
             Input::Tick => self.tick(now),
@@ -507,6 +361,21 @@ impl Engine {
             || self.devices.concern(&workload.holder.group)
     }
 
+    /// While the node cannot be judged, a fault's absence says nothing.
+    fn judge_carried(&mut self, now: Time) {
+        let is_blind = self.is_outage()
+            || self.ledger_parts().any(|(_, is_trusted)| !is_trusted)
+            || self.awaits_exporter(now);
+        match self.carried_until {
+            Some(_) if is_blind => self.carried_until = Some(now + CARRY_TIME),
+            Some(until) if until <= now => {
+                self.carried_until = None;
+                self.findings.resolve_carried();
+            }
+            _ => {}
+        }
+    }
+
     fn wake_at(&mut self, at: Time, cgroup: Option<CgroupId>) {
         self.timers.insert((at, cgroup));
     }
@@ -535,6 +404,7 @@ impl Engine {
             self.judge_start(*cgroup, now);
         }
         self.update_kernel(&dirty, sweep, now);
+        self.judge_carried(now);
         self.effects.extend(self.findings.take_changes(now).into_iter().map(Effect::Finding));
     }
 }

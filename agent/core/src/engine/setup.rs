@@ -42,6 +42,15 @@ impl Engine {
         self.setup.current.requests.get(holder)
     }
 
+    /// Whether a difference from the published topology has yet to outlast its grace.
+    pub(super) fn awaits_exporter(&self, now: Time) -> bool {
+        self.setup.differences.iter().flatten().any(|(_, since)| now < *since + self.exporter_grace())
+    }
+
+    fn exporter_grace(&self) -> Duration {
+        self.settings.topology_period * 5 / 4
+    }
+
     pub fn setup(&self) -> &Setup {
         &self.setup.current
     }
@@ -80,10 +89,9 @@ impl Engine {
     }
 
     fn judge_published(&mut self, now: Time) {
+        let (patience, is_outage) = (self.exporter_grace(), self.is_outage());
         let Memory { current: setup, differences } = &mut self.setup;
-        // An exporter may need the server or the kubelet for as long as allocguard does.
-        let patience = self.settings.topology_period * 5 / 4;
-        let is_outage = self.ledger.reconciler == crate::model::Reconciler::Down;
+        // The exporter needs the server and the kubelet too, so its time starts anew after an outage.
         let Some(published) = setup.published.as_ref().filter(|_| !is_outage) else {
             let waiting = differences.iter_mut().flatten().filter(|(_, since)| now < **since + patience);
             return waiting.for_each(|(_, since)| *since = now);

@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Holder, WorkloadName};
 
 /// Its API lists every workload, so one that the API lacks is promised nothing.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Client {
     /// How its process name begins. Empty if that is not known, and any writer may then be the client.
-    pub program: &'static str,
+    pub program: String,
     /// Those of the live groups.
     pub tasks: BTreeMap<Holder, Task>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub name: Arc<WorkloadName>,
     /// By the record, which trails the node.

@@ -31,7 +31,7 @@ pub fn has_option(options: &str, name: &str) -> bool {
     options.split(',').any(|option| option.strip_suffix("=true") == Some(name))
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Setting {
     /// The key or the flag, as it is written.
     #[serde(rename = "key")]
@@ -46,21 +46,21 @@ pub struct Setting {
     pub writer: Option<Actor>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Unreadable {
     pub file: String,
     pub cause: String,
     pub writer: Option<Actor>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedPolicy {
     pub file: String,
     pub policy: String,
 }
 
 /// The three views that the node itself has.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     /// What the next kubelet will start with.
     pub on_disk: BTreeMap<Key, Setting>,

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Actor, Holder, Time};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum DeviceKind {
     Char,
     Block,
 }
 
 /// What a device node leads to. Paths differ between the host and each container; numbers do not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct DeviceNumber {
     pub kind: DeviceKind,
     pub major: u32,
@@ -26,7 +28,7 @@ impl fmt::Display for DeviceNumber {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Permissions {
     pub read: bool,
     pub write: bool,
@@ -57,7 +59,7 @@ impl fmt::Display for Permissions {
 }
 
 /// One node that comes with an allocation.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceNode {
     pub host_path: String,
     /// What the path leads to, or led to when it was last present.
@@ -85,7 +87,7 @@ impl DeviceNode {
 }
 
 /// A PCI function or a GPU that an allocation names, as the host shows it now.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
     /// A PCI address, or a GPU's UUID.
     pub id: String,
@@ -95,7 +97,7 @@ pub struct Hardware {
 }
 
 /// A time in which the device plugin had not given the current kubelet an allocation's devices as healthy.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outage {
     pub from: Time,
     /// `None` while it lasts.
@@ -104,7 +106,7 @@ pub struct Outage {
     pub inferred: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceAllocation {
     /// With no member, it is for the whole group.
     pub holder: Holder,
@@ -134,7 +136,7 @@ impl DeviceAllocation {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceLedger {
     pub allocations: Vec<DeviceAllocation>,
     /// The nodes that the authority can hand out, whether or not it has, each with its resource.
@@ -144,7 +146,7 @@ pub struct DeviceLedger {
 }
 
 /// One handed-out node, from where its holder stands.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NodeView {
     pub node: DeviceNode,
     pub inside: Inside,
@@ -152,7 +154,7 @@ pub struct NodeView {
 }
 
 /// What a workload's own file system has for a node.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Inside {
     Unknown,
     Absent,
@@ -160,7 +162,7 @@ pub enum Inside {
 }
 
 /// What the device filters over a workload say to an open.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Passage {
     Unknown,
     Allowed,

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Actor, WorkloadName};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {
     CpuDoublePin,
@@ -34,7 +35,7 @@ pub enum Rule {
     NumaMisaligned,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Subject {
     Cpu,
@@ -65,6 +66,37 @@ impl Rule {
         }
     }
 
+    /// The short form of its entry in the runbook.
+    pub fn next_step(self) -> &'static str {
+        match self {
+            Self::CpuDoublePin | Self::CpuDrift | Self::MemsDrift => {
+                "Stop the writer, then restore the expected set or use --mode repair."
+            }
+            Self::CpuOffline => "Bring the CPU back online, or recreate the workload.",
+            Self::AffinityNarrowed => {
+                "Remove CPUAffinity from the runtime's service, and restart the container."
+            }
+            Self::EntitlementLost | Self::NumaMisaligned => {
+                "Recreate the workload, so that it is admitted anew."
+            }
+            Self::LedgerConflict => "Recreate one of the two workloads, or drain the node.",
+            Self::LedgerUnusable => "Look for a full disk, a hand edit or an API that is down.",
+            Self::WriterFight => "Stop that writer, or declare the CPUs in shared_cpus.",
+            Self::DeviceMissing => "Check the device and its driver on the host.",
+            Self::DeviceMismatch => "Renew any stale CDI spec, and recreate the workload.",
+            Self::DeviceNotReady => "Bring the device plugin back, and restart whatever began without it.",
+            Self::DeviceRevoked => "Use --mode repair, or restart the container.",
+            Self::DeviceForeign => "Request the device, or list the workload under infrastructure.",
+            Self::NriDuplicate => "Restart the plugin, or stop one copy of it.",
+            Self::PluginLost => "Restart the plugin, and recreate what started without it.",
+            Self::SocketCollision => "Give each plugin a socket of its own, or stop one.",
+            Self::MountMissing => "Replace the plugin's allocation or pod.",
+            Self::ConfigDrift => "Revert the edit, or restart the kubelet as the message says.",
+            Self::TopologyStale => "Restart the topology exporter, or for a rejected pod the scheduler.",
+            Self::TopologyChanged => "Restart the topology-aware scheduler.",
+        }
+    }
+
     pub fn severity(self) -> Severity {
         match self {
             Self::AffinityNarrowed | Self::TopologyChanged => Severity::Info,
@@ -76,7 +108,7 @@ impl Rule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Severity {
     Info,
@@ -84,7 +116,7 @@ pub enum Severity {
     Critical,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     None,
@@ -96,7 +128,7 @@ pub enum Action {
     WouldHold,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
     Open,
@@ -104,7 +136,7 @@ pub enum State {
 }
 
 /// A broken promise, as a rule describes it.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Fault {
     pub rule: Rule,
     pub severity: Severity,
@@ -172,16 +204,18 @@ impl Fault {
 }
 
 /// A fault over its life: opened once, counted, and resolved.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub id: String,
+    /// The same each time that this fault comes back.
+    pub key: String,
     pub state: State,
     #[serde(flatten)]
     pub fault: Fault,
     pub count: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum EventKind {
     CpusetWrite,
@@ -205,7 +239,7 @@ pub enum EventKind {
 }
 
 /// A change that is in order.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Event {
     pub event: EventKind,
     pub message: String,
@@ -222,6 +256,16 @@ pub struct Event {
     pub errno: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
+}
+
+impl EventKind {
+    /// Whether it says that something is out of reach, as opposed to recording a change.
+    pub fn is_about_coverage(self) -> bool {
+        matches!(
+            self,
+            Self::DeviceUnchecked | Self::CpusetsUnchecked | Self::TaskUnchecked | Self::SetupUnchecked
+        )
+    }
 }
 
 impl Event {

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Client, CpuSet, DeviceAllocation, DeviceLedger, Holder, Time, WorkloadName};
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
     pub cpus: Part<CpuLedger>,
     pub mems: Part<BTreeMap<Holder, CpuSet>>,
@@ -21,7 +23,7 @@ pub struct Ledger {
     pub other_placer: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ApiLedger {
     /// The live groups that the API has.
     pub groups: BTreeSet<Arc<str>>,
@@ -29,22 +31,22 @@ pub struct ApiLedger {
     pub agents: BTreeSet<Arc<str>>,
     pub disputes: Vec<Dispute>,
     /// The authority that the operator has ranked first, whose word the rest of the ledger then is.
-    pub winner: Option<&'static str>,
+    pub winner: Option<String>,
     pub client: Option<Client>,
 }
 
 /// Two authorities place one workload differently.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Dispute {
     pub holder: Holder,
     /// Each authority, and its CPUs. `None` is its shared pool.
-    pub claims: [(&'static str, Option<CpuSet>); 2],
+    pub claims: [(String, Option<CpuSet>); 2],
     /// All that either gives to the workload's group alone.
     pub cpus: CpuSet,
 }
 
 /// Where one group without CPUs of its own may run.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limit {
     /// This can include CPUs that are exclusive to others, who lend them.
     pub most: CpuSet,
@@ -60,7 +62,7 @@ impl Ledger {
 }
 
 /// One subject of a ledger. With neither a value nor a doubt, nothing of the kind is promised.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Part<T> {
     pub value: Option<T>,
     pub doubt: Option<Doubt>,
@@ -88,7 +90,7 @@ impl<T> Part<T> {
 }
 
 /// Why a part cannot be used. Action stops at once; the finding waits for `patience`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Doubt {
     pub file: String,
     pub cause: String,
@@ -102,7 +104,7 @@ impl Doubt {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CpuLedger {
     pub pool: CpuSet,
     /// A shared workload may run on any part of the pool. The kubelet always gives all of it.
@@ -153,7 +155,7 @@ impl CpuLedger {
 }
 
 /// Whether anything is there to apply the ledger's changes. Grace periods wait for it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reconciler {
     UpSince(Time),
     Down,
@@ -166,7 +168,7 @@ impl Default for Reconciler {
 }
 
 /// The containers that the authority looks after, by namespace and pod, and whether each has CPUs.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     pub pods: BTreeMap<(String, String), BTreeMap<String, bool>>,
 }

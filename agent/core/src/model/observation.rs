@@ -1,11 +1,12 @@
 //! What is so on the node, and what has just happened there.
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::{CgroupId, CpuSet, DeviceNumber, Resource, Time};
 
 /// The process that did something. It is evidence, and never decides a verdict.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Actor {
     pub pid: u32,
     /// The kernel's short name for the task.
@@ -23,7 +24,7 @@ impl std::fmt::Display for Actor {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Done,
     /// By allocguard.
@@ -32,14 +33,14 @@ pub enum Outcome {
     Failed(i32),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CpusetFile {
     /// Empty means "as the parent".
     pub configured: CpuSet,
     pub effective: CpuSet,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CgroupState {
     /// When the reading began.
     pub at: Time,
@@ -60,7 +61,7 @@ impl CgroupState {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CpusetWrite {
     pub at: Time,
     pub cgroup: CgroupId,
@@ -76,7 +77,7 @@ pub struct CpusetWrite {
     pub actor: Actor,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceOpen {
     pub at: Time,
     /// `None` for a host process.
@@ -86,7 +87,7 @@ pub struct DeviceOpen {
     pub actor: Actor,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskMove {
     pub pid: u32,
     /// The workload that the task has joined.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Actor, CgroupId, Holder, Time, WorkloadName};
 
 /// A process, and the workload or service that it is part of.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Party {
     pub actor: Actor,
     /// For a host process, its cgroup.
@@ -25,7 +25,7 @@ impl fmt::Display for Party {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum SocketKind {
     /// The kubelet keeps a connection to it, and removes it at each start.
     DevicePlugin,
@@ -46,7 +46,7 @@ impl SocketKind {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Listener {
     pub id: u64,
     /// On the host.
@@ -60,19 +60,19 @@ pub struct Listener {
 }
 
 /// An open connection to an NRI socket.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Connection {
     pub id: u64,
     pub socket: String,
     /// Its index and name, as in `00-koordlet_nri`, if its registration was seen.
     pub plugin: Option<String>,
     pub holder: Party,
-    /// The holder's command line.
-    pub command: String,
+    /// A hash of the holder's command line, which may hold a secret.
+    pub command: u32,
 }
 
 /// One look at all watched sockets.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sockets {
     /// When it began.
     pub at: Time,
@@ -85,7 +85,7 @@ pub struct Sockets {
 }
 
 /// What a process did to the path of a live listener.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SocketAct {
     Removed,
     RemovalRefused,
@@ -93,7 +93,7 @@ pub enum SocketAct {
 }
 
 /// A host's path, and where a workload has it.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Mount {
     pub source: PathBuf,
@@ -101,7 +101,7 @@ pub struct Mount {
 }
 
 /// One start of a plugin, compared with the mounts that it was promised.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MountCheck {
     pub holder: Holder,
     pub name: Arc<WorkloadName>,

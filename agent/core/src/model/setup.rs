@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Config, Holder, Placed, PolicyShift, Published, Time, TopologyPolicy, WorkloadName, Zones};
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub config: Config,
     /// A file is being saved, and `config` is from before that.
@@ -24,11 +26,11 @@ pub struct Setup {
     /// The oldest comes first.
     pub rejected: Vec<Rejection>,
     /// By subject, what cannot be done and why.
-    pub unchecked: BTreeMap<&'static str, String>,
+    pub unchecked: BTreeMap<String, String>,
 }
 
 /// What a container's spec entitles it to.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     /// Under the static policy.
     pub exclusive_cpus: usize,
@@ -37,14 +39,14 @@ pub struct Request {
 }
 
 /// A pod that the kubelet has failed at admission.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rejection {
     pub uid: String,
     pub pod: Arc<WorkloadName>,
     pub cause: RejectionCause,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum RejectionCause {
     Topology,
     /// The plugin of this resource had not reported healthy devices.

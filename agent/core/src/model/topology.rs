@@ -44,7 +44,7 @@ impl fmt::Display for TopologyPolicy {
 }
 
 /// One NUMA node of the machine.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Zone {
     pub cpus: CpuSet,
     /// By resource, what the kubelet may hand out here. One that it says nothing about is left out.
@@ -54,7 +54,7 @@ pub struct Zone {
 pub type Zones = BTreeMap<u32, Zone>;
 
 /// What the kubelet has given to a container or a pod, of the kinds that it aligns.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Placed {
     pub cpus: CpuSet,
     pub mems: CpuSet,
@@ -67,14 +67,14 @@ pub struct Placed {
 }
 
 /// The node's NodeResourceTopology object.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Published {
     pub policy: TopologyPolicy,
     /// By NUMA node and resource.
     pub zones: BTreeMap<u32, BTreeMap<String, Amounts>>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Amounts {
     pub capacity: Option<Quantity>,
     pub allocatable: Option<Quantity>,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CpuSet, DeviceNumber, Resource, Time};
@@ -12,7 +13,7 @@ use super::{CpuSet, DeviceNumber, Resource, Time};
 pub struct CgroupId(pub u64);
 
 /// To whom a ledger makes a promise. It survives a container's restart, unlike the cgroup.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Holder {
     /// The pod UID or the allocation's id. Members of one group are never foreign to each other.
     pub group: Arc<str>,
@@ -27,7 +28,7 @@ impl Holder {
 }
 
 /// How records name a workload. Whatever is not known is left out.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkloadName {
     /// `namespace/pod/container`, `namespace/job/group/task/allocation`, or the name in a ledger file.
     pub name: String,
@@ -80,7 +81,7 @@ impl fmt::Display for WorkloadName {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     /// Runs on its own CPUs or on the shared pool.
     Ordinary,
@@ -96,7 +97,7 @@ pub enum Role {
     Sandbox,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
     pub holder: Holder,
     pub name: Arc<WorkloadName>,

@@ -7,7 +7,7 @@ use crate::harness::{Agent, Api, Container, Gpus, Pod, check, is_refused, sh, tr
 
 scenarios![
     cpus_and_gpus_by_class_and_share[UsualNode],
-    a_disagreement_with_the_kubelet_is_one_conflict[UsualNode],
+    a_disagreement_with_the_kubelet_is_one_conflict[UsualNode, Long],
     a_failing_api_server_makes_the_ledger_stale[UsualNode, Long],
 ];
 

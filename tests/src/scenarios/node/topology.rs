@@ -146,11 +146,16 @@ fn pod_specs_show_a_missing_device_and_a_late_plugin() {
 }
 
 fn a_late_agent_asks_the_kubelet_if_it_may() {
+    // The API server is no proxy to 127.0.0.1, so the loopback interface gets another address.
+    sh(
+        "busybox ip addr add 192.0.2.1/32 dev lo; printf '127.0.0.1 localhost\\n192.0.2.1 lab\\n' > /etc/hosts",
+    );
     Node::configure(
-        "enableServer: true\naddress: 127.0.0.1\nauthentication: {anonymous: {enabled: true}, webhook: {enabled: false}}",
+        "enableServer: true\naddress: 192.0.2.1\nauthentication: {anonymous: {enabled: true}, webhook: {enabled: false}}",
     );
     let api = Api::start("static");
     api.run(&Pod::shared("web"));
+    api.kubectl("get --raw /api/v1/nodes/lab/proxy/configz");
     Node::configure("topologyManagerScope: pod");
     let report = sh(&format!("allocguard check {}", Api::AGENT));
     assert!(report.contains("not checked: what the running kubelet was started with"), "{report}");

@@ -103,7 +103,12 @@ fn a_widened_pool_is_reported_repaired_and_refused() {
     let own = db.cgroup.cpus();
     // A cgroup v1 cpuset cannot leave its parent's.
     if db.cgroup.set_cpus(&right).is_ok() {
-        agent.finding("cpu-drift", &db.name).expect(&[("action", "repaired"), ("expected", &own)]);
+        let drift = agent.finding("cpu-drift", &db.name);
+        // Nomad 1.6 rewrites a Docker task's cpuset each second, and may be the first to.
+        assert!(
+            drift.expect(&[("expected", &own)]).text("action") == "repaired" || Nomad::is_old(),
+            "{drift:?}"
+        );
         assert_eq!(db.cgroup.cpus(), own);
     }
     if pool.path != web.cgroup.path {

@@ -40,6 +40,11 @@ fn devices_by_id_and_by_bundle() {
             ("other.name", &owner.name),
         ]);
     }
+    let explained = sh(&format!("allocguard explain alloc {}", &accel.allocation[..8]));
+    assert!(
+        [&accel.name, &accel_node, &other.name].iter().all(|part| explained.contains(*part)),
+        "{explained}"
+    );
 
     // A client forgets its plugin's answer when it restarts, and the task's next container has no node.
     Nomad::restart_client();

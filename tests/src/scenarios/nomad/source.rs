@@ -67,8 +67,11 @@ fn a_task_outside_its_cgroup_is_unchecked() {
         (true, true) => job.start(),
         _ => {
             let task = job.start();
+            // Nomad 1.6 has the task's executor in its cgroup too.
+            let executor =
+                if is_v1() { String::new() } else { task.cgroup.read("cgroup.procs").replace('\n', " ") };
             sh(&format!(
-                "echo {} > /sys/fs/cgroup/{}cgroup.procs",
+                "for pid in {} {executor}; do echo $pid > /sys/fs/cgroup/{}cgroup.procs; done",
                 task.pid,
                 if is_v1() { "cpuset/" } else { "" }
             ));

@@ -148,6 +148,7 @@ mod tests {
         let name = WorkloadName::of_pod("n", pod, &Holder::new("uid", "main")).into();
         Finding {
             id: String::new(),
+            key: String::new(),
             state: State::Open,
             fault: Fault::new(Rule::CpuDoublePin, message.into()).of(&name),
             count: 1,

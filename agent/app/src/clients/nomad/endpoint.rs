@@ -2,25 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::{Request, Response, StatusCode, Uri};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::{Bytes, Incoming};
-use hyper_util::rt::TokioIo;
-use rustls::ClientConfig;
+use http::{Request, StatusCode, Uri};
 use rustls::pki_types::ServerName;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
-use tokio::task::JoinSet;
-use tokio_rustls::TlsConnector;
 
 use super::local::USUAL_PORT;
-use super::tls;
+use crate::clients::http::{self as one, Place};
+use crate::clients::tls::{self, Trust};
 use crate::text;
 
 const MAX_BYTES: usize = 64 << 20;
@@ -51,8 +43,22 @@ impl Variables {
         self.values.get(name).map(String::as_str)
     }
 
-    pub(super) fn skips_verification(&self) -> bool {
+    fn skips_verification(&self) -> bool {
         matches!(self.get("NOMAD_SKIP_VERIFY"), Some("1" | "t" | "T" | "true" | "True" | "TRUE"))
+    }
+
+    /// As the `nomad` command sets it up.
+    fn trust(&self) -> Result<Trust<'_>> {
+        let path = |name| self.get(name).map(Path::new);
+        let (chain, key) = (path("NOMAD_CLIENT_CERT"), path("NOMAD_CLIENT_KEY"));
+        ensure!(chain.is_some() == key.is_some(), "NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY go together");
+        let (ca_file, ca_folder) = (path("NOMAD_CACERT"), path("NOMAD_CAPATH"));
+        Ok(Trust {
+            ca_file,
+            ca_folder,
+            identity: chain.zip(key),
+            skips_verification: self.skips_verification(),
+        })
     }
 
     fn token(&self) -> Result<Option<String>> {
@@ -72,11 +78,6 @@ impl Variables {
     }
 }
 
-enum Place {
-    Unix(PathBuf),
-    Tcp { host: String, port: u16, tls: Option<(Arc<ClientConfig>, ServerName<'static>)> },
-}
-
 pub struct Endpoint {
     place: Place,
     /// What a proxy puts before `/v1`.
@@ -86,11 +87,7 @@ pub struct Endpoint {
     variables: Variables,
 }
 
-pub struct Reply {
-    response: Response<Incoming>,
-    /// Closes the connection when this is dropped.
-    _connection: JoinSet<hyper::Result<()>>,
-}
+pub struct Reply(one::Reply);
 
 impl Endpoint {
     /// `found` is where the local client listens, which counts without a `NOMAD_ADDR`.
@@ -117,7 +114,7 @@ impl Endpoint {
         let secure = || {
             let name = variables.get("NOMAD_TLS_SERVER_NAME").unwrap_or(&host).to_owned();
             let name = ServerName::try_from(name).context("the TLS server name is not valid")?;
-            anyhow::Ok((tls::configure(&variables)?, name))
+            anyhow::Ok((tls::configure(&variables.trust()?)?, name))
         };
         let tls = (scheme == "https").then(secure).transpose()?;
         let port = authority.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
@@ -150,61 +147,33 @@ impl Endpoint {
             let login = if login.contains(':') { login.clone() } else { format!("{login}:") };
             request = request.header("Authorization", format!("Basic {}", BASE64_STANDARD.encode(login)));
         }
-        let reply = self.send(request.body(String::new())?).await.with_context(|| match &self.place {
-            Place::Unix(path) => format!("cannot reach {}", path.display()),
-            Place::Tcp { .. } => format!("cannot reach {}", self.authority()),
-        })?;
+        let reply =
+            self.place.send(request.body(Default::default())?).await.with_context(|| match &self.place {
+                Place::Unix(path) => format!("cannot reach {}", path.display()),
+                Place::Tcp { .. } => format!("cannot reach {}", self.authority()),
+            })?;
         let status = reply.response.status();
         if status == StatusCode::OK {
-            return Ok(reply);
+            return Ok(Reply(reply));
         }
         // A proxy may repeat the request in its answer.
-        let body = String::from_utf8_lossy(&reply.bytes().await.unwrap_or_default()).into_owned();
+        let body = String::from_utf8_lossy(&reply.bytes(MAX_BYTES).await.unwrap_or_default()).into_owned();
         let body = token.map_or_else(|| body.clone(), |token| body.replace(&token, "(token)"));
         let reason: String =
             body.trim().lines().next().unwrap_or_default().chars().take(MAX_REASON).collect();
         let advice = if status == StatusCode::FORBIDDEN { "; see NOMAD_TOKEN and its policy" } else { "" };
         bail!("{} gave {status}: {}{advice}", path.split('?').next().unwrap_or(path), text::inert(&reason))
     }
-
-    async fn send(&self, request: Request<String>) -> Result<Reply> {
-        match &self.place {
-            Place::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
-            Place::Tcp { host, port, tls } => {
-                let stream = TcpStream::connect((&**host, *port)).await?;
-                let Some((config, name)) = tls.clone() else { return exchange(stream, request).await };
-                exchange(TlsConnector::from(config).connect(name, stream).await?, request).await
-            }
-        }
-    }
-}
-
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    request: Request<String>,
-) -> Result<Reply> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let mut running = JoinSet::new();
-    running.spawn(connection);
-    Ok(Reply { response: sender.send_request(request).await?, _connection: running })
 }
 
 impl Reply {
     pub fn index(&self) -> Option<u64> {
-        self.response.headers().get("X-Nomad-Index")?.to_str().ok()?.parse().ok()
-    }
-
-    async fn bytes(self) -> Result<Bytes> {
-        let Self { response, _connection } = self;
-        let body = Limited::new(response.into_body(), MAX_BYTES).collect().await;
-        let cut_off =
-            |error| anyhow!("the answer is cut off, or larger than {} MiB: {error}", MAX_BYTES >> 20);
-        Ok(body.map_err(cut_off)?.to_bytes())
+        self.0.header("X-Nomad-Index")?.parse().ok()
     }
 
     /// The parser's own message would quote the answer, which holds jobs' secrets.
     pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
-        serde_json::from_slice(&self.bytes().await?).map_err(|error| {
+        serde_json::from_slice(&self.0.bytes(MAX_BYTES).await?).map_err(|error| {
             anyhow!("the answer is not of Nomad's form at line {}, column {}", error.line(), error.column())
         })
     }

@@ -6,7 +6,6 @@ mod local;
 mod node;
 #[cfg(test)]
 mod tests;
-mod tls;
 
 use std::convert::Infallible;
 use std::path::PathBuf;

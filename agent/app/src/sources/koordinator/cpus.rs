@@ -114,7 +114,7 @@ pub fn disputes(pods: &[(&Pod, Allocation)], kubelet: &CpuLedger) -> Vec<Dispute
         );
         let claims =
             [(KOORDINATOR, allocation.cpus.clone()), (KUBELET, kubelet.exclusive.get(&holder).cloned())];
-        Some(Dispute { holder, claims, cpus })
+        Some(Dispute { holder, claims: claims.map(|(who, cpus)| (who.to_owned(), cpus)), cpus })
     };
     pods.iter().filter(|(_, allocation)| allocation.overrides_kubelet()).filter_map(dispute).collect()
 }

@@ -96,7 +96,7 @@ impl Koordinator {
             disputes: kubelet.as_ref().map(|kubelet| cpus::disputes(&pods, kubelet)).unwrap_or_default(),
             winner: self
                 .winner
-                .map(|winner| if winner == Authority::Kubelet { KUBELET } else { KOORDINATOR }),
+                .map(|winner| if winner == Authority::Kubelet { KUBELET } else { KOORDINATOR }.to_owned()),
             client: None,
         });
         ledger.grace = ledger.grace.max(GRACE);

@@ -182,9 +182,8 @@ impl Kubelet {
             ),
             ("topology", "the published topology, since it cannot be read", &snapshot.topology_problem),
         ];
-        setup.unchecked.extend(
-            gaps.into_iter()
-                .filter_map(|(subject, what, why)| Some((subject, format!("{what}: {}", why.as_ref()?)))),
-        );
+        setup.unchecked.extend(gaps.into_iter().filter_map(|(subject, what, why)| {
+            Some((subject.to_owned(), format!("{what}: {}", why.as_ref()?)))
+        }));
     }
 }

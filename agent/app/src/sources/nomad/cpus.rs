@@ -50,7 +50,11 @@ impl FirstCores {
             if let Some(first) = self.0.get(holder).filter(|first| *first != recorded) {
                 let claims =
                     [("Nomad's servers", Some(recorded.clone())), ("its client", Some(first.clone()))];
-                disputes.push(Dispute { holder: holder.clone(), claims, cpus: first | recorded });
+                disputes.push(Dispute {
+                    holder: holder.clone(),
+                    claims: claims.map(|(who, cpus)| (who.to_owned(), cpus)),
+                    cpus: first | recorded,
+                });
             }
         }
         disputes

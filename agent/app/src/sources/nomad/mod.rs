@@ -171,7 +171,7 @@ impl Nomad {
         }
         // The kernel knows the client by its name, so nothing is refused unless it was found by that.
         let vouched = snapshot.client.is_some();
-        let client = Client { program: if vouched { PROGRAM } else { "" }, tasks };
+        let client = Client { program: if vouched { PROGRAM } else { "" }.to_owned(), tasks };
         ledger.api = Some(ApiLedger { groups, disputes, client: Some(client), ..ApiLedger::default() });
         Reading {
             ledger,

@@ -122,9 +122,8 @@ impl Engine {
                 }));
             }
         }
-        let program = |one: &Connection| {
-            Some((one.socket.clone(), one.holder.actor.executable.clone(), one.command.clone()))
-        };
+        let program =
+            |one: &Connection| Some((one.socket.clone(), one.holder.actor.executable.clone(), one.command));
         for group in grouped(&sockets.connections, program).into_values() {
             let unnamed = group.iter().filter(|one| one.plugin.is_none()).map(|one| age(one)).min();
             if let ([older, second, ..], Some(newer), Some(since)) = (&group[..], group.last(), unnamed)

@@ -18,7 +18,7 @@ const MISSED_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Plugins {
-    sockets: Sockets,
+    pub sockets: Sockets,
     listeners: listeners::Memory,
     duplicates: duplicates::Memory,
     lost: lost::Memory,

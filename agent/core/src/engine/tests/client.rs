@@ -9,7 +9,7 @@ fn holder(group: &str) -> Holder {
 /// `a` has cores 2-3, and `s` is the pool's cgroup.
 fn nomad(mode: Mode) -> Node {
     let mut node = Node::new(mode);
-    let client = Client { program: "nomad", tasks: Default::default() };
+    let client = Client { program: "nomad".into(), tasks: Default::default() };
     let api =
         ApiLedger { groups: ["a".into(), "s".into()].into(), client: Some(client), ..Default::default() };
     node.ledger = Ledger { api: Some(api), cpus: node.ledger.cpus, grace: IN_FLIGHT, ..Default::default() };
@@ -55,6 +55,16 @@ fn the_clients_own_value_may_pass_and_anothers_may_not() {
         node.read(30);
         assert_eq!(node.opened(), [Rule::CpuDoublePin].repeat(findings), "{writer} for {seconds} s");
     }
+}
+
+#[test]
+fn a_write_that_the_client_undoes_before_the_api_is_read_is_still_reported() {
+    let mut node = nomad(Mode::Repair);
+    node.write_as("echo", S, "0-3");
+    node.write_as("nomad", S, "0-1");
+    assert_eq!(node.opened(), []);
+    node.read(1);
+    assert_eq!((node.opened(), node.has_written()), (vec![Rule::CpuDoublePin], false));
 }
 
 #[test]

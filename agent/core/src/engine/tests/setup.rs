@@ -221,3 +221,27 @@ fn a_spec_entitles_a_container_that_never_had_an_entry() {
         );
     }
 }
+
+#[test]
+fn a_finding_keeps_its_id_in_the_next_run_or_is_resolved_there() {
+    let both = edited(&[(Key::ReservedCpus, "0-1"), (Key::CpuOptions, "full-pcpus-only=true")]);
+    let mut first = Node::new(Mode::Audit);
+    first.set_up(&both, 1);
+    let open: Vec<_> = first
+        .engine
+        .open_findings()
+        .map(|one| Finding { id: format!("old {:?}", one.fault.observed), ..one.clone() })
+        .collect();
+    let mut next = Node::new(Mode::Audit);
+    next.feed(Input::Carried(open));
+    next.set_up(&edited(&[(Key::ReservedCpus, "0-1")]), 60);
+    let found = next.effects.iter().filter_map(|effect| {
+        if let Effect::Finding(one) = effect { Some((&*one.id, one.state)) } else { None }
+    });
+    assert!(
+        found.eq([
+            ("old Some(\"0-1\")", State::Open),
+            ("old Some(\"full-pcpus-only=true\")", State::Resolved)
+        ])
+    );
+}

@@ -32,7 +32,7 @@ fn parse(content: &str) -> Result<Map<String, Value>> {
         match (serde_json::from_str(content), serde_saphyr::from_multiple_with_options(content, options)) {
             (Ok(json), _) => Some(json),
             (_, Ok(documents)) => documents.into_iter().next(),
-            (_, Err(error)) => bail!("{}", error.without_snippet()),
+            (_, Err(error)) => bail!("{}", text::yaml_error(&error, content)),
         };
     match first {
         Some(Value::Object(keys)) => Ok(keys),

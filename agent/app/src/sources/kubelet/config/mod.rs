@@ -231,7 +231,7 @@ impl Follower {
     }
 
     /// Each with its subject.
-    pub fn unchecked(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub fn unchecked(&self) -> impl Iterator<Item = (String, String)> {
         let on_disk = match &self.memory.launch {
             _ if self.is_denied => Some("the kubelet's configuration, which only root can read"),
             Some(Launch::Embedded) => {
@@ -245,6 +245,6 @@ impl Follower {
             !self.memory.running.started.is_zero() && !self.knows_running() && !self.is_settling();
         [("config-on-disk", on_disk), ("running-config", is_unknown.then_some(running))]
             .into_iter()
-            .filter_map(|(subject, why)| Some((subject, why?.to_owned())))
+            .filter_map(|(subject, why)| Some((subject.to_owned(), why?.to_owned())))
     }
 }

@@ -1,50 +1,48 @@
-//! TLS as the `nomad` command sets it up, from its variables.
+//! TLS for a client, from files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use super::endpoint::Variables;
 use crate::text;
 
+#[derive(Default)]
+pub struct Trust<'a> {
+    /// With neither, the system's authorities count.
+    pub ca_file: Option<&'a Path>,
+    pub ca_folder: Option<&'a Path>,
+    /// The client's certificates and key.
+    pub identity: Option<(&'a Path, &'a Path)>,
+    pub skips_verification: bool,
+}
+
 /// Reads the files anew, since certificates are renewed in place.
-pub fn configure(variables: &Variables) -> Result<Arc<ClientConfig>> {
+pub fn configure(trust: &Trust) -> Result<Arc<ClientConfig>> {
     #[expect(
         deprecated,
         reason = "the Kubernetes client has ring too, and a second library would only add size"
     )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let builder = match variables.skips_verification() {
+    let builder = match trust.skips_verification {
         true => {
             let anyone = Anyone(builder.crypto_provider().signature_verification_algorithms);
             builder.dangerous().with_custom_certificate_verifier(Arc::new(anyone))
         }
-        false => builder.with_root_certificates(authorities(variables)?),
+        false => builder.with_root_certificates(authorities(trust)?),
     };
-    Ok(Arc::new(match (variables.get("NOMAD_CLIENT_CERT"), variables.get("NOMAD_CLIENT_KEY")) {
-        (None, None) => builder.with_no_client_auth(),
-        (Some(chain), Some(file)) => {
-            let key = || {
-                PrivateKeyDer::from_pem_slice(text::read(file.as_ref())?.0.as_bytes())
-                    .ok()
-                    .context("it holds no key")
-            };
-            builder
-                .with_client_auth_cert(
-                    certificates(chain.into())?,
-                    key().with_context(|| format!("cannot use {file}"))?,
-                )
-                .with_context(|| format!("cannot use {file} with {chain}"))?
-        }
-        _ => bail!("NOMAD_CLIENT_CERT and NOMAD_CLIENT_KEY go together"),
-    }))
+    let Some((chain, file)) = trust.identity else { return Ok(Arc::new(builder.with_no_client_auth())) };
+    let key =
+        || PrivateKeyDer::from_pem_slice(text::read(file)?.0.as_bytes()).ok().context("it holds no key");
+    let key = key().with_context(|| format!("cannot use {}", file.display()))?;
+    let config = builder.with_client_auth_cert(certificates(chain.into())?, key);
+    Ok(Arc::new(config.with_context(|| format!("cannot use {} with {}", file.display(), chain.display()))?))
 }
 
 fn certificates(path: PathBuf) -> Result<Vec<CertificateDer<'static>>> {
@@ -57,11 +55,12 @@ fn certificates(path: PathBuf) -> Result<Vec<CertificateDer<'static>>> {
     read().with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn authorities(variables: &Variables) -> Result<RootCertStore> {
-    let found = match (variables.get("NOMAD_CACERT"), variables.get("NOMAD_CAPATH")) {
+fn authorities(trust: &Trust) -> Result<RootCertStore> {
+    let found = match (trust.ca_file, trust.ca_folder) {
         (Some(file), _) => certificates(file.into())?,
         (None, Some(folder)) => {
-            let entries = std::fs::read_dir(folder).with_context(|| format!("cannot use {folder}"))?;
+            let entries =
+                std::fs::read_dir(folder).with_context(|| format!("cannot use {}", folder.display()))?;
             let files = entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file());
             files.map(certificates).collect::<Result<Vec<_>>>()?.concat()
         }

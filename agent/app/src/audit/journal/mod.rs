@@ -1,0 +1,281 @@
+//! Every record, on disk. The agent only queues them, so a slow, full or read-only disk never holds it up.
+
+mod reader;
+mod recovery;
+mod segments;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::watch;
+
+pub use self::reader::Reader;
+use self::recovery::{Open, check_format, note_finding, recover};
+pub use self::segments::{Entry, Limits, Series};
+use self::writer::Writer;
+pub use self::writer::{make_folder, replace_file};
+use super::losses::{Losses, Stage};
+use crate::text;
+
+/// Of each series, how much waits in memory before the oldest is lost.
+const QUEUE_BYTES: usize = 2 << 20;
+const FLUSH_LIMIT: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+struct Queue {
+    entries: VecDeque<Entry>,
+    bytes: usize,
+}
+
+impl Queue {
+    fn pop_if(&mut self, is_due: impl Fn(&Entry, usize) -> bool) -> Option<Entry> {
+        let entry = self.entries.pop_front_if(|entry| is_due(entry, self.bytes))?;
+        self.bytes -= entry.line.len();
+        Some(entry)
+    }
+}
+
+struct State {
+    /// By series.
+    queues: [Queue; 2],
+    newest: u64,
+    durable: u64,
+    /// The series that is being written, up to which `seq`, and how many of those the queue has dropped.
+    run: Option<(Series, u64, u64)>,
+    failure: Option<String>,
+    open: Open,
+    limits: Limits,
+    is_stopping: bool,
+}
+
+impl State {
+    fn is_empty(&self) -> bool {
+        self.queues.iter().all(|queue| queue.entries.is_empty())
+    }
+
+    /// The oldest records, for as long as they are of one series and fit in a part of a file.
+    fn begin_run(&mut self) -> Option<(Series, Vec<Entry>)> {
+        let [events, findings] = &self.queues;
+        let oldest = |queue: &Queue| queue.entries.front().map_or(u64::MAX, |entry| entry.seq);
+        let (series, own, other) = match oldest(events) < oldest(findings) {
+            true => (Series::Events, events, findings),
+            false => (Series::Findings, findings, events),
+        };
+        let mut bytes = 0;
+        let fits = |entry: &&Entry| {
+            let has_room = bytes <= self.limits.segment_bytes() / 4;
+            bytes += entry.line.len() as u64;
+            has_room && entry.seq < oldest(other)
+        };
+        let run: Vec<_> = own.entries.iter().take_while(fits).cloned().collect();
+        self.run = Some((series, run.last()?.seq, 0));
+        Some((series, run))
+    }
+
+    /// A record that is not on disk is shown only while it cannot be: after a power cut its `seq` is given again.
+    fn readable(&self) -> u64 {
+        if self.failure.is_some() { self.newest } else { self.durable }
+    }
+}
+
+struct Shared {
+    folder: PathBuf,
+    state: Mutex<State>,
+    wake: Condvar,
+    readable: watch::Sender<u64>,
+    losses: Losses,
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn announce(&self, state: &State) {
+        self.readable
+            .send_if_modified(|known| std::mem::replace(known, state.readable()) != state.readable());
+    }
+
+    fn end_run(&self, result: Result<()>) {
+        let mut state = self.state();
+        let Some((series, last, dropped)) = state.run.take() else { return };
+        match result {
+            Ok(()) => {
+                if let Some(queue) = state.queues.get_mut(series as usize) {
+                    while queue.pop_if(|entry, _| entry.seq <= last).is_some() {}
+                }
+                (state.durable, state.failure) = (last, None);
+            }
+            Err(error) => {
+                self.losses.add(Stage::Journal, dropped);
+                state.failure = Some(format!("{error:#}"));
+            }
+        }
+        self.announce(&state);
+    }
+}
+
+#[derive(Clone)]
+pub struct Journal(Arc<Shared>);
+
+/// What the journal held at the start, and a way to wait for its thread.
+pub struct Opened {
+    pub last_seq: u64,
+    pub is_torn: bool,
+    finished: mpsc::Receiver<()>,
+}
+
+pub fn folder(state_dir: &Path) -> PathBuf {
+    state_dir.join("journal")
+}
+
+/// For when no agent runs.
+pub fn read(state_dir: &Path, series: &[Series], after: u64) -> Result<Reader> {
+    let folder = folder(state_dir);
+    Series::Findings
+        .segments(&folder)
+        .with_context(|| format!("cannot read the journal in {}", folder.display()))?;
+    check_format(&folder)?;
+    Ok(Reader::new(&folder, series, after))
+}
+
+/// A `seq` after which there are at most this many files of events.
+pub fn recent(state_dir: &Path, files: usize) -> u64 {
+    let segments = Series::Events.segments(&folder(state_dir)).unwrap_or_default();
+    segments.iter().rev().nth(files.saturating_sub(1)).map_or(0, |first| first.saturating_sub(1))
+}
+
+impl Journal {
+    pub fn open(state_dir: &Path, limits: Limits, losses: Losses) -> Result<(Self, Opened)> {
+        let folder = folder(state_dir);
+        let found = check_format(&folder).map(|()| recover(&folder)).unwrap_or_default();
+        let last_seq = found.last_seq;
+        let (queues, run, failure) = Default::default();
+        let state = State {
+            queues,
+            newest: last_seq,
+            durable: last_seq,
+            run,
+            failure,
+            open: found.open,
+            limits,
+            is_stopping: false,
+        };
+        let readable = watch::Sender::new(last_seq);
+        let shared = Arc::new(Shared { folder, state: state.into(), wake: Condvar::new(), readable, losses });
+        let (writer, (finish, finished)) = (Writer::new(shared.clone()), mpsc::channel());
+        std::thread::Builder::new().name("journal".to_owned()).spawn(move || {
+            writer.run();
+            drop(finish);
+        })?;
+        Ok((Self(shared), Opened { last_seq, is_torn: found.is_torn, finished }))
+    }
+
+    pub fn append(&self, series: Series, entry: Entry) {
+        let state = &mut *self.0.state();
+        if series == Series::Findings {
+            note_finding(&mut state.open, &entry);
+        }
+        let (was_idle, mut lost) = (state.is_empty(), 0);
+        let Some(queue) = state.queues.get_mut(series as usize) else { return };
+        (state.newest, queue.bytes) = (entry.seq, queue.bytes + entry.line.len());
+        queue.entries.push_back(entry);
+        while let Some(oldest) = queue.pop_if(|_, bytes| bytes > QUEUE_BYTES) {
+            match &mut state.run {
+                Some((own, last, dropped)) if *own == series && oldest.seq <= *last => *dropped += 1,
+                _ => lost += 1,
+            }
+        }
+        self.0.losses.add(Stage::Journal, lost);
+        self.0.announce(state);
+        if was_idle {
+            self.0.wake.notify_one();
+        }
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        self.0.state().limits = limits;
+    }
+
+    /// Why it cannot be written, if so.
+    pub fn failure(&self) -> Option<String> {
+        self.0.state().failure.as_deref().map(text::inert)
+    }
+
+    /// The records of the findings that are open.
+    pub fn open_findings(&self) -> Vec<Entry> {
+        self.0.state().open.values().cloned().collect()
+    }
+
+    pub fn newest(&self) -> u64 {
+        self.0.state().newest
+    }
+
+    pub fn tail(&self, after: u64) -> Tail {
+        let reader = Reader::new(&self.0.folder, &Series::BOTH, after);
+        Tail { reader, readable: self.0.readable.subscribe(), shared: self.0.clone() }
+    }
+
+    /// Gives the disk a moment to take what is queued.
+    pub fn finish(&self, opened: &Opened) {
+        self.0.state().is_stopping = true;
+        self.0.wake.notify_one();
+        let _ = opened.finished.recv_timeout(FLUSH_LIMIT);
+    }
+}
+
+/// Follows the journal of a running agent.
+pub struct Tail {
+    shared: Arc<Shared>,
+    reader: Reader,
+    readable: watch::Receiver<u64>,
+}
+
+impl Tail {
+    /// Empty if there is no more for now.
+    pub fn take(&mut self, most_bytes: usize) -> Vec<Entry> {
+        self.readable.mark_unchanged();
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while bytes < most_bytes {
+            let Some(entry) = self.next() else { break };
+            bytes += entry.line.len();
+            batch.push(entry);
+        }
+        batch
+    }
+
+    fn next(&mut self) -> Option<Entry> {
+        let after = self.reader.after;
+        let (durable, queued) = {
+            let state = self.shared.state();
+            let first = |queue: &Queue| {
+                queue.entries.get(queue.entries.partition_point(|entry| entry.seq <= after)).cloned()
+            };
+            let queued = state
+                .queues
+                .iter()
+                .filter(|_| state.failure.is_some())
+                .filter_map(first)
+                .min_by_key(|entry| entry.seq);
+            (state.durable, queued)
+        };
+        let stored = if after < durable { self.reader.next(durable).ok().flatten() } else { None };
+        stored.or(queued).inspect(|entry| self.reader.after = entry.seq)
+    }
+
+    /// Returns once there may be more.
+    pub async fn wait(&mut self) {
+        let _ = self.readable.changed().await;
+    }
+
+    /// Returns once the records up to this `seq` can be read.
+    pub async fn reach(&self, seq: u64) {
+        let _ = self.readable.clone().wait_for(|readable| *readable >= seq).await;
+    }
+}

@@ -1,0 +1,153 @@
+//! `allocguard events`: the journal, filtered.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, SystemTime};
+
+use allocguard_core::model::{Rule, Severity};
+use anyhow::Result;
+use clap::ValueEnum;
+
+use super::{Format, agent, complain, parse_name, parse_time};
+use crate::audit::journal::{self, Entry, Series};
+use crate::audit::{Stored, names};
+use crate::settings::{Settings, StateDir};
+use crate::text;
+
+const RECONNECT: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Type {
+    Finding,
+    Event,
+    Gap,
+    Agent,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Go on printing new records, also across restarts of the agent
+    #[arg(long, short)]
+    follow: bool,
+    /// Begin after the record with this seq
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    after_seq: u64,
+    /// From this long ago, such as 2h, or from this date in UTC
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<SystemTime>,
+    /// Up to this long ago, or up to this date in UTC
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    until: Option<SystemTime>,
+    /// Only findings of these rules
+    #[arg(long, value_delimiter = ',', value_parser = parse_name::<Rule>)]
+    rule: Vec<Rule>,
+    /// Only findings of at least this severity: info, warning or critical
+    #[arg(long, value_parser = parse_name::<Severity>)]
+    severity: Option<Severity>,
+    /// Only records about this workload, pod or namespace; a final * matches any ending
+    #[arg(long, value_name = "NAME")]
+    workload: Option<String>,
+    /// Only records of these types
+    #[arg(long, value_delimiter = ',')]
+    r#type: Vec<Type>,
+    /// How to print them [default: text on a terminal, and else json, one record a line]
+    #[arg(long, short, env = "ALLOCGUARD_OUTPUT", value_name = "FORMAT")]
+    output: Option<Format>,
+    #[command(flatten)]
+    place: StateDir,
+}
+
+impl Options {
+    fn wants(&self, record: &Stored) -> bool {
+        let is_about = |pattern: &String| {
+            ["workload.name", "other.name"].iter().any(|path| names(pattern, record.text(path)))
+        };
+        let is_of = |r#type: &Type| {
+            r#type.to_possible_value().is_some_and(|name| name.get_name() == record.text("type"))
+        };
+        self.since.is_none_or(|since| since <= record.time())
+            && self.until.is_none_or(|until| record.time() <= until)
+            && (self.rule.is_empty() || self.rule.iter().any(|rule| rule.to_string() == record.text("rule")))
+            && self.severity.is_none_or(|least| {
+                parse_name(record.text("severity")).is_ok_and(|own: Severity| least <= own)
+            })
+            && self.workload.as_ref().is_none_or(is_about)
+            && (self.r#type.is_empty() || self.r#type.iter().any(is_of))
+    }
+}
+
+fn line(record: &Stored) -> String {
+    let next = record.next_step().map(|step| format!("    Next: {step}\n")).unwrap_or_default();
+    format!(
+        "{} #{} {}: {}\n{next}",
+        record.date(),
+        record.number("seq"),
+        record.title(),
+        text::inert(record.text("message"))
+    )
+}
+
+struct Printer<'a> {
+    options: &'a Options,
+    is_text: bool,
+    last: u64,
+    /// Only a reader that counts on each `seq` is told of those that have expired.
+    minds_holes: bool,
+    is_closed: bool,
+}
+
+impl Printer<'_> {
+    /// Returns whether anyone still reads.
+    fn print(&mut self, entry: Entry) -> bool {
+        let expected = std::mem::replace(&mut self.last, entry.seq) + 1;
+        if self.minds_holes && entry.seq > expected {
+            complain(&format!("records {expected} to {} are not in the journal", entry.seq - 1));
+        }
+        if let Some(record) = Stored::parse(&entry.line).filter(|record| self.options.wants(record)) {
+            let text = if self.is_text {
+                line(&record)
+            } else {
+                text::inert_json(String::from_utf8_lossy(&entry.line).into_owned())
+            };
+            self.is_closed = io::stdout().write_all(text.as_bytes()).is_err();
+        }
+        !self.is_closed
+    }
+
+    fn print_stored(&mut self, settings: &Settings) -> Result<()> {
+        agent::stored_records(settings, &Series::BOTH, self.last, |entry| self.print(entry))
+    }
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    let settings = options.place.settings()?;
+    let is_text = options.output.map_or_else(|| io::stdout().is_terminal(), |format| format == Format::Text);
+    let mut printer = Printer {
+        options,
+        is_text,
+        last: options.after_seq,
+        minds_holes: options.after_seq > 0,
+        is_closed: false,
+    };
+    let (folder, mut read_at) = (journal::folder(&settings.state_dir()), None);
+    loop {
+        let before = printer.last;
+        if agent::live_records(&settings, printer.last, options.follow, |entry| printer.print(entry))? {
+            return Ok(0);
+        }
+        if !options.follow {
+            return printer.print_stored(&settings).map(|()| 0);
+        }
+        // Each run of an agent adds a file.
+        let changed_at = folder.metadata().and_then(|folder| folder.modified()).ok();
+        if changed_at.is_some()
+            && (std::mem::replace(&mut read_at, changed_at) != changed_at || printer.last != before)
+        {
+            printer.print_stored(&settings)?;
+        }
+        if printer.is_closed {
+            return Ok(0);
+        }
+        printer.minds_holes |= printer.last > 0;
+        std::thread::sleep(RECONNECT);
+    }
+}

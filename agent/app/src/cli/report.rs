@@ -1,0 +1,155 @@
+//! `allocguard report`: one archive for a bug report, from which `check --from` can judge the node again.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use serde::Serialize;
+
+use super::check::{self, Recording};
+use super::{Output, agent, doctor};
+use crate::audit::Silences;
+use crate::audit::journal::{self, Series};
+use crate::settings::Settings;
+use crate::sources::kubelet::checkpoint::Checkpoint;
+use crate::text;
+
+const FOLDER: &str = "allocguard-report";
+const RECORDING: &str = "scan.cbor";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Of each series.
+const MOST_RECORDS: usize = 5000;
+const MAX_UNPACKED_BYTES: u64 = 256 << 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where to write it [default: allocguard-report-NODE-TIME.tar.gz]
+    #[arg(value_name = "FILE")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+fn json(name: &str, value: &impl Serialize) -> Result<(String, Vec<u8>)> {
+    Ok((name.to_owned(), text::inert_json(serde_json::to_string_pretty(value)? + "\n").into_bytes()))
+}
+
+/// A device plugin's answer can set any variable, so that checkpoint goes in decoded and without their values.
+fn state_file(path: &Path) -> Option<Result<(String, Vec<u8>)>> {
+    let (name, (content, _)) = (format!("state/{}", path.file_name()?.to_str()?), text::read(path).ok()?);
+    if !path.ends_with("kubelet_internal_checkpoint") {
+        return Some(Ok((name, content.into_bytes())));
+    }
+    let Ok(Checkpoint::Device(mut state)) = Checkpoint::parse(&content) else { return None };
+    for response in state.entries.iter_mut().map(|entry| &mut entry.response) {
+        response
+            .env
+            .values_mut()
+            .chain(response.annotations.values_mut())
+            .for_each(|value| *value = "(left out)".to_owned());
+    }
+    Some(json(&format!("{name}.json"), &state))
+}
+
+fn recent_records(settings: &Settings) -> Vec<u8> {
+    let mut all = Vec::new();
+    let _ = agent::live_records(settings, u64::MAX, false, |_| false);
+    for (series, after) in
+        [(Series::Findings, 0), (Series::Events, journal::recent(&settings.state_dir(), 2))]
+    {
+        let mut last = VecDeque::new();
+        let _ = agent::stored_records(settings, &[series], after, |entry| {
+            last.drain(..(last.len() + 1).saturating_sub(MOST_RECORDS));
+            last.push_back(entry);
+            true
+        });
+        all.extend(last);
+    }
+    all.sort_by_key(|entry| entry.seq);
+    all.iter().flat_map(|entry| &*entry.line).copied().collect()
+}
+
+fn pack(path: &Path, files: &[(String, Vec<u8>)]) -> Result<()> {
+    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
+    for (name, content) in files {
+        let mut header = tar::Header::new_gnu();
+        header.set_mode(0o600);
+        header.set_size(content.len() as u64);
+        header.set_mtime(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        archive.append_data(&mut header, Path::new(FOLDER).join(name), &content[..])?;
+    }
+    Ok(archive.into_inner()?.finish()?.sync_all()?)
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    let settings = super::prepare(options.settings, true)?;
+    let mut monitor = check::scan(&settings, true).await?;
+    let silences = Silences::load(&settings.state_dir());
+    let overview = monitor.overview(&silences, true);
+    let recording = Recording::of(&mut monitor, &settings, &silences);
+    let mut scan = Vec::new();
+    ciborium::into_writer(&recording, &mut scan)?;
+    let mut files = vec![
+        ("version".to_owned(), format!("{VERSION}\n").into_bytes()),
+        json("check.json", &recording.judge(&monitor.engine))?,
+        json("status.json", &overview)?,
+        json("kubelet-configuration.json", &monitor.engine.setup().config)?,
+        json("doctor.json", &doctor::examine(&settings).await?)?,
+        ("records.jsonl".to_owned(), recent_records(&settings)),
+        (RECORDING.to_owned(), scan),
+    ];
+    files.extend(
+        monitor.source.locate().iter().filter_map(|path| state_file(path)).collect::<Result<Vec<_>>>()?,
+    );
+
+    let node: String = settings
+        .node_name()
+        .chars()
+        .filter(|letter| letter.is_ascii_alphanumeric() || *letter == '-')
+        .collect();
+    let default =
+        || format!("{FOLDER}-{node}-{}.tar.gz", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).into();
+    let path: PathBuf = options.file.unwrap_or_else(default);
+    pack(&path, &files).with_context(|| format!("cannot write {}", path.display()))?;
+    let (file, names) = (path.display().to_string(), Vec::from_iter(files.iter().map(|(name, _)| name)));
+    let text = format!(
+        "Wrote {file}. It names workloads, processes and paths, and has no command line, variable or token."
+    );
+    options
+        .output
+        .print(&serde_json::json!({"file": file, "contents": names}), || text::inert(&text) + "\n")?;
+    Ok(0)
+}
+
+pub fn read(path: &Path) -> Result<Recording> {
+    let unpack = || {
+        ensure!(path.metadata()?.is_file(), "it is not a regular file");
+        let (mut archive, mut version) =
+            (tar::Archive::new(GzDecoder::new(File::open(path)?).take(MAX_UNPACKED_BYTES)), String::new());
+        for entry in archive.entries()? {
+            let entry = entry
+                .context("it is not an archive of `allocguard report`, or is larger than 256 MiB unpacked")?;
+            if entry.path()?.ends_with("version") {
+                entry.take(64).read_to_string(&mut version)?;
+            } else if entry.path()?.ends_with(RECORDING) {
+                let version = version.trim();
+                let other = format!(
+                    "its scan cannot be read; it is from allocguard {version}, and this is {VERSION}"
+                );
+                return ciborium::from_reader(entry).context(other);
+            }
+        }
+        anyhow::bail!("it holds no {RECORDING}")
+    };
+    unpack().with_context(|| format!("cannot use {}", path.display()))
+}

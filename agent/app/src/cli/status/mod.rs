@@ -1,0 +1,65 @@
+//! `allocguard status`: the node on one screen.
+
+mod screen;
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ColorChoice;
+
+use self::screen::Screen;
+use super::{Format, Output, agent, check};
+use crate::audit::Silences;
+use crate::daemon::control::Request;
+use crate::monitor::overview::Overview;
+use crate::settings::Settings;
+
+const REFRESH: Duration = Duration::from_secs(2);
+const CLEAR: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Draw it anew every two seconds
+    #[arg(long, short)]
+    watch: bool,
+    /// Show every line of each list, also past one screen
+    #[arg(long, short)]
+    all: bool,
+    /// When to use colour; NO_COLOR turns it off too
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    color: ColorChoice,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+/// From the agent, or else from a scan. Only that needs a sound configuration.
+pub async fn overview(flags: &Settings, with_users: bool) -> Result<Overview> {
+    if let Some(overview) = agent::ask(&flags.state_dir_only().settings()?, Request::Overview { with_users })?
+    {
+        return Ok(overview);
+    }
+    let settings = super::prepare(flags.clone(), true)?;
+    let monitor = check::scan(&settings, false).await?;
+    Ok(monitor.overview(&Silences::load(&settings.state_dir()), with_users))
+}
+
+pub async fn run(options: Options) -> Result<u8> {
+    let is_terminal = io::stdout().is_terminal();
+    let has_colour = match options.color {
+        ColorChoice::Auto => is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
+        choice => choice == ColorChoice::Always,
+    };
+    let clear =
+        if options.watch && is_terminal && options.output.output == Format::Text { CLEAR } else { "" };
+    loop {
+        let overview = overview(&options.settings, false).await?;
+        let screen = Screen { overview: &overview, has_colour, shows_all: options.all };
+        if !(options.output.try_print(&overview, || clear.to_owned() + &screen.draw())? && options.watch) {
+            return Ok(0);
+        }
+        tokio::time::sleep(REFRESH).await;
+    }
+}

@@ -1,0 +1,267 @@
+//! Guarding the node under one configuration. A reload makes a new guard, as an upgrade makes a new agent.
+
+use std::collections::BTreeMap;
+
+use allocguard_core::engine::Input;
+use allocguard_core::model::{Action, CpuSet, Event, EventKind, Mode};
+use anyhow::{Context, Result};
+
+use super::handover::{self, Starts};
+use super::switch;
+use crate::audit::{Audit, Body, Cluster, Stage, Status};
+use crate::host::cgroups::Hierarchy;
+use crate::host::{clock, processes};
+use crate::kernel::pins::{self, Pinned};
+use crate::kernel::{self, Kernel};
+use crate::monitor::Monitor;
+use crate::monitor::overview::Overview;
+use crate::repair::narrowed;
+use crate::settings::Settings;
+use crate::sources::Watch;
+
+pub struct Guard {
+    pub settings: Settings,
+    pub monitor: Monitor,
+    pub switches: Watch,
+    pinned: Option<Pinned>,
+    /// Why refusals and repairs are suspended.
+    disarmed: Option<String>,
+    /// As last saved.
+    starts: Starts,
+    /// The CPUs that the agent was started on, and those of them that it keeps to now.
+    allowed_cpus: CpuSet,
+    own_cpus: CpuSet,
+    counted_actions: BTreeMap<Action, u64>,
+}
+
+impl Guard {
+    /// Returns once the hooks are proven and the first scan is done. A failure leaves the guard `before` at work.
+    pub async fn start(settings: Settings, audit: &mut Audit, before: Option<&Self>) -> Result<Self> {
+        let (hierarchy, switches) = (Hierarchy::find()?, Watch::new()?);
+        let earlier = if nix::unistd::geteuid().is_root() { pins::all()? } else { Vec::new() };
+        let kernel = match Kernel::start(&hierarchy, &settings) {
+            Err(error) if before.is_some_and(|guard| guard.monitor.kernel.is_some()) => return Err(error).context("no kernel hooks"),
+            started => started
+                .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
+                .ok(),
+        };
+        let cutoff = kernel.as_ref().map_or_else(clock::now, |kernel| kernel.attached_at);
+        let mut monitor = Monitor::new(&settings, settings.engine(), hierarchy, kernel)?;
+        let unread =
+            earlier.iter().filter_map(Pinned::unread_events).flatten().filter(|event| event.at < cutoff);
+        monitor.inherit(unread.collect(), narrowed::load());
+        let starts = handover::load(Starts::FILE);
+        monitor.recall(&starts);
+        monitor.feed_all([Input::Carried(audit.open_findings())]);
+        let pinned = monitor.kernel.as_mut().and_then(|kernel| {
+            kernel
+                .pin()
+                .inspect_err(|error| tracing::warn!("refusals will end with this process: {error:#}"))
+                .ok()
+        });
+        let own_cpus = processes::affinity(std::process::id().cast_signed()).unwrap_or_default();
+        let mut guard = Self {
+            settings,
+            monitor,
+            switches,
+            pinned,
+            disarmed: None,
+            starts,
+            allowed_cpus: before.map_or(&own_cpus, |guard| &guard.allowed_cpus).clone(),
+            own_cpus,
+            counted_actions: BTreeMap::new(),
+        };
+        guard.follow_switch(audit);
+        let records =
+            guard.monitor.round().await.inspect_err(|_| drop(guard.pinned.as_ref().map(Pinned::remove)))?;
+        let server = guard.monitor.source.kubelet().and_then(|kubelet| kubelet.server.clone());
+        audit.cluster =
+            server.filter(|_| guard.settings.report_to_cluster != Some(false)).map(Cluster::start);
+        audit.publish(records);
+        guard.follow_nri_socket();
+        // Only now, with the new policy armed, do the earlier programs go.
+        for old in earlier {
+            let lost = old.unreported_losses();
+            audit.publish((lost > 0).then(|| Body::gap(Stage::Kernel, lost)));
+            old.remove().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        }
+        guard.after_round(audit);
+        for what in guard.monitor.unchecked_sources() {
+            tracing::warn!("not checked: {what}");
+        }
+        let source =
+            guard.monitor.source.describe().unwrap_or_else(|missing| format!("nothing yet ({missing})"));
+        let (status, what) = if before.is_some() {
+            (Status::Reloaded, "has reloaded its configuration")
+        } else {
+            (Status::Ready, "is ready")
+        };
+        guard.report_coverage(
+            audit,
+            status,
+            &format!("allocguard {what}, and takes allocations from {source}."),
+        );
+        Ok(guard)
+    }
+
+    pub async fn round(&mut self, audit: &mut Audit) {
+        self.follow_switch(audit);
+        match self.monitor.round().await {
+            Ok(records) => audit.publish(records),
+            Err(error) => {
+                tracing::error!("{error:#}");
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            }
+        }
+        if self.follow_nri_socket() {
+            self.report_coverage(
+                audit,
+                Status::Coverage,
+                "The node has an NRI socket, which is now watched.",
+            );
+        }
+        self.after_round(audit);
+    }
+
+    /// Returns whether hooks were attached.
+    fn follow_nri_socket(&mut self) -> bool {
+        let monitor = &mut self.monitor;
+        let is_attached =
+            monitor.plugins.has_nri_socket() && monitor.kernel.as_mut().is_some_and(Kernel::attach_nri);
+        if is_attached {
+            monitor.watch_sockets();
+            monitor.plugins.search_all();
+        }
+        is_attached
+    }
+
+    fn after_round(&mut self, audit: &mut Audit) {
+        let (now, timings) = (clock::now(), std::mem::take(&mut self.monitor.timings));
+        audit.metrics.observe(
+            timings.writes.into_iter().map(|at| now.saturating_sub(at)),
+            timings.repairs.into_iter(),
+        );
+        if self.pinned.take_if(|pinned| !pinned.exists()).is_some() {
+            self.monitor.kernel = None;
+            self.report_coverage(
+                audit,
+                Status::Coverage,
+                "The programs were unloaded. Until a restart, the agent only scans.",
+            );
+        }
+        if let Some(kernel) = &mut self.monitor.kernel {
+            kernel.flush_log();
+            if kernel.prove_cpusets() | kernel.prove_unbinds() {
+                self.report_coverage(audit, Status::Coverage, "More hooks have now been tried.");
+            }
+        }
+        let starts = self.monitor.starts();
+        if starts != self.starts {
+            let _ = handover::save(Starts::FILE, &starts).inspect_err(|error| tracing::warn!("{error:#}"));
+            self.starts = starts;
+        }
+        if let Some(cluster) = &mut audit.cluster {
+            cluster.set_integrity(self.monitor.engine.integrity());
+            let problems = cluster.new_problems().into_iter();
+            audit.publish(
+                problems.map(|why| Body::Event(Event::new(EventKind::SetupUnchecked, why, None).into())),
+            );
+        }
+        self.stay_off_exclusive_cpus();
+        audit.catch_up(self.monitor.engine.mode());
+        audit.metrics.set_engine(&self.monitor.engine, &audit.silences, &mut self.counted_actions);
+        audit.metrics.set_kernel(self.is_armed(), self.monitor.workload_count());
+    }
+
+    fn is_armed(&self) -> bool {
+        self.monitor.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed())
+    }
+
+    fn stay_off_exclusive_cpus(&mut self) {
+        let free = self.monitor.free_cpus();
+        let wanted = if self.allowed_cpus.intersects(&free) { &self.allowed_cpus & &free } else { free };
+        if wanted != self.own_cpus && !wanted.is_empty() {
+            if let Err(error) = processes::confine_self(&wanted) {
+                tracing::warn!("cannot move the agent to CPUs {wanted}: {error}");
+            }
+            self.own_cpus = wanted;
+        }
+    }
+
+    pub fn follow_switch(&mut self, audit: &mut Audit) {
+        let was_touched = self.switches.has_changed();
+        if !(was_touched || self.monitor.is_scan_due()) {
+            return;
+        }
+        self.switches.follow(&switch::files());
+        self.switches.settle();
+        let maintenance =
+            || audit.silences.maintenance().map(|silence| format!("maintenance until {}", silence.until));
+        let reason = switch::reason_disarmed().or_else(maintenance);
+        if std::mem::replace(&mut self.disarmed, reason.clone()).is_some() == reason.is_some() && !was_touched
+        {
+            return;
+        }
+        if let Some(kernel) = &mut self.monitor.kernel {
+            kernel.policy.set_disarmed(reason.is_some());
+        }
+        self.monitor.feed_all([Input::Disarmed(reason.is_some())]);
+        self.monitor.request_scan();
+        let mode = self.monitor.engine.mode();
+        audit.publish([match reason {
+            Some(reason) => Body::agent(
+                Status::Disarmed,
+                mode,
+                format!("Refusals and repairs are suspended by {reason}."),
+            ),
+            None => Body::agent(Status::Armed, mode, "Refusals and repairs are resumed."),
+        }]);
+    }
+
+    fn report_coverage(&self, audit: &mut Audit, status: Status, message: &str) {
+        let coverage = self.monitor.kernel.as_ref().map(|kernel| kernel.coverage.clone()).unwrap_or_default();
+        for (capability, status) in &coverage {
+            if let kernel::Status::Missing(why) = status {
+                tracing::warn!("no {capability}: {why}. So {}", capability.consequence());
+            }
+        }
+        audit.publish([Body::agent(status, self.monitor.engine.mode(), message).with_coverage(coverage)]);
+    }
+
+    pub fn overview(&self, audit: &Audit, with_users: bool) -> Overview {
+        let (mut overview, has_hooks) =
+            (self.monitor.overview(&audit.silences, with_users), self.monitor.kernel.is_some());
+        (overview.agent_runs, overview.configured_mode) = (true, self.settings.modes().default);
+        overview.restraint = match &self.disarmed {
+            Some(reason) => Some(format!("disarmed by {reason}")),
+            None if self.monitor.engine.has_reached_action_limit() => {
+                Some("the action limit was reached; `allocguard arm` resumes".to_owned())
+            }
+            None if overview.mode != Mode::Enforce || self.is_armed() => None,
+            None if has_hooks => Some("refusals wait for the ledger to be confirmed".to_owned()),
+            None => Some("nothing can be refused without kernel hooks".to_owned()),
+        };
+        overview.not_covered.extend((!has_hooks).then(|| {
+            "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`".to_owned()
+        }));
+        overview.not_covered.extend(audit.problems());
+        overview
+    }
+
+    /// In `enforce` the programs stay, so that an upgrade leaves no gap. In the other modes nothing does.
+    pub async fn stop(mut self) -> Body {
+        // With no agent to follow the pool, what it narrowed could stay narrow for good.
+        if let Err(error) = narrowed::undo(&self.settings).await {
+            tracing::warn!("{error:#}");
+        }
+        let mode = self.monitor.engine.mode();
+        let message = match self.pinned.take() {
+            Some(_) if mode == Mode::Enforce => {
+                "allocguard has stopped. Refusals go on until the ledger changes, the lease ends or `allocguard unload` is run.".to_owned()
+            }
+            Some(pinned) if let Err(error) = pinned.remove() => format!("allocguard has stopped, but {error:#}."),
+            _ => "allocguard has stopped, and left nothing in the kernel.".to_owned(),
+        };
+        Body::agent(Status::Stopped, mode, message)
+    }
+}

@@ -1,0 +1,174 @@
+//! The node at one moment, for `status` and `explain`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allocguard_core::engine::WorkloadView;
+use allocguard_core::model::{CpuSet, Finding, Mode, WorkloadName};
+use serde::{Deserialize, Serialize};
+
+use super::Monitor;
+use crate::audit::{Silence, Silences};
+use crate::host::cpusets;
+use crate::kernel::Status;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Overview {
+    pub node: String,
+    /// Without an agent, this is the result of one scan.
+    pub agent_runs: bool,
+    /// The one in effect, the one asked for, and why they differ or refusals pause.
+    pub mode: Mode,
+    pub configured_mode: Mode,
+    pub restraint: Option<String>,
+    pub source: String,
+    /// By NUMA node, the online CPUs of each core.
+    pub cores: BTreeMap<u32, Vec<CpuSet>>,
+    pub offline_cpus: CpuSet,
+    /// Also those whose holders do not run.
+    pub exclusive_cpus: CpuSet,
+    pub workloads: Vec<WorkloadView>,
+    pub devices: Vec<Device>,
+    pub plugins: Vec<Plugin>,
+    /// The gravest comes first.
+    pub findings: Vec<OpenFinding>,
+    pub silences: Vec<Silence>,
+    pub not_covered: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Device {
+    pub path: String,
+    pub number: String,
+    pub owners: Vec<Arc<WorkloadName>>,
+    /// Looking for these is costly, and is done only on request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub open_in: Option<Vec<String>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Plugin {
+    /// Its socket, or its name at the runtime's NRI socket.
+    pub name: String,
+    pub holder: String,
+    pub is_reachable: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OpenFinding {
+    #[serde(flatten)]
+    pub finding: Finding,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub silenced_by: Option<String>,
+}
+
+impl OpenFinding {
+    pub fn new(finding: &Finding, silences: &[Silence]) -> Self {
+        Self {
+            finding: finding.clone(),
+            silenced_by: silences.iter().find(|one| one.covers(finding)).map(|one| one.id.clone()),
+        }
+    }
+}
+
+impl Monitor {
+    /// What keeps a scan from being complete.
+    pub fn unchecked_now(&self) -> Vec<String> {
+        let unnamed = self
+            .unnamed_containers()
+            .into_iter()
+            .map(|path| format!("no runtime could name the container in {path}"));
+        let descriptors = (self.engine.manages_devices() && !nix::unistd::geteuid().is_root())
+            .then(|| "only root can see which devices other users' processes hold".to_owned());
+        let no_source = self.source.describe().err().map(|missing| missing.to_string());
+        no_source
+            .into_iter()
+            .chain(unnamed)
+            .chain(descriptors)
+            .chain(self.unchecked_sources())
+            .chain(self.engine.unchecked_tasks())
+            .collect()
+    }
+
+    /// What cannot be checked even on a healthy node.
+    pub fn out_of_reach(&self) -> Vec<String> {
+        let engine = &self.engine;
+        let sockets = self
+            .plugins
+            .is_blind()
+            .then(|| "plugins' sockets, which only root on the host can see".to_owned());
+        engine
+            .unchecked_devices()
+            .chain(engine.unchecked_cpusets())
+            .chain(engine.setup().unchecked.values())
+            .cloned()
+            .chain(sockets)
+            .collect()
+    }
+
+    pub fn devices(&self, with_users: bool) -> Vec<Device> {
+        let mut users = with_users.then(|| self.device_users());
+        let device = |(number, path, owners): (_, &str, _)| {
+            let open_in = users.as_mut().map(|users| users.remove(&number).unwrap_or_default());
+            Device { path: path.to_owned(), number: number.to_string(), owners, open_in }
+        };
+        self.engine.managed_devices().map(device).collect()
+    }
+
+    /// The caller adds what only an agent knows.
+    pub fn overview(&self, silences: &Silences, with_users: bool) -> Overview {
+        let (engine, silences) = (&self.engine, Vec::from_iter(silences.in_force().cloned()));
+        let mut nodes = cpusets::numa_nodes();
+        // A kernel without NUMA has no nodes.
+        let unplaced = engine.online_cpus() - &CpuSet::union_of(nodes.values());
+        nodes.entry(0).and_modify(|cpus| *cpus = &*cpus | &unplaced).or_insert(unplaced);
+        let listeners = engine
+            .sockets()
+            .listeners
+            .iter()
+            .map(|one| (one.path.clone(), &one.holder, one.is_reachable && !one.lacks_kubelet));
+        let connections = engine.sockets().connections.iter();
+        let connections = connections
+            .map(|one| (format!("NRI {}", one.plugin.as_deref().unwrap_or("(unnamed)")), &one.holder, true));
+        let mut findings: Vec<_> =
+            engine.open_findings().map(|finding| OpenFinding::new(finding, &silences)).collect();
+        findings
+            .sort_by_key(|one| (one.silenced_by.is_some(), std::cmp::Reverse(one.finding.fault.severity)));
+        let hooks =
+            self.kernel.iter().flat_map(|kernel| &kernel.coverage).filter_map(|(capability, status)| {
+                match status {
+                    Status::Missing(why) => {
+                        Some(format!("{}, since {capability} is missing: {why}", capability.consequence()))
+                    }
+                    _ => None,
+                }
+            });
+        Overview {
+            node: self.settings.node_name(),
+            mode: engine.mode(),
+            source: self.source.describe().unwrap_or_else(|_| "no source".to_owned()),
+            cores: nodes
+                .iter()
+                .filter(|(_, cpus)| !cpus.is_empty())
+                .map(|(node, cpus)| (*node, cpusets::cores(cpus)))
+                .collect(),
+            offline_cpus: &cpusets::read_list("/sys/devices/system/cpu/present").unwrap_or_default()
+                - engine.online_cpus(),
+            exclusive_cpus: engine.exclusive_cpus().clone(),
+            workloads: engine.workload_views(),
+            devices: self.devices(with_users),
+            plugins: (listeners.chain(connections))
+                .map(|(name, holder, is_reachable)| Plugin {
+                    name,
+                    holder: holder.name.to_string(),
+                    is_reachable,
+                })
+                .collect(),
+            findings,
+            silences,
+            not_covered: self.unchecked_now().into_iter().chain(self.out_of_reach()).chain(hooks).collect(),
+            ..Overview::default()
+        }
+    }
+}

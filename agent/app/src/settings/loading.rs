@@ -1,0 +1,269 @@
+//! Filling what the command line left open from the configuration file, and checking the result.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::mistakes::{self, Lined, Mistake, Mistakes};
+use super::{Settings, infrastructure};
+use crate::text;
+
+const DEFAULT_FILES: [&str; 2] = ["/etc/allocguard/config.toml", "/etc/allocguard/config.yaml"];
+const DAY: u64 = 86_400;
+
+/// For the commands that need no other setting.
+#[derive(clap::Args)]
+pub struct StateDir {
+    /// Configuration file, TOML or YAML [default: /etc/allocguard/config.toml, if it exists]
+    #[arg(long, env = "ALLOCGUARD_CONFIG", value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+
+    /// The agent's folder for its journal [default: /var/lib/allocguard]
+    #[arg(long, env = "ALLOCGUARD_STATE_DIR", value_name = "DIR", global = true)]
+    state_dir: Option<PathBuf>,
+}
+
+impl StateDir {
+    /// Mistakes in other keys are no obstacle: the agent may still run on an earlier configuration.
+    pub fn settings(&self) -> Result<Settings> {
+        let flags = Settings {
+            config: self.config.clone(),
+            state_dir: self.state_dir.clone(),
+            ..Settings::default()
+        };
+        match flags.clone().merge_file() {
+            Ok((settings, ..)) => Ok(settings),
+            Err(_) if self.config.is_none() => Ok(flags),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn list_or<T>(list: Vec<T>, other: Vec<T>) -> Vec<T> {
+    if list.is_empty() { other } else { list }
+}
+
+impl Settings {
+    pub fn load(self) -> Result<Self> {
+        let (settings, lined, content) = self.merge_file()?;
+        let unlined = settings.mistakes();
+        if lined.is_empty() && unlined.is_empty() {
+            return Ok(settings);
+        }
+        let file = settings
+            .file()
+            .map_or("these settings".to_owned(), |path| text::inert(&path.display().to_string()));
+        Err(Mistakes(format!("cannot use {file}:{}", mistakes::list(lined, unlined, &content))).into())
+    }
+
+    pub fn state_dir_only(&self) -> StateDir {
+        StateDir { config: self.config.clone(), state_dir: self.state_dir.clone() }
+    }
+
+    /// Whether the operator has said which agent's state is meant.
+    pub fn names_state_dir(&self) -> bool {
+        self.state_dir.is_some()
+    }
+
+    fn file(&self) -> Option<PathBuf> {
+        self.config.clone().or_else(|| DEFAULT_FILES.iter().map(PathBuf::from).find(|path| path.exists()))
+    }
+
+    /// Also returns the file's mistakes, and its content.
+    fn merge_file(self) -> Result<(Self, Lined, String)> {
+        let Some(path) = self.file() else { return Ok((self, Vec::new(), String::new())) };
+        let read = || {
+            let (content, _) = text::read(&path)?;
+            let (lined, file) = match text::parse_document(&path, &content) {
+                Ok(file) => (Vec::new(), file),
+                Err(error) => {
+                    mistakes::diagnose(&path, &content).filter(|(lined, _)| !lined.is_empty()).ok_or(error)?
+                }
+            };
+            anyhow::Ok((self.over(Self::beside(file, &path)), lined, content))
+        };
+        read().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    /// A relative path in the file is relative to it.
+    fn beside(mut file: Self, path: &Path) -> Self {
+        let named = [
+            &mut file.ledger,
+            &mut file.kubeconfig,
+            &mut file.nomad_token_file,
+            &mut file.state_dir,
+            &mut file.kubelet_config,
+        ];
+        for named in named.into_iter().flatten().chain(file.sinks.iter_mut().flat_map(|sink| sink.files())) {
+            *named = path.with_file_name("").join(&named);
+        }
+        file
+    }
+
+    fn mistakes(&self) -> Vec<Mistake> {
+        let mut found = Vec::new();
+        let mut note = |key: &str, message: String| found.push((key.to_owned(), message));
+        for (key, value, least, most) in [
+            ("lease", self.lease, 10, 366 * DAY),
+            ("longest_hold", self.longest_hold, 10, DAY),
+            ("plugin_grace", self.plugin_grace, 1, 300),
+            ("topology_period", self.topology_period, 1, DAY),
+            ("journal_age", self.journal_age, 60, 3660 * DAY),
+        ] {
+            if value.is_some_and(|value: Duration| !(least..=most).contains(&value.as_secs())) {
+                let shown = |seconds: u64| {
+                    if seconds >= DAY { format!("{}d", seconds / DAY) } else { format!("{seconds}s") }
+                };
+                note(key, format!("{key} must be from {} to {}", shown(least), shown(most)));
+            }
+        }
+        if self.journal_limits().bytes < 1 << 20 {
+            note("journal_size", "journal_size must be at least 1Mi".to_owned());
+        }
+        for error in self.infrastructure.iter().filter_map(|pattern| infrastructure::validate(pattern).err())
+        {
+            note("infrastructure", error.to_string());
+        }
+        let devices: Vec<_> = self.managed_devices.iter().map(PathBuf::from).collect();
+        for (key, paths) in [
+            ("managed_devices", &devices),
+            ("socket_dirs", &self.socket_dirs),
+            ("nri_sockets", &self.nri_sockets),
+        ] {
+            for path in paths.iter().filter(|path| path.is_relative()) {
+                note(key, format!("{path:?} in {key} is not an absolute path"));
+            }
+        }
+        let mut names = BTreeSet::new();
+        for sink in self.sinks() {
+            let twice = (!names.insert(sink.name().to_owned()))
+                .then(|| "there are two of that name; give each its own".to_owned());
+            for error in sink.validate().err().map(|error| error.to_string()).into_iter().chain(twice) {
+                note("sink", format!("sink {}: {error}", sink.name()));
+            }
+        }
+        if let Err(error) = self.log_level() {
+            note("log_level", error.to_string());
+        }
+        found
+    }
+
+    fn over(self, file: Self) -> Self {
+        Self {
+            config: self.config,
+            mode: self.mode.or(file.mode),
+            listen: self.listen.or(file.listen),
+            ledger: self.ledger.or(file.ledger),
+            kubelet_root: self.kubelet_root.or(file.kubelet_root),
+            device_plugin_dir: self.device_plugin_dir.or(file.device_plugin_dir),
+            node_name: self.node_name.or(file.node_name),
+            lease: self.lease.or(file.lease),
+            narrow_early: self.narrow_early.or(file.narrow_early),
+            shared_cpus: self.shared_cpus.or(file.shared_cpus),
+            action_limit: self.action_limit.or(file.action_limit),
+            infrastructure: list_or(self.infrastructure, file.infrastructure),
+            managed_devices: list_or(self.managed_devices, file.managed_devices),
+            refuse_unallocated: self.refuse_unallocated.or(file.refuse_unallocated),
+            longest_hold: self.longest_hold.or(file.longest_hold),
+            cdi_dirs: list_or(self.cdi_dirs, file.cdi_dirs),
+            plugin_grace: self.plugin_grace.or(file.plugin_grace),
+            socket_dirs: list_or(self.socket_dirs, file.socket_dirs),
+            refuse_takeover: self.refuse_takeover.or(file.refuse_takeover),
+            nri_sockets: list_or(self.nri_sockets, file.nri_sockets),
+            watch_nri: self.watch_nri.or(file.watch_nri),
+            end_nri_duplicates: self.end_nri_duplicates.or(file.end_nri_duplicates),
+            kubeconfig: self.kubeconfig.or(file.kubeconfig),
+            kubelet_config: self.kubelet_config.or(file.kubelet_config),
+            report_to_cluster: self.report_to_cluster.or(file.report_to_cluster),
+            topology_period: self.topology_period.or(file.topology_period),
+            koordinator: self.koordinator.or(file.koordinator),
+            authority: self.authority.or(file.authority),
+            nomad: self.nomad.or(file.nomad),
+            nomad_token_file: self.nomad_token_file.or(file.nomad_token_file),
+            state_dir: self.state_dir.or(file.state_dir),
+            journal_size: self.journal_size.or(file.journal_size),
+            journal_age: self.journal_age.or(file.journal_age),
+            otlp_url: self.otlp_url.or(file.otlp_url),
+            webhook_url: self.webhook_url.or(file.webhook_url),
+            sinks: file.sinks,
+            log_level: self.log_level.or(file.log_level),
+            overrides: file.overrides,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allocguard_core::model::{Mode, Rule, WorkloadName};
+
+    use super::*;
+
+    fn load(name: &str, content: &str, flags: Settings) -> Result<Settings> {
+        let dir = tempfile::tempdir()?;
+        std::fs::write(dir.path().join(name), content)?;
+        Settings { config: Some(dir.path().join(name)), ..flags }.load()
+    }
+
+    #[test]
+    fn flags_win_over_the_file() {
+        let flags = Settings { mode: Some(Mode::Repair), ..Settings::default() };
+        let settings = load("a.toml", "mode = \"enforce\"\r\nlease = \"5m\"\r\n", flags).unwrap();
+        assert_eq!((settings.modes().default, settings.lease().as_secs()), (Mode::Repair, 300));
+    }
+
+    #[test]
+    fn overrides_only_make_milder() {
+        let yaml =
+            "mode: repair\noverride:\n- {namespace: test, mode: audit}\n- {subject: device, mode: enforce}\n";
+        let modes = load("config", yaml, Settings::default()).unwrap().modes();
+        assert_eq!(modes.of(Rule::CpuDrift, Some("test")), Mode::Audit);
+        assert_eq!(modes.of(Rule::DeviceForeign, Some("prod")), Mode::Repair);
+    }
+
+    #[test]
+    fn all_mistakes_are_reported_at_once_with_their_lines() {
+        let toml = "mode = 'enforse'\nlisten_on = 1\nlease = '1s'\n[[override]]\nmode = 'audit'\n[[override]]\nmode = 'adit'\nnamspace = 'a'\n\
+                    [[sink]]\nkind = 'otlp'\n";
+        let yaml = "mode: enforse\nlisten_on: 1\nlease: 1s\noverride:\n- mode: audit\n# mode: x\n- mode: 'adit'\n  namspace: a\nsink:\n- kind: otlp\n";
+        for (name, content) in [("a.toml", toml), ("a.yaml", yaml)] {
+            let error = load(name, content, Settings::default()).unwrap_err().to_string();
+            let (heading, list) = error.split_once('\n').unwrap();
+            assert!(heading.contains(name), "{error}");
+            assert_eq!(
+                list.lines().map(str::trim).collect::<Vec<_>>(),
+                [
+                    "line 1: mode: unknown value `enforse`; the nearest valid one is `enforce`",
+                    "line 2: unknown key `listen_on`; the nearest valid one is `listen`",
+                    "line 3: lease must be from 10s to 366d",
+                    "line 7: override: unknown value `adit`; the nearest valid one is `audit`",
+                    "line 8: override: unknown key `namspace`; the nearest valid one is `namespace`",
+                    "line 9: sink: missing field `url`",
+                ],
+            );
+        }
+    }
+
+    #[test]
+    fn no_error_repeats_a_sinks_url() {
+        for url in ["http://me:secret@host/", "host/secret"] {
+            let error = load("a.toml", &format!("webhook_url = '{url}'"), Settings::default())
+                .unwrap_err()
+                .to_string();
+            assert!(error.contains("sink webhook") && !error.contains("secret"), "{error}");
+        }
+    }
+
+    #[test]
+    fn infrastructure_is_matched_by_namespace_and_pod() {
+        let settings = Settings { infrastructure: vec!["gpu/dcgm-*".into()], ..Settings::default() };
+        let name = |namespace: &str| WorkloadName {
+            namespace: Some(namespace.into()),
+            pod: Some("dcgm-x7".into()),
+            ..Default::default()
+        };
+        assert!(settings.is_infrastructure(&name("gpu")));
+        assert!(!settings.is_infrastructure(&name("default")));
+    }
+}

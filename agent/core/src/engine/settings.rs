@@ -1,0 +1,50 @@
+//! What the operator has chosen.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{CpuSet, Modes};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub modes: Modes,
+    /// Move shared workloads off new exclusive CPUs ahead of the orchestrator.
+    pub narrow_early: bool,
+    /// CPUs that workloads share on purpose, whatever the ledger says.
+    pub shared_cpus: CpuSet,
+    /// Acting on more workloads than this at once drops the engine to `audit`.
+    pub action_limit: usize,
+    /// In `enforce`, also refuse managed devices that are allocated to nobody.
+    pub refuse_unallocated: bool,
+    pub longest_hold: Duration,
+    /// How long a plugin may be away before it counts as lost.
+    pub plugin_grace: Duration,
+    /// In `enforce`, keep only one connection of each NRI plugin.
+    pub end_nri_duplicates: bool,
+    /// In `enforce`, refuse to remove another's live socket.
+    pub refuse_takeover: bool,
+    /// How often the topology exporter publishes.
+    pub topology_period: Duration,
+    /// Makes finding ids unique to this run.
+    pub id_prefix: String,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (modes, shared_cpus) = Default::default();
+        Self {
+            modes,
+            narrow_early: true,
+            shared_cpus,
+            action_limit: 8,
+            refuse_unallocated: false,
+            longest_hold: Duration::from_secs(300),
+            plugin_grace: Duration::from_secs(10),
+            end_nri_duplicates: true,
+            refuse_takeover: false,
+            topology_period: Duration::from_secs(60),
+            id_prefix: "0".to_owned(),
+        }
+    }
+}

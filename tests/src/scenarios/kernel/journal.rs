@@ -1,0 +1,163 @@
+//! The journal through crashes, power cuts and failing disks, and a reader of stdout that stalls.
+
+use std::fs;
+
+use crate::harness::{
+    Agent, Bench, Cgroup, Record, expect_valid, is_refused, records, sh, try_sh, wait_for, wait_until,
+};
+
+scenarios![
+    a_crash_and_a_power_cut_lose_no_record_and_no_id,
+    a_full_or_read_only_disk_stops_no_refusal,
+    a_stalled_reader_of_stdout_stalls_nothing,
+];
+
+const STATE: &str = "/var/lib/allocguard";
+
+/// Unmounts it, whatever becomes of the scenario.
+struct Disk;
+
+impl Disk {
+    fn mount(what: &str) -> Self {
+        sh(&format!("mkdir -p {STATE} && mount {what} {STATE}"));
+        Self
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        try_sh(&format!("umount -l {STATE}"));
+    }
+}
+
+fn journal(filters: &str) -> Vec<Record> {
+    records(&sh(&format!("allocguard events {filters}")))
+}
+
+fn seq(record: &Record) -> usize {
+    record.text("seq").parse().unwrap()
+}
+
+fn lost(records: &[Record], stage: &str) -> usize {
+    records
+        .iter()
+        .filter(|one| one.text("stage") == stage)
+        .map(|gap| gap.text("count").parse::<usize>().unwrap())
+        .sum()
+}
+
+/// Each record that the journal lacks is in a gap.
+#[track_caller]
+fn expect_whole(all: &[Record]) {
+    assert!(all.is_sorted_by(|one, next| seq(one) < seq(next)));
+    assert_eq!(all.len() + lost(all, "journal"), seq(all.last().unwrap()));
+}
+
+/// In bursts that fit the kernel's buffer.
+fn flood(agent: &Agent, writes: usize) {
+    let noisy = Cgroup::create("/noisy");
+    let seen = || {
+        agent
+            .get("/metrics")
+            .lines()
+            .find_map(|line| line.strip_prefix("allocguard_events_total ")?.parse::<usize>().ok())
+    };
+    let before = seen().unwrap();
+    for burst in 1..=writes / 1000 {
+        (0..1000).for_each(|_| noisy.set_cpus("1").unwrap());
+        wait_until("the burst to be read", || seen() >= Some(before + 1000 * burst));
+    }
+}
+
+fn a_crash_and_a_power_cut_lose_no_record_and_no_id() {
+    let bench = Bench::start();
+    sh(
+        "for module in /modules/*crc* /modules/*mbcache* /modules/*jbd2* /modules/*ext4*; do insmod $module; done; mke2fs /dev/ram1",
+    );
+    let disk = Disk::mount("-t ext4 /dev/ram1");
+    let agent = Agent::start("");
+    bench.s.set_cpus("0-3").unwrap();
+    let id = agent.finding("cpu-double-pin", "S").text("id");
+    journal("");
+    let noisy = Cgroup::create("/noisy");
+    (0..200).for_each(|_| noisy.set_cpus("1").unwrap());
+    agent.record(&[("cgroup", "/noisy")]);
+    agent.kill();
+
+    let agent = Agent::start("");
+    agent.finding("cpu-double-pin", "S").expect(&[("id", &id)]);
+    agent.catch_up();
+    let shown = journal("");
+    expect_whole(&shown);
+    // What the device has, without the page cache, is what a power cut would leave.
+    sh("dd if=/dev/ram1 of=/dev/ram0 bs=1M iflag=direct");
+    agent.kill();
+    drop(disk);
+    sh(&format!(
+        "rm -r /run/allocguard; mkdir -p /cut; mount -t ext4 -o ro /dev/ram0 /cut; cp -r /cut/journal {STATE}; umount /cut"
+    ));
+    assert!(journal("").iter().map(|one| &one.0).take(shown.len()).eq(shown.iter().map(|one| &one.0)));
+
+    let agent = Agent::start("");
+    let finding = agent.finding("cpu-double-pin", "S");
+    bench.s.set_cpus("0-1").unwrap();
+    agent.resolution(finding.expect(&[("id", &id)]));
+    let all = journal("");
+    expect_whole(&all);
+    expect_valid(&all);
+}
+
+fn a_full_or_read_only_disk_stops_no_refusal() {
+    let bench = Bench::start();
+    let _disk = Disk::mount("-t tmpfs -o size=8m none");
+    let agent = Agent::start("--mode enforce");
+    journal("");
+    try_sh(&format!("cat /dev/zero > {STATE}/filler"));
+    flood(&agent, 7000);
+    assert!(agent.record(&[("status", "journal-failing")]).text("message").contains("No space"));
+    assert!(is_refused(bench.s.set_cpus("0-3")));
+    let id = agent.finding("cpu-double-pin", "S").text("id");
+    assert_eq!(journal("--type finding")[0].text("id"), id, "it is served from memory");
+    assert!(sh("allocguard status").contains("the journal is not written"));
+    fs::remove_file(format!("{STATE}/filler")).unwrap();
+    agent.record(&[("status", "journal-recovered")]);
+    agent.stop();
+    let all = journal("");
+    assert!(lost(&all, "journal") > 0 && all.iter().any(|one| one.text("id") == id));
+    expect_whole(&all);
+
+    sh(&format!("mount -o remount,ro {STATE}"));
+    let agent = Agent::start("--mode enforce");
+    agent.expect_refusal(|| is_refused(bench.s.set_cpus("0-3")));
+    assert!(agent.record(&[("status", "journal-failing")]).text("message").contains("Read-only"));
+    agent.kill();
+    sh(&format!("mount -o remount,rw {STATE}"));
+    Agent::start("").stop();
+    expect_whole(&journal(""));
+}
+
+fn a_stalled_reader_of_stdout_stalls_nothing() {
+    let bench = Bench::start();
+    sh("rm -f /tmp/pipe; mkfifo /tmp/pipe");
+    let _never_read = fs::File::options().read(true).write(true).open("/tmp/pipe").unwrap();
+    let agent = Agent::start_with("exec allocguard run --mode repair > /tmp/pipe");
+    flood(&agent, 5000);
+    bench.s.set_cpus("0-3").unwrap();
+    bench.s.wait_for_cpus("0-1");
+    let pipe = fs::File::open("/tmp/pipe").unwrap();
+    let mut printed = Vec::new();
+    for line in std::io::BufRead::lines(std::io::BufReader::new(pipe)) {
+        printed.extend(records(&line.unwrap()));
+        if lost(&printed[printed.len() - 1..], "stdout") > 0 {
+            break;
+        }
+    }
+    assert!(
+        printed.iter().any(|one| one.text("rule") == "cpu-double-pin"),
+        "the flood has not pushed it out"
+    );
+    assert_eq!(printed.len() + lost(&printed, "stdout"), seq(printed.last().unwrap()));
+    let all =
+        wait_for("the journal", || Some(journal("")).filter(|all| all.len() >= seq(printed.last().unwrap())));
+    assert_eq!(all.len(), seq(all.last().unwrap()), "it has them all");
+}
