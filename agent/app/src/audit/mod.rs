@@ -11,7 +11,9 @@ mod sinks;
 mod stored;
 mod stream;
 
+use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::BufWriter;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -31,13 +33,17 @@ use self::record::{Record, SCHEMA};
 pub use self::silences::{Silence, Silences};
 use self::sinks::Sinks;
 pub use self::stored::{Stored, names};
+pub use self::stream::Log;
 use self::stream::Stream;
+use crate::clients::in_time;
 use crate::host::clock;
 use crate::settings::Settings;
 use crate::text;
 
 /// While a stage keeps losing records, how often that is said.
 const GAP_INTERVAL: Duration = Duration::from_secs(10);
+/// The main loop waits no longer for the disk.
+const SAVE_TIME: Duration = Duration::from_secs(1);
 const LAST_DELIVERY: Duration = Duration::from_secs(2);
 
 pub struct Audit {
@@ -50,7 +56,8 @@ pub struct Audit {
     opened: Opened,
     was_failing: bool,
     losses: Losses,
-    next_gap: Time,
+    /// When each stage may have its next `gap`.
+    next_gaps: BTreeMap<Stage, Time>,
     sinks: Sinks,
     /// Runs sinks and the control socket, apart from the main loop.
     pub runtime: Handle,
@@ -81,12 +88,12 @@ impl Audit {
             node: settings.node_name(),
             seq,
             seq_file: File::options().write(true).create(true).truncate(false).open(seq_path).ok(),
-            stream: Stream::start(std::io::stdout())?,
+            stream: Stream::start(BufWriter::new(std::io::stdout()), losses.clone())?,
             journal,
             opened,
             was_failing: false,
             losses,
-            next_gap: Time::ZERO,
+            next_gaps: BTreeMap::new(),
             sinks: Sinks::default(),
             runtime: start_runtime()?,
             metrics: Metrics::new().into(),
@@ -161,6 +168,10 @@ impl Audit {
         self.journal.append(body.series(), Entry { seq: self.seq, line });
     }
 
+    pub fn lose(&self, stage: Stage, count: u64) {
+        self.losses.add(stage, count);
+    }
+
     /// Records what the other threads have to tell, and what has expired.
     pub fn catch_up(&mut self, mode: Mode) {
         let failure = self.journal.failure();
@@ -175,23 +186,25 @@ impl Audit {
                 None => Body::agent(Status::JournalRecovered, mode, "The journal is being written again."),
             }]);
         }
-        let (is_due, can_print) =
-            (self.next_gap <= clock::now() || has_changed, self.stream.has_room(Series::Events));
-        let gaps = self.losses.take(|stage| if *stage == Stage::Stdout { can_print } else { is_due });
-        if !gaps.is_empty() {
-            self.next_gap = clock::now() + GAP_INTERVAL;
-        }
+        let (now, can_print) = (clock::now(), self.stream.has_room(Series::Events));
+        self.next_gaps.retain(|stage, next| now < *next && !(has_changed && *stage == Stage::Journal));
+        let gaps = self
+            .losses
+            .take(|stage| !self.next_gaps.contains_key(stage) && (can_print || *stage != Stage::Stdout));
+        self.next_gaps.extend(gaps.iter().map(|(stage, _)| (stage.clone(), now + GAP_INTERVAL)));
         self.publish(gaps.into_iter().map(|(stage, count)| Body::gap(stage, count)));
         for silence in self.silences.take_expired() {
-            self.note_silence(Status::SilenceEnded, mode, "has expired", silence);
+            drop(self.silences.save(&self.runtime));
+            let message = format!("{} (has expired).", silence.describe());
+            self.publish([Body::agent(Status::SilenceEnded, mode, message).with_silence(silence)]);
         }
         self.metrics.set_delivery(!self.was_failing, self.seq, self.sinks.progress());
     }
 
     /// Returns the record's message.
-    pub fn note_silence(&mut self, status: Status, mode: Mode, what: &str, silence: Silence) -> String {
-        let unsaved =
-            self.silences.save().err().map(|error| format!(" That will not outlast a restart: {error:#}."));
+    pub async fn note_silence(&mut self, status: Status, mode: Mode, what: &str, silence: Silence) -> String {
+        let saved = in_time(SAVE_TIME, async { self.silences.save(&self.runtime).await? }).await;
+        let unsaved = saved.err().map(|error| format!(" That may not outlast a restart: {error:#}."));
         let message = format!("{} ({what}).{}", silence.describe(), unsaved.unwrap_or_default());
         self.publish([Body::agent(status, mode, &message).with_silence(silence)]);
         message

@@ -2,12 +2,15 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
 use allocguard_core::model::{Finding, Rule};
 use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
 
 use super::journal::{make_folder, replace_file};
 use super::stored::names;
@@ -70,6 +73,9 @@ struct Saved {
 pub struct Silences {
     path: PathBuf,
     all: Vec<Silence>,
+    /// Counts the saves, so that one that was overtaken writes nothing.
+    version: u64,
+    written: Arc<Mutex<u64>>,
 }
 
 impl Silences {
@@ -87,7 +93,7 @@ impl Silences {
             }
         };
         let all = read().inspect_err(|error| tracing::warn!("cannot use {}: {error:#}", path.display()));
-        Self { all: all.unwrap_or_default(), path }
+        Self { all: all.unwrap_or_default(), path, version: 0, written: Arc::default() }
     }
 
     pub fn in_force(&self) -> impl Iterator<Item = &Silence> {
@@ -122,8 +128,19 @@ impl Silences {
         self.all.extract_if(.., |silence| silence.has_expired()).collect()
     }
 
-    pub fn save(&self) -> Result<()> {
-        self.path.parent().map_or(Ok(()), make_folder)?;
-        replace_file(&self.path, &serde_json::to_vec(&Saved { format: FORMAT, silences: self.all.clone() })?)
+    /// On a thread of its own, since a disk can hang.
+    pub fn save(&mut self, runtime: &Handle) -> JoinHandle<Result<()>> {
+        self.version += 1;
+        let (path, version, written) = (self.path.clone(), self.version, self.written.clone());
+        let saved = Saved { format: FORMAT, silences: self.all.clone() };
+        runtime.spawn_blocking(move || {
+            let mut written = written.lock().unwrap_or_else(PoisonError::into_inner);
+            if *written < version {
+                path.parent().map_or(Ok(()), make_folder)?;
+                replace_file(&path, &serde_json::to_vec(&saved)?)?;
+                *written = version;
+            }
+            Ok(())
+        })
     }
 }

@@ -1,13 +1,14 @@
-//! Records on standard output. A reader that stalls misses records, and never stalls the agent.
+//! Lines on standard output or standard error. A reader that stalls misses some, and never stalls the agent.
 
-use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
+use std::io::{self, ErrorKind, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use super::journal::Series;
+use super::losses::{Losses, Stage};
 
 const QUEUE_LENGTH: usize = 4096;
 /// Room beyond that, which events may not take.
@@ -17,20 +18,21 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 pub struct Stream {
     queue: Sender<Arc<[u8]>>,
     waiting: Arc<AtomicUsize>,
-    finished: Receiver<()>,
+    finished: Mutex<Receiver<()>>,
 }
 
 impl Stream {
-    pub fn start(output: impl Write + Send + 'static) -> io::Result<Self> {
+    pub fn start(mut output: impl Write + Send + 'static, losses: Losses) -> io::Result<Self> {
         let ((queue, lines), (finish, finished)) = (mpsc::channel::<Arc<[u8]>>(), mpsc::channel());
-        let stream = Self { queue, waiting: Arc::default(), finished };
+        let stream = Self { queue, waiting: Arc::default(), finished: finished.into() };
         let waiting = stream.waiting.clone();
         thread::Builder::new().name("records".to_owned()).spawn(move || {
-            let mut output = BufWriter::new(output);
             while let Ok(first) = lines.recv() {
                 for line in [first].into_iter().chain(lines.try_iter()) {
                     // If the reader has gone there is nobody to tell, and guarding goes on.
-                    let _ = output.write_all(&line);
+                    let is_lost =
+                        output.write_all(&line).is_err_and(|error| error.kind() != ErrorKind::BrokenPipe);
+                    losses.add(Stage::Stdout, is_lost.into());
                     waiting.fetch_sub(1, Ordering::Relaxed);
                 }
                 let _ = output.flush();
@@ -58,7 +60,36 @@ impl Stream {
     /// Gives the reader a moment to take what is queued.
     pub fn finish(self) {
         drop(self.queue);
-        let _ = self.finished.recv_timeout(FLUSH_LIMIT);
+        let _ = self.finished.lock().map(|finished| finished.recv_timeout(FLUSH_LIMIT));
+    }
+}
+
+/// The agent's log, which may share a pipe with its records.
+#[derive(Clone)]
+pub struct Log(Arc<Stream>);
+
+impl Log {
+    pub fn start() -> io::Result<Self> {
+        Ok(Self(Stream::start(io::stderr(), Losses::default())?.into()))
+    }
+
+    /// Gives the reader a moment to take what is queued.
+    pub fn drain(&self) {
+        let began = std::time::Instant::now();
+        while self.0.waiting.load(Ordering::Relaxed) > 0 && began.elapsed() < FLUSH_LIMIT {
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.0.send(Series::Events, &line.into());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -69,7 +100,7 @@ mod tests {
     #[test]
     fn a_stalled_reader_misses_events_before_findings() {
         let (reader, writer) = io::pipe().unwrap();
-        let stream = Stream::start(writer).unwrap();
+        let stream = Stream::start(writer, Losses::default()).unwrap();
         let event = [b'e'; 1000].as_slice().into();
         let sent = (0..3 * QUEUE_LENGTH).filter(|_| stream.send(Series::Events, &event)).count();
         assert!(sent < 2 * QUEUE_LENGTH && stream.send(Series::Findings, &b"f".as_slice().into()));

@@ -73,22 +73,36 @@ pub fn stored_records(
     Ok(())
 }
 
-/// The same from the agent, which also has what the disk has not taken. Returns whether it sent them all.
-pub fn live_records(
-    settings: &Settings,
-    after: u64,
-    follow: bool,
-    mut take: impl FnMut(Entry) -> bool,
-) -> Result<bool> {
-    let Some((_, mut stream)) = call(settings, Request::Records { after, follow })? else { return Ok(false) };
+/// Records on their way from the agent, which also has what the disk has not taken.
+pub struct Live {
+    pub newest: u64,
+    stream: BufReader<UnixStream>,
+}
+
+pub fn live_records(settings: &Settings, after: u64, follow: bool) -> Result<Option<Live>> {
+    let Some((newest, stream)) = call(settings, Request::Records { after, follow })? else { return Ok(None) };
     stream.get_ref().set_read_timeout(Some(ANSWER_TIME).filter(|_| !follow))?;
-    let mut line = Vec::new();
-    while stream.read_until(b'\n', &mut line).is_ok() {
-        match Entry::parse(&line).map(&mut take) {
-            Some(true) => line.clear(),
-            Some(false) => return Ok(true),
-            None => return Ok(line == b"\n"),
+    Ok(Some(Live { newest: newest.as_u64().unwrap_or(0), stream }))
+}
+
+/// Returns once a running agent has written all that it has, or cannot.
+pub fn wait_for_journal(settings: &Settings) -> Result<()> {
+    live_records(settings, u64::MAX, false)?.map(|live| live.each(|_| false));
+    Ok(())
+}
+
+impl Live {
+    /// Hands them to `take`, for as long as that returns true. Returns false if the agent went first.
+    pub fn each(self, mut take: impl FnMut(Entry) -> bool) -> bool {
+        let mut stream = self.stream;
+        let mut line = Vec::new();
+        while stream.read_until(b'\n', &mut line).is_ok() {
+            match Entry::parse(&line).map(&mut take) {
+                Some(true) => line.clear(),
+                Some(false) => return true,
+                None => return line == b"\n",
+            }
         }
+        false
     }
-    Ok(false)
 }

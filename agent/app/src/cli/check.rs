@@ -175,7 +175,7 @@ pub async fn run(options: Options) -> Result<u8> {
         let recording = report::read(archive)?;
         return recording.conclude(&recording.judge(&recording.replay()), &options.output);
     }
-    let settings = super::prepare(options.settings, true)?;
+    let settings = super::prepare(options.settings)?;
     let mut monitor = scan(&settings, false).await?;
     let recording = Recording::of(&mut monitor, &settings, &Silences::load(&settings.state_dir()));
     let report = Report {

@@ -34,7 +34,7 @@ struct Check {
 }
 
 pub async fn run(options: Options) -> Result<u8> {
-    let report = examine(&super::prepare(options.settings, true)?).await?;
+    let report = examine(&super::prepare(options.settings)?).await?;
     options.output.print(&report, || report.text())?;
     Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
 }

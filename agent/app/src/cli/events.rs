@@ -131,8 +131,20 @@ pub fn run(options: &Options) -> Result<u8> {
     let (folder, mut read_at) = (journal::folder(&settings.state_dir()), None);
     loop {
         let before = printer.last;
-        if agent::live_records(&settings, printer.last, options.follow, |entry| printer.print(entry))? {
-            return Ok(0);
+        if let Some(live) = agent::live_records(&settings, printer.last, options.follow)? {
+            let newest = live.newest;
+            if newest < printer.last {
+                complain(&format!(
+                    "the agent is only at seq {newest}; if its journal was lost, begin again without --after-seq"
+                ));
+            }
+            let print = |entry: Entry| {
+                printer.minds_holes |= printer.last >= newest;
+                printer.print(entry)
+            };
+            if live.each(print) {
+                return Ok(0);
+            }
         }
         if !options.follow {
             return printer.print_stored(&settings).map(|()| 0);

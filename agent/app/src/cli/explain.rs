@@ -180,7 +180,7 @@ pub async fn run(Options { kind, name, output, settings }: Options) -> Result<u8
         true
     };
     let after = journal::recent(&settings.state_dir(), RECENT_FILES);
-    if !agent::live_records(&settings, after, false, &mut keep)? {
+    if !agent::live_records(&settings, after, false)?.is_some_and(|live| live.each(&mut keep)) {
         explanation.no_history = agent::stored_records(&settings, &Series::BOTH, after, keep)
             .err()
             .map(|error| format!("{error:#}"));

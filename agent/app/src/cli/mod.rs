@@ -22,6 +22,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
 use crate::settings::{Mistakes, Settings};
@@ -161,21 +162,33 @@ fn completions(shell: clap_complete::Shell) -> String {
     String::from_utf8_lossy(&script).into_owned()
 }
 
-/// Completes the settings from the configuration file, and starts logging.
-fn prepare(settings: Settings, quiet: bool) -> Result<Settings> {
-    let settings = settings.load()?;
-    let level = Some(settings.log_level()?).filter(|level| !quiet || *level != Level::INFO);
-    let own_only =
-        Targets::new().with_default(Level::WARN).with_target("allocguard", level.unwrap_or(Level::WARN));
+fn start_logging(level: Level, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
+    let own_only = Targets::new().with_default(Level::WARN).with_target("allocguard", level);
     let lines =
         tracing_subscriber::fmt::layer().with_target(false).with_ansi(false).log_internal_errors(false);
-    let _ = tracing_subscriber::registry().with(own_only).with(lines.with_writer(io::stderr)).try_init();
+    let _ = tracing_subscriber::registry().with(own_only).with(lines.with_writer(writer)).try_init();
+}
+
+/// Completes the settings from the configuration file, and starts logging. A command has no `info` to tell.
+fn prepare(settings: Settings) -> Result<Settings> {
+    let settings = settings.load()?;
+    let level = settings.log_level()?;
+    start_logging(if level == Level::INFO { Level::WARN } else { level }, io::stderr);
     Ok(settings)
+}
+
+async fn run_agent(flags: Settings) -> Result<u8> {
+    let (settings, log) = (flags.clone().load()?, audit::Log::start()?);
+    let writer = log.clone();
+    start_logging(settings.log_level()?, move || writer.clone());
+    let result = daemon::run(flags, settings).await;
+    log.drain();
+    result.map(|()| 0)
 }
 
 async fn dispatch(command: Command) -> Result<u8> {
     match command {
-        Command::Run(settings) => daemon::run(settings.clone(), prepare(settings, false)?).await.map(|()| 0),
+        Command::Run(settings) => run_agent(settings).await,
         Command::Check(options) => check::run(options).await,
         Command::Doctor(options) => doctor::run(options).await,
         Command::Inspect(options) => inspect::run(&options),

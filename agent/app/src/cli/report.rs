@@ -62,7 +62,7 @@ fn state_file(path: &Path) -> Option<Result<(String, Vec<u8>)>> {
 
 fn recent_records(settings: &Settings) -> Vec<u8> {
     let mut all = Vec::new();
-    let _ = agent::live_records(settings, u64::MAX, false, |_| false);
+    let _ = agent::wait_for_journal(settings);
     for (series, after) in
         [(Series::Findings, 0), (Series::Events, journal::recent(&settings.state_dir(), 2))]
     {
@@ -92,7 +92,7 @@ fn pack(path: &Path, files: &[(String, Vec<u8>)]) -> Result<()> {
 }
 
 pub async fn run(options: Options) -> Result<u8> {
-    let settings = super::prepare(options.settings, true)?;
+    let settings = super::prepare(options.settings)?;
     let mut monitor = check::scan(&settings, true).await?;
     let silences = Silences::load(&settings.state_dir());
     let overview = monitor.overview(&silences, true);

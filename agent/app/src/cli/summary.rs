@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{FOUND, Output, agent, parse_time};
 use crate::audit::Stored;
-use crate::audit::journal::Series;
+use crate::audit::journal::{self, Series};
 use crate::daemon::control::Request;
 use crate::monitor::overview::Overview;
 use crate::settings::StateDir;
@@ -87,7 +87,9 @@ impl Tally {
             ("gap", _) if is_inside && ["kernel", "journal"].contains(&record.text("stage")) => {
                 self.lost_events += record.number("count")
             }
-            ("event", _) if is_inside => drop(self.uncovered.insert(record.text("message").to_owned())),
+            ("event", _) if is_inside && record.text("event") != "setup-unchecked" => {
+                self.uncovered.insert(record.text("message").to_owned());
+            }
             ("agent", "stopped") => (self.stopped, self.is_running) = (Some(time), false),
             ("agent", "ready") => {
                 let stopped = self.stopped.take();
@@ -174,29 +176,30 @@ fn exemptions<'a>(findings: impl Iterator<Item = &'a Stored>) -> String {
 
 pub fn run(Options { since, output, place }: &Options) -> Result<u8> {
     let (settings, mut tally) = (place.settings()?, Tally::default());
-    // This also waits for the agent to have written all that it has.
-    agent::live_records(&settings, u64::MAX, false, |_| false)?;
+    agent::wait_for_journal(&settings)?;
+    // A finding can outlive the file that has its record.
+    let open = journal::open_findings(&settings.state_dir())
+        .into_iter()
+        .filter_map(|entry| Stored::parse(&entry.line));
+    tally.findings.extend(open.map(|record| (record.text("id").to_owned(), record)));
     agent::stored_records(&settings, &[Series::Findings], 0, |entry| {
         Stored::parse(&entry.line).into_iter().for_each(|record| tally.take(record, *since));
         true
     })?;
-    // An open finding's record has only its first count.
+    // An open finding's record has only its first count and action.
     let overview: Option<Overview> = agent::ask(&settings, Request::Overview { with_users: false })?;
     for open in overview.iter().flat_map(|overview| &overview.findings) {
-        if let Some(count) =
-            tally.findings.get_mut(&open.finding.id).and_then(|record| record.0.get_mut("count"))
+        let record = tally.findings.entry(open.finding.id.clone()).or_insert(Stored(serde_json::json!({})));
+        if let (Some(known), Ok(Value::Object(now))) = (record.0.as_object_mut(), serde_json::to_value(open))
         {
-            *count = open.finding.count.into();
+            known.extend(now);
         }
     }
     tally.absences.extend(
         (overview.is_none() && tally.is_running).then(|| "The last agent ended without a word.".to_owned()),
     );
     tally.uncovered.extend(
-        overview
-            .iter()
-            .flat_map(|overview| &overview.not_covered)
-            .map(|what| format!("Not checked: {what}.")),
+        overview.iter().flat_map(|overview| &overview.unguarded).map(|what| format!("Not checked: {what}.")),
     );
 
     let findings = std::mem::take(&mut tally.findings);

@@ -26,7 +26,7 @@ const BATCH_BYTES: usize = 64 << 10;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
-    /// Without `follow`, they end with an empty line.
+    /// The reply is the newest `seq`. Without `follow`, they end with an empty line.
     Records {
         after: u64,
         follow: bool,
@@ -140,7 +140,7 @@ impl Server {
 
     async fn send_records(&self, stream: &mut BufReader<UnixStream>, after: u64, follow: bool) -> Result<()> {
         let (mut tail, newest) = (self.journal.tail(after), self.journal.newest());
-        reply(stream, Reply::Done(Value::Null)).await?;
+        reply(stream, Reply::Done(newest.into())).await?;
         // On a disk that hangs, what is there will have to do.
         let _ = tokio::time::timeout(REQUEST_TIME / 2, tail.reach(newest)).await;
         loop {

@@ -49,7 +49,14 @@ impl Guard {
         let mut monitor = Monitor::new(&settings, settings.engine(), hierarchy, kernel)?;
         let unread =
             earlier.iter().filter_map(Pinned::unread_events).flatten().filter(|event| event.at < cutoff);
-        monitor.inherit(unread.collect(), narrowed::load());
+        let unread: Vec<_> = unread.collect();
+        let taken_over = unread.len() as u64;
+        monitor.inherit(unread, narrowed::load());
+        monitor.feed_all(
+            before
+                .filter(|guard| guard.monitor.engine.has_reached_action_limit())
+                .map(|_| Input::StillLimited),
+        );
         let starts = handover::load(Starts::FILE);
         monitor.recall(&starts);
         monitor.feed_all([Input::Carried(audit.open_findings())]);
@@ -72,17 +79,23 @@ impl Guard {
             counted_actions: BTreeMap::new(),
         };
         guard.follow_switch(audit);
-        let records =
-            guard.monitor.round().await.inspect_err(|_| drop(guard.pinned.as_ref().map(Pinned::remove)))?;
+        let records = guard.monitor.round().await.inspect_err(|_| {
+            audit.lose(Stage::Kernel, taken_over);
+            guard.pinned.as_ref().map(Pinned::remove);
+        })?;
         let server = guard.monitor.source.kubelet().and_then(|kubelet| kubelet.server.clone());
-        audit.cluster =
-            server.filter(|_| guard.settings.report_to_cluster != Some(false)).map(Cluster::start);
+        // The Events that wait are kept, unless the way to the server has changed.
+        let kept = audit
+            .cluster
+            .take()
+            .filter(|_| before.is_some_and(|old| old.settings.kubeconfig == guard.settings.kubeconfig));
+        let server = server.filter(|_| guard.settings.report_to_cluster != Some(false));
+        audit.cluster = server.map(|server| kept.unwrap_or_else(|| Cluster::start(server)));
         audit.publish(records);
         guard.follow_nri_socket();
         // Only now, with the new policy armed, do the earlier programs go.
         for old in earlier {
-            let lost = old.unreported_losses();
-            audit.publish((lost > 0).then(|| Body::gap(Stage::Kernel, lost)));
+            audit.lose(Stage::Kernel, old.unreported_losses());
             old.remove().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
         guard.after_round(audit);
@@ -168,6 +181,7 @@ impl Guard {
             );
         }
         self.stay_off_exclusive_cpus();
+        audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.lost_events));
         audit.catch_up(self.monitor.engine.mode());
         audit.metrics.set_engine(&self.monitor.engine, &audit.silences, &mut self.counted_actions);
         audit.metrics.set_kernel(self.is_armed(), self.monitor.workload_count());
@@ -205,7 +219,12 @@ impl Guard {
         if let Some(kernel) = &mut self.monitor.kernel {
             kernel.policy.set_disarmed(reason.is_some());
         }
-        self.monitor.feed_all([Input::Disarmed(reason.is_some())]);
+        let stays_limited = self.monitor.engine.has_reached_action_limit() && !was_touched;
+        self.monitor.feed_all(
+            [Input::Disarmed(reason.is_some())]
+                .into_iter()
+                .chain(stays_limited.then_some(Input::StillLimited)),
+        );
         self.monitor.request_scan();
         let mode = self.monitor.engine.mode();
         audit.publish([match reason {
@@ -213,6 +232,11 @@ impl Guard {
                 Status::Disarmed,
                 mode,
                 format!("Refusals and repairs are suspended by {reason}."),
+            ),
+            None if stays_limited => Body::agent(
+                Status::ActionLimitReached,
+                mode,
+                "The action limit still holds; `allocguard arm` resumes.",
             ),
             None => Body::agent(Status::Armed, mode, "Refusals and repairs are resumed."),
         }]);

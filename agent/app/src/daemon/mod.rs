@@ -132,7 +132,7 @@ impl Daemon {
         // By the time that the command returns, maintenance holds.
         self.guard.monitor.request_scan();
         self.guard.follow_switch(&mut self.audit);
-        Ok(self.audit.note_silence(status, self.guard.monitor.engine.mode(), what, silence).into())
+        Ok(self.audit.note_silence(status, self.guard.monitor.engine.mode(), what, silence).await.into())
     }
 
     fn add_silence(&mut self, mut silence: Silence, finding: Option<String>) -> Result<Silence> {

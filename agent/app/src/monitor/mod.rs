@@ -17,7 +17,7 @@ use allocguard_core::model::{CgroupId, CpuSet, Time};
 use anyhow::Result;
 use tokio::task::JoinSet;
 
-use crate::audit::{Body, Stage};
+use crate::audit::Body;
 use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
 use crate::host::{clock, cpusets};
@@ -62,6 +62,8 @@ pub struct Monitor {
     observations_due: BTreeMap<CgroupId, Time>,
     records: Vec<Body>,
     pub timings: Timings,
+    /// By the kernel, since this was last taken.
+    pub lost_events: u64,
     /// If it is kept, all that the engine was fed, and when.
     pub recording: Option<Vec<(Time, Input)>>,
 }
@@ -112,6 +114,7 @@ impl Monitor {
             observations_due: BTreeMap::new(),
             records: Vec::new(),
             timings: Timings::default(),
+            lost_events: 0,
             recording: None,
         })
     }
@@ -176,9 +179,7 @@ impl Monitor {
         let is_first = self.tree.live.is_empty();
         let started = clock::now();
         let lost = self.kernel.as_mut().map_or(0, |kernel| kernel.policy.take_losses());
-        if lost > 0 {
-            self.records.push(Body::gap(Stage::Kernel, lost));
-        }
+        self.lost_events += lost;
         let renamed = self.source.has_new_names(&mut self.watch);
         let scans = self.next_scan <= started || lost > 0 || renamed;
         if (renamed && self.watch.has_changed()) || lost > 0 {
@@ -221,7 +222,7 @@ impl Monitor {
             self.feed_all(reading.api_read_at.map(Input::ApiRead));
             reading.changed_at
         });
-        self.feed_all(gathered.inputs);
+        self.feed_all(gathered.inputs.into_iter().chain((lost > 0).then_some(Input::EventsLost)));
         if is_first {
             self.feed_all(
                 self.narrowed.clone().into_iter().map(|(cgroup, entry)| Input::Narrowed(cgroup, entry.cpus)),

@@ -35,6 +35,8 @@ pub struct Overview {
     pub findings: Vec<OpenFinding>,
     pub silences: Vec<Silence>,
     pub not_covered: Vec<String>,
+    /// Those of them on which `enforce` would depend.
+    pub unguarded: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -144,7 +146,13 @@ impl Monitor {
                     _ => None,
                 }
             });
+        let gaps: Vec<_> = self.unchecked_now().into_iter().chain(self.out_of_reach()).collect();
         Overview {
+            unguarded: gaps
+                .iter()
+                .filter(|gap| engine.setup().unchecked.values().all(|own| own != *gap))
+                .cloned()
+                .collect(),
             node: self.settings.node_name(),
             mode: engine.mode(),
             source: self.source.describe().unwrap_or_else(|_| "no source".to_owned()),
@@ -167,7 +175,7 @@ impl Monitor {
                 .collect(),
             findings,
             silences,
-            not_covered: self.unchecked_now().into_iter().chain(self.out_of_reach()).chain(hooks).collect(),
+            not_covered: gaps.into_iter().chain(hooks).collect(),
             ..Overview::default()
         }
     }

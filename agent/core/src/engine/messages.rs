@@ -72,8 +72,12 @@ pub enum Input {
     ConnectionsEnded(Vec<u64>),
     /// An earlier run wrote this value ahead of the orchestrator.
     Narrowed(CgroupId, CpuSet),
+    /// The kernel has dropped events, which may have been later than those just fed.
+    EventsLost,
     /// An earlier run left these open.
     Carried(Vec<Finding>),
+    /// The action limit was reached before a reload or maintenance, and no operator has reset it.
+    StillLimited,
     /// The operator has suspended or resumed action. Resuming also resets the action limit.
     Disarmed(bool),
     /// Every event before this time has been fed. Graces run out by this clock, so that an agent that

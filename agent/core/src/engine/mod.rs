@@ -158,9 +158,14 @@ impl Engine {
             Input::Barred(pid, at) => self.on_barred(pid, at, now),
             Input::ConnectionsEnded(ended) => self.on_connections_ended(&ended, now),
             Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
+            Input::EventsLost => self.forget_writers(),
             Input::Carried(findings) => {
                 self.findings.carry(findings);
                 self.carried_until = Some(now + CARRY_TIME);
+            }
+            Input::StillLimited => {
+                self.breaker.trip();
+                self.all_dirty = true;
             }
             Input::Disarmed(disarmed) => self.set_disarmed(disarmed),
             Input::CaughtUp(at) => self.caught_up = at,

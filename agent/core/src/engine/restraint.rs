@@ -68,6 +68,10 @@ impl Breaker {
         trips
     }
 
+    pub fn trip(&mut self) {
+        self.tripped = true;
+    }
+
     pub fn is_tripped(&self) -> bool {
         self.tripped
     }

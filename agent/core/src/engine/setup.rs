@@ -93,6 +93,9 @@ impl Engine {
         let Memory { current: setup, differences } = &mut self.setup;
         // The exporter needs the server and the kubelet too, so its time starts anew after an outage.
         let Some(published) = setup.published.as_ref().filter(|_| !is_outage) else {
+            if is_outage || setup.unchecked.contains_key("topology") {
+                differences.get_or_insert_default();
+            }
             let waiting = differences.iter_mut().flatten().filter(|(_, since)| now < **since + patience);
             return waiting.for_each(|(_, since)| *since = now);
         };

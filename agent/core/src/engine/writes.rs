@@ -181,6 +181,16 @@ impl Engine {
         }
     }
 
+    /// Whoever was last seen to write a right value is not to blame for what is there now.
+    pub(super) fn forget_writers(&mut self) {
+        for tracked in self.node.workloads.values_mut() {
+            for resource in Resource::BOTH {
+                let placement = tracked.placement_mut(resource);
+                placement.last_writer.take_if(|(_, was_right)| *was_right && placement.emptied_by.is_none());
+            }
+        }
+    }
+
     pub(super) fn on_ancestor_write(&mut self, cgroup: CgroupId, resource: Resource, actor: Actor) {
         if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
             tracked.placement_mut(resource).ancestor_writer = Some(actor);

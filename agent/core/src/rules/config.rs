@@ -46,22 +46,19 @@ impl Config {
         Some(&self.on_disk.get(&key)?.value)
     }
 
-    fn checkpoint(&self, key: Key) -> Option<&SavedPolicy> {
+    /// The checkpoint that the next kubelet will find.
+    fn kept(&self, key: Key) -> Option<&SavedPolicy> {
         match key {
+            _ if self.discarded.contains(&key) => None,
             Key::CpuPolicy => self.cpu_checkpoint.as_ref(),
             Key::MemoryPolicy => self.memory_checkpoint.as_ref(),
             _ => None,
         }
     }
 
-    /// The one that the next kubelet will find.
-    fn kept(&self, key: Key) -> Option<&SavedPolicy> {
-        self.checkpoint(key).filter(|_| !self.discarded.contains(&key))
-    }
-
     /// A kubelet does not start under another policy than its checkpoint's.
     fn in_force(&self, key: Key) -> Option<&str> {
-        self.running.get(&key).or(self.checkpoint(key).map(|saved| &saved.policy)).map(String::as_str)
+        self.running.get(&key).or(self.kept(key).map(|saved| &saved.policy)).map(String::as_str)
     }
 
     fn differs(&self, key: Key) -> bool {

@@ -138,10 +138,13 @@ fn a_full_or_read_only_disk_stops_no_refusal() {
 
 fn a_stalled_reader_of_stdout_stalls_nothing() {
     let bench = Bench::start();
-    sh("rm -f /tmp/pipe; mkfifo /tmp/pipe");
-    let _never_read = fs::File::options().read(true).write(true).open("/tmp/pipe").unwrap();
-    let agent = Agent::start_with("exec allocguard run --mode repair > /tmp/pipe");
+    sh("rm -f /tmp/*pipe; mkfifo /tmp/pipe /tmp/log-pipe");
+    let mut never_read = ["/tmp/pipe", "/tmp/log-pipe"]
+        .map(|pipe| fs::File::options().read(true).write(true).open(pipe).unwrap());
+    std::io::Write::write_all(&mut never_read[1], &[b'x'; 64 << 10]).unwrap();
+    let agent = Agent::start_with("exec allocguard run --mode repair > /tmp/pipe 2> /tmp/log-pipe");
     flood(&agent, 5000);
+    sh("allocguard silence --rule cpu-offline --for 1h --reason 'this is logged'");
     bench.s.set_cpus("0-3").unwrap();
     bench.s.wait_for_cpus("0-1");
     let pipe = fs::File::open("/tmp/pipe").unwrap();

@@ -145,6 +145,10 @@ pub fn read(state_dir: &Path, series: &[Series], after: u64) -> Result<Reader> {
     Ok(Reader::new(&folder, series, after))
 }
 
+pub fn open_findings(state_dir: &Path) -> Vec<Entry> {
+    recover(&folder(state_dir)).open.into_values().collect()
+}
+
 /// A `seq` after which there are at most this many files of events.
 pub fn recent(state_dir: &Path, files: usize) -> u64 {
     let segments = Series::Events.segments(&folder(state_dir)).unwrap_or_default();

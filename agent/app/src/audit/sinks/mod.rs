@@ -97,15 +97,15 @@ impl Sinks {
 impl Delivery {
     async fn run(self, journal: Journal) {
         let cursor = self.progress.borrow().cursor;
-        self.advance(cursor);
-        let (mut tail, mut most) = (journal.tail(cursor), usize::MAX);
+        self.advance(cursor).await;
+        let mut tail = journal.tail(cursor);
         loop {
             let batch = tail.take(BATCH_BYTES);
             if batch.is_empty() {
                 tail.wait().await;
                 sleep(LINGER).await;
             }
-            let mut rest = &batch[..];
+            let (mut rest, mut most) = (&batch[..], usize::MAX);
             while !rest.is_empty() {
                 let (part, after) = rest.split_at(most.min(rest.len()));
                 match self.deliver(part).await {
@@ -139,14 +139,19 @@ impl Delivery {
         let last = batch.last().map_or(0, |entry| entry.seq);
         let missed = last.saturating_sub(self.progress.borrow().cursor + batch.len() as u64);
         self.losses.add(Stage::Sink(name.to_owned()), missed + rejected);
-        self.advance(last);
+        self.advance(last).await;
         true
     }
 
     /// A cursor that cannot be saved only means that records are sent twice.
-    fn advance(&self, cursor: u64) {
-        let folder = self.cursor_file.parent().map_or(Ok(()), make_folder);
-        let _ = folder.and_then(|()| replace_file(&self.cursor_file, format!("{cursor}\n").as_bytes()));
+    async fn advance(&self, cursor: u64) {
+        let file = self.cursor_file.clone();
+        let save = move || {
+            file.parent()
+                .map_or(Ok(()), make_folder)
+                .and_then(|()| replace_file(&file, format!("{cursor}\n").as_bytes()))
+        };
+        let _ = tokio::task::spawn_blocking(save).await;
         self.progress.send_replace(Progress { cursor, failure: None });
     }
 }

@@ -41,7 +41,7 @@ pub async fn overview(flags: &Settings, with_users: bool) -> Result<Overview> {
     {
         return Ok(overview);
     }
-    let settings = super::prepare(flags.clone(), true)?;
+    let settings = super::prepare(flags.clone())?;
     let monitor = check::scan(&settings, false).await?;
     Ok(monitor.overview(&Silences::load(&settings.state_dir()), with_users))
 }

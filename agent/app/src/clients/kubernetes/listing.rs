@@ -44,12 +44,15 @@ pub struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    /// With no version given, the server answers from its store as it is now.
+    /// The server answers from its store as it is now, unless its cache will do.
     pub async fn read<T: DeserializeOwned>(
         connection: &'a Connection,
         path: String,
+        may_be_cached: bool,
     ) -> Result<(Self, Vec<T>)> {
-        let List { metadata, items } = connection.get(&path).await?;
+        let List { metadata, items } = connection
+            .get(&format!("{path}{}", if may_be_cached { "&resourceVersion=0" } else { "" }))
+            .await?;
         ensure!(!metadata.resource_version.is_empty(), "the answer is not a list");
         Ok((Self { connection, path, version: metadata.resource_version }, items.unwrap_or_default()))
     }
@@ -60,7 +63,7 @@ impl<'a> Listing<'a> {
         time: Duration,
         apply: impl Fn(Change<T>),
     ) -> Result<()> {
-        let least = tokio::time::sleep(LEAST_WATCH);
+        let least = tokio::time::sleep(LEAST_WATCH.max(time / 100));
         let Self { connection, path, version } = self;
         let seconds = time.as_secs();
         let path = format!(

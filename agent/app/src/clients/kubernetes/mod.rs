@@ -128,7 +128,9 @@ impl Follower {
         loop {
             let (began, path) =
                 (clock::now(), format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", self.server.node));
-            let (mut listing, pods) = Listing::read(&connection, path).await?;
+            // A server that has just failed is spared the costly kind of read, unless a ledger rests on it.
+            let may_be_cached = !self.is_ledger() && self.snapshot.borrow().problem.is_some();
+            let (mut listing, pods) = Listing::read(&connection, path, may_be_cached).await?;
             self.snapshot.send_modify(|known| {
                 (known.pods, known.read_at) = (pods.into_iter().map(slim).collect(), Some(began))
             });
@@ -167,7 +169,7 @@ impl Follower {
             let path = format!(
                 "/apis/topology.node.k8s.io/{version}/noderesourcetopologies?fieldSelector=metadata.name%3D{node}"
             );
-            let (mut listing, mut found) = match Listing::read(&connection, path).await {
+            let (mut listing, mut found) = match Listing::read(&connection, path, false).await {
                 Err(error) if Refusal::code_of(&error) == Some(404) => continue,
                 other => other?,
             };

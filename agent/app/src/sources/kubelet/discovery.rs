@@ -71,7 +71,12 @@ impl KubeletProcess {
         {
             return None;
         }
-        let mut flags = Flags::parse(process.cmdline().ok()?.iter().map(|word| (&**word, None)));
+        let is_query =
+            |word: &String| ["--version", "--help", "-h"].iter().any(|flag| word.starts_with(flag));
+        // A process that is ending has no command line.
+        let words =
+            process.cmdline().ok().filter(|words| !words.is_empty() && !words.iter().any(is_query))?;
+        let mut flags = Flags::parse(words.iter().map(|word| (&**word, None)));
         let (flag_file, is_embedded) =
             (flags.get("kubelet-args-file").map(PathBuf::from), stat.comm.starts_with("k3s"));
         if let Some(file) = &flag_file {

@@ -20,6 +20,8 @@ use crate::host::{clock, cpusets};
 pub struct Publications {
     last: TopologyPolicy,
     shift: Option<PolicyShift>,
+    /// The pods have not been listed since.
+    awaits_pods: bool,
 }
 
 /// What an agent passes on to the next, and to `check`.
@@ -162,16 +164,23 @@ impl Kubelet {
             snapshot.topology.as_ref().filter(is_current).map(|topology| topology.published.clone());
 
         let published = setup.published.as_ref().map(|published| &published.policy);
-        if let Some(to) =
-            published.filter(|policy| **policy != TopologyPolicy::default() && snapshot.read_at.is_some())
-        {
-            let from = std::mem::replace(&mut self.publications.last, to.clone());
+        let known = &mut self.publications;
+        if let Some(to) = published.filter(|policy| **policy != TopologyPolicy::default()) {
+            let from = std::mem::replace(&mut known.last, to.clone());
             if from.contradicts(to) {
-                let rejected = setup.rejected.iter().filter(|one| one.cause == RejectionCause::Topology);
-                let earlier_rejections = rejected.map(|one| one.uid.clone()).collect();
-                self.publications.shift =
-                    Some(PolicyShift { from, to: to.clone(), at: clock::now(), earlier_rejections });
+                known.shift = Some(PolicyShift {
+                    from,
+                    to: to.clone(),
+                    at: clock::now(),
+                    earlier_rejections: Default::default(),
+                });
+                known.awaits_pods = true;
             }
+        }
+        if let Some(shift) = known.shift.as_mut().filter(|_| known.awaits_pods) {
+            let rejected = setup.rejected.iter().filter(|one| one.cause == RejectionCause::Topology);
+            shift.earlier_rejections = rejected.map(|one| one.uid.clone()).collect();
+            known.awaits_pods = snapshot.read_at.is_none() || snapshot.problem.is_some();
         }
         setup.shift.clone_from(&self.publications.shift);
         let gaps = [

@@ -68,6 +68,8 @@ fn only_some_edits_fail_the_next_restart() {
     let mut openshift = edited(&[(Key::CpuPolicy, "none")]);
     openshift.config.discarded.push(Key::CpuPolicy);
     assert_eq!(judged(&openshift)[0].severity, Severity::Warning);
+    openshift.config.running.clear();
+    assert_eq!(judged(&openshift), [], "after its reboot, and before its kubelet");
 }
 
 fn two_zones(policy: &str, scope: &str) -> Setup {

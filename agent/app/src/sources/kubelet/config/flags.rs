@@ -82,6 +82,10 @@ impl Flags {
         self
     }
 
+    pub fn has_all_of(&self, other: &Self) -> bool {
+        other.values.keys().all(|name| self.values.contains_key(name))
+    }
+
     pub fn means_the_same_as(&self, other: &Self) -> bool {
         self.values == other.values
     }

@@ -112,7 +112,12 @@ impl Follower {
         // A file that this kubelet has read is sound, whatever allocguard makes of it.
         let is_misread = self.on_disk.unreadable.is_some() && !is_untried;
         let on_disk = if is_misread { Config::default() } else { self.on_disk.clone() };
-        Config { is_untried, running: running.values.clone(), ..on_disk }
+        // Flags that are known only from a process change with it, before it is up.
+        let starting =
+            self.starting.as_ref().filter(|_| matches!(self.memory.launch, Some(Launch::Same(..))));
+        let mut running = running.values.clone();
+        running.extend(starting.into_iter().flat_map(|starting| starting.values.clone()));
+        Config { is_untried, running, ..on_disk }
     }
 
     fn follow_process(&mut self, process: &KubeletProcess, up_at: Time, server: Option<&Server>) {
@@ -147,13 +152,14 @@ impl Follower {
         }
     }
 
-    /// A unit is believed only if it explains this kubelet's flags, or has been edited since.
+    /// A unit is believed only if it explains this kubelet's flags, or has been edited since and still has them all.
     fn launch_of(process: &KubeletProcess) -> Launch {
         let explains = |unit: &String| {
             let mut files = Files::as_seen_by(1);
             let flags = unit::flags(unit, &mut files);
             flags.is_some_and(|flags| {
-                flags.means_the_same_as(&process.flags) || process.started() < files.changed_at()
+                flags.means_the_same_as(&process.flags)
+                    || (process.started() < files.changed_at() && flags.has_all_of(&process.flags))
             })
         };
         match (&process.flag_file, process.unit().filter(explains)) {
@@ -189,7 +195,8 @@ impl Follower {
             // A deletion leaves no date, and a folder that is moved into place has an old one.
             let is_undated = is_missing || (has_changed && files.changed_at() < self.looked_at);
             self.changed_at = if is_undated { now } else { files.changed_at() };
-            self.is_guess = matches!(launch, Launch::Guess(_));
+            // Before the first kubelet, some of a unit's flags may have yet to be made.
+            self.is_guess = self.memory.launch.is_none();
             self.files = Some(files);
         }
         self.looked_at = now;
@@ -235,14 +242,16 @@ impl Follower {
         let on_disk = match &self.memory.launch {
             _ if self.is_denied => Some("the kubelet's configuration, which only root can read"),
             Some(Launch::Embedded) => {
-                Some("the kubelet's configuration on disk, since k3s makes it in memory")
+                Some("the kubelet's configuration and the topology policy, since k3s makes them in memory")
             }
             _ => None,
         };
         let running = "what the running kubelet was started with, beyond its flags and checkpoints, since no file is known \
                        to be as it read it; its next restart ends that";
-        let is_unknown =
-            !self.memory.running.started.is_zero() && !self.knows_running() && !self.is_settling();
+        let is_unknown = self.memory.launch != Some(Launch::Embedded)
+            && !self.memory.running.started.is_zero()
+            && !self.knows_running()
+            && !self.is_settling();
         [("config-on-disk", on_disk), ("running-config", is_unknown.then_some(running))]
             .into_iter()
             .filter_map(|(subject, why)| Some((subject.to_owned(), why?.to_owned())))
