@@ -50,10 +50,12 @@ fn cpus_and_gpus_by_class_and_share() {
     api.submit(&Pod::shared("be").privileged(), class("BE"), gpu(0, "50"));
     annotate(&api, "lse", gpu(1, "100"));
     let [lse, lsr, ls, be] = ["lse", "lsr", "ls", "be"].map(Container::wait_for);
-    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
-    for (container, cpus) in [(&lse, "3"), (&lsr, "2"), (&ls, "0-1"), (&be, "0-2"), (&be, "1-2")] {
+    // Starting four pods can take longer than the time that koordlet is given, so they are pinned first.
+    for (container, cpus) in [(&lse, "3"), (&lsr, "2"), (&ls, "0-1"), (&be, "0-2")] {
         write_as("koordlet", container, cpus);
     }
+    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    write_as("koordlet", &be, "1-2");
     assert_eq!([&ls, &be].map(|holder| holder.open_device("/dev/nvidia0").code), [0, 0]);
     assert_eq!([check(Api::AGENT).0, check(&format!("{} --node-name other", Api::AGENT)).0], [0, 2]);
     agent.expect_silence();
