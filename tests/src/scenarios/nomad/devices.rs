@@ -42,7 +42,7 @@ fn devices_by_id_and_by_bundle() {
     }
     let explained = sh(&format!("allocguard explain alloc {}", &accel.allocation[..8]));
     assert!(
-        [&accel.name, &accel_node, &other.name].iter().all(|part| explained.contains(*part)),
+        [&*accel.name, "Devices       /dev/tty6", &other.name].iter().all(|part| explained.contains(part)),
         "{explained}"
     );
 
