@@ -25,7 +25,7 @@ const CONDITION: &str = "AllocationsIntact";
 const HEARTBEAT: Duration = Duration::from_secs(1200);
 const CONDITION_PACE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-const LAST_WORD: Duration = Duration::from_secs(2);
+const LAST_WORD: Duration = Duration::from_secs(5);
 
 /// By what cannot be published, why.
 type Problems = watch::Sender<BTreeMap<&'static str, String>>;
