@@ -1,8 +1,10 @@
 //! `cargo xtask`: everything that a developer or CI does besides a plain build.
 
+mod archive;
 mod bench;
 mod build_ebpf;
 mod demo;
+mod dist;
 mod lab;
 mod packages;
 mod picture;
@@ -25,6 +27,10 @@ enum Task {
     Demo(demo::Options),
     /// Check format and lints, then run the unit tests and the guest scenarios
     Test(test::Options),
+    /// Build the binary, the image, the packages and the chart into target/dist
+    Dist(dist::Options),
+    /// Make the plain manifests from the chart
+    Manifests,
     /// Count the instructions that the hooks add to unrelated system calls
     Bench,
     /// Make the README's picture of `allocguard status`, from a run in the node guest
@@ -36,6 +42,8 @@ fn main() -> ExitCode {
         Task::Setup => setup::run(),
         Task::BuildEbpf => build_ebpf::run(),
         Task::Demo(options) => demo::run(&options),
+        Task::Dist(options) => dist::run(&options),
+        Task::Manifests => dist::chart::write_manifests(),
         Task::Bench => bench::run(),
         Task::Picture => picture::run(),
         Task::Test(options) => test::run(&options),

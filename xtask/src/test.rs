@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Orchestrator, Payload, Special, guest_cargo};
 use crate::packages::{conda, debian};
-use crate::setup;
 use crate::shell::{Run, cargo, step, target_dir};
+use crate::{dist, setup};
 
 const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
 const LONG_LIMIT: Duration = Duration::from_secs(60 * 60);
@@ -41,12 +41,16 @@ pub fn run(options: &Options) -> Result<()> {
     lab::prepare()?;
     if options.filters.is_empty() && options.guest.is_none() {
         lint()?;
+        dist::chart::check()?;
         step("Unit tests, the simulation, and the agent beside real receivers");
         let schedules = options.full.then_some(("SIMULATION_SCHEDULES", "1000000"));
         guest_cargo("test").env("ALLOCGUARD_TEST_TOOLS", debian::test_tools()?).envs(schedules).run()?;
     }
     let payload = Payload::build()?;
     let scenarios = list_scenarios(options)?;
+    if scenarios.iter().any(|scenario| scenario.needs("Packages")) {
+        payload.add_packages(options.full)?;
+    }
     let (nodes, small): (Vec<_>, Vec<_>) =
         machines(options).into_iter().partition(|machine| machine.node.is_some());
     // The cache is filled first, so that no two threads build the same entry.

@@ -117,10 +117,18 @@ impl Agent {
         let output = format!("[Service]\nStandardOutput=append:{RECORDS}\nStandardError=append:{LOG}\n");
         fs::write(
             "/etc/systemd/system/allocguard.service",
-            include_str!("../../../deploy/allocguard.service").to_owned() + &output,
+            include_str!("../../../deploy/systemd/allocguard.service").to_owned() + &output,
         )
         .unwrap();
         super::sh("systemctl enable allocguard");
+    }
+
+    /// An agent that something else runs. Its records are followed, across its restarts.
+    pub fn installed() -> Self {
+        wait_until("the agent's socket", || fs::exists("/run/allocguard/control.sock").unwrap());
+        let agent = Self::start_with("exec allocguard events --follow --output json");
+        agent.catch_up();
+        agent
     }
 
     pub fn of_unit() -> Self {

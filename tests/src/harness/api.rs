@@ -12,6 +12,7 @@ const SERVER: &str = "https://127.0.0.1:6443";
 const PODS: &str = "/api/v1/namespaces/default/pods";
 const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
 const TOPOLOGY: &str = "topology.node.k8s.io";
+const WITHOUT_CONTROLLERS: &str = "--disable-admission-plugins ServiceAccount";
 
 pub struct Api;
 
@@ -31,6 +32,10 @@ impl Api {
 
     /// Restarts the kubelet with this CPU policy, once the server is up.
     pub fn start(cpu_policy: &str) -> Self {
+        Self::start_with(cpu_policy, "", WITHOUT_CONTROLLERS)
+    }
+
+    pub(super) fn start_with(cpu_policy: &str, kubelet_flags: &str, server_flags: &str) -> Self {
         sh(
             "systemctl stop kubelet && systemd-run --unit lab-etcd etcd --data-dir /run/etcd --unsafe-no-fsync --log-level error",
         );
@@ -41,7 +46,7 @@ impl Api {
              {new_key} -x509 -subj /CN=lab -keyout api.key -out api.crt -CA ca.crt -CAkey ca.key \
              -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
         ));
-        Self::start_server();
+        Self::start_server_with(server_flags);
         let rule = |group, resource, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
         let rules = [
             rule("", "pods", &["list", "watch"]),
@@ -56,7 +61,11 @@ impl Api {
         );
         Self.admit_agent();
         ["admin", "agent"].into_iter().for_each(write_kubeconfig);
-        fs::write("/etc/kubernetes/flags", "FLAGS=--kubeconfig=/etc/kubernetes/admin.conf").unwrap();
+        fs::write(
+            "/etc/kubernetes/flags",
+            format!("FLAGS=--kubeconfig=/etc/kubernetes/admin.conf {kubelet_flags}"),
+        )
+        .unwrap();
         sh(&format!(
             "sed -i 's/Policy: static/Policy: {cpu_policy}/' /etc/kubernetes/kubelet.yaml && rm /var/lib/kubelet/cpu_manager_state && systemctl start kubelet"
         ));
@@ -64,12 +73,18 @@ impl Api {
     }
 
     pub fn start_server() {
-        sh("cd /etc/kubernetes && systemd-run --collect --same-dir --unit lab-api /opt/kube-apiserver \
+        Self::start_server_with(WITHOUT_CONTROLLERS);
+    }
+
+    fn start_server_with(flags: &str) {
+        sh(&format!(
+            "cd /etc/kubernetes && systemd-run --collect --same-dir --unit lab-api /opt/kube-apiserver \
             --etcd-servers http://127.0.0.1:2379 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 \
             --endpoint-reconciler-type none --service-cluster-ip-range 10.0.0.0/24 \
             --tls-cert-file api.crt --tls-private-key-file api.key --token-auth-file tokens --authorization-mode RBAC \
             --service-account-key-file api.crt --service-account-signing-key-file api.key --service-account-issuer lab \
-            --disable-admission-plugins ServiceAccount --enable-priority-and-fairness=false --allow-privileged");
+            --enable-priority-and-fairness=false --allow-privileged {flags}"
+        ));
         // Under emulation each stage takes a while.
         for path in ["/version", "/api/v1/namespaces/default", "/readyz"] {
             wait_until(&format!("the API server's {path}"), || {
@@ -102,6 +117,15 @@ impl Api {
         let ran = Self::try_call(method, path, body);
         assert_eq!(ran.code, 0, "{method} {path}: {ran:?}");
         ran.stdout
+    }
+
+    pub fn read(&self, path: &str) -> Value {
+        Self::call("GET", path, &Value::Null).parse().unwrap()
+    }
+
+    /// A null takes a label away.
+    pub fn label_node(&self, labels: Value) {
+        Self::call("PATCH", "/api/v1/nodes/lab", &json!({"metadata": {"labels": labels}}));
     }
 
     pub fn admit_agent(&self) {
@@ -151,7 +175,7 @@ impl Api {
 
     /// The status and the reason of allocguard's condition.
     pub fn condition(&self) -> String {
-        let node: Value = Self::call("GET", "/api/v1/nodes/lab", &Value::Null).parse().unwrap();
+        let node = self.read("/api/v1/nodes/lab");
         let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
         let own = conditions.find(|one| one["type"] == "AllocationsIntact").unwrap_or(&Value::Null);
         format!("{} {}", own["status"], own["reason"]).replace('"', "")

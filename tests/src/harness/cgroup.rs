@@ -71,7 +71,9 @@ impl Cgroup {
     }
 
     pub fn write(&self, name: &str, value: &str) -> io::Result<()> {
-        self.open(name).write_all(value.as_bytes())
+        // A hook cannot fault a page in, and that of a string literal may never have been touched.
+        let resident = std::hint::black_box(value.to_owned());
+        self.open(name).write_all(resident.as_bytes())
     }
 
     pub fn cpus(&self) -> String {

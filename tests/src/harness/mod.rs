@@ -4,8 +4,10 @@ mod agent;
 mod api;
 mod bench;
 mod cgroup;
+mod cluster;
 mod device_filter;
 mod device_ledger;
+pub mod dist;
 mod hardware;
 mod node;
 mod nomad;
@@ -19,6 +21,7 @@ pub use self::agent::{Agent, Record, check, expect_valid, records};
 pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, is_refused, is_v1};
+pub use self::cluster::Cluster;
 pub use self::device_ledger::{Grant, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};
 pub use self::node::{Container, Node, Pod};
@@ -111,5 +114,6 @@ pub fn print_logs() {
         "--- records ---\n{recent}--- agent log ---\n{}",
         try_sh(&format!("tail -n 60 {}", agent::LOG)).stdout
     );
+    println!("--- pods ---\n{}", try_sh("tail -n 20 /var/log/pods/allocguard_*/*/* | cut -c 1-400").stdout);
     println!("--- journal ---\n{}", try_sh("journalctl --no-pager | grep -v -e 'node status' -e 'network not ready' | tail -n 30 | cut -c 1-300").stdout);
 }

@@ -210,7 +210,7 @@ pub struct Nomad;
 impl Nomad {
     pub const TOKEN_FILE: &str = "/etc/allocguard-token";
     pub const AGENT: &str = "--nomad-token-file /etc/allocguard-token";
-    pub const LEAST_POLICY: &str = include_str!("../../../deploy/nomad-policy.hcl");
+    pub const LEAST_POLICY: &str = include_str!("../../../deploy/nomad/policy.hcl");
 
     fn ask(method: &str, path: &str, body: &Value) -> Result<Value, String> {
         let (body, mut reply) =

@@ -23,6 +23,8 @@ pub enum Need {
     BootedDisarmed,
     /// Linux 6.12 or later.
     NewKernel,
+    /// The image, the packages and the chart.
+    Packages,
     /// Left out unless `--full` or its name asks for it.
     Long,
 }
@@ -53,6 +55,7 @@ macro_rules! scenarios {
 mod kernel {
     pub mod commands;
     pub mod config;
+    pub mod container;
     pub mod cpusets;
     pub mod device_owners;
     pub mod device_reach;
@@ -75,12 +78,14 @@ mod node {
     pub mod config;
     pub mod csi;
     pub mod devices;
+    pub mod helm;
     pub mod holds;
     pub mod koordinator;
     pub mod main_job;
     pub mod never_wrong;
     pub mod nri;
     pub mod numa;
+    pub mod packages;
     pub mod repair;
     pub mod topology;
 }
@@ -89,12 +94,14 @@ mod nomad {
     pub mod cores;
     pub mod csi;
     pub mod devices;
+    pub mod job;
     pub mod source;
 }
 
 pub fn all() -> Vec<&'static Scenario> {
     let modules = [
         kernel::lifecycle::ALL,
+        kernel::container::ALL,
         kernel::cpusets::ALL,
         kernel::devices::ALL,
         kernel::device_owners::ALL,
@@ -123,10 +130,13 @@ pub fn all() -> Vec<&'static Scenario> {
         node::topology::ALL,
         node::csi::ALL,
         node::never_wrong::ALL,
+        node::helm::ALL,
+        node::packages::ALL,
         nomad::cores::ALL,
         nomad::source::ALL,
         nomad::devices::ALL,
         nomad::csi::ALL,
+        nomad::job::ALL,
     ];
     modules.into_iter().flatten().collect()
 }

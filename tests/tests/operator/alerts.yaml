@@ -1,5 +1,5 @@
 # For promtool. Each alert has a node on which it fires, and one beside it on which it stays silent.
-rule_files: [../../../deploy/prometheus-alerts.yaml]
+rule_files: [../../../deploy/helm/allocguard/files/prometheus-alerts.yaml]
 tests:
   - interval: 1m
     input_series:

@@ -10,8 +10,8 @@ use crate::{Host, Running, free_address, get, tool};
 
 const HOST: &str = "127.0.0.14";
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
-const ALERTS: &str = include_str!("../../../deploy/prometheus-alerts.yaml");
-const DASHBOARD: &str = include_str!("../../../deploy/grafana-dashboard.json");
+const ALERTS: &str = include_str!("../../../deploy/helm/allocguard/files/prometheus-alerts.yaml");
+const DASHBOARD: &str = include_str!("../../../deploy/helm/allocguard/files/grafana-dashboard.json");
 
 #[test]
 fn each_alert_fires_and_stays_silent_when_it_should() {

@@ -1,13 +1,13 @@
-//! The node guest's root disk: Debian 13 with containerd, Docker, kubelets, an API server, Nomad and one container image.
+//! The node guest's root disk: Debian 13 with containerd, Docker, kubelets, a control plane, Helm, Nomad and one container image.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use tar::{Builder, EntryType, Header};
+use tar::Builder;
 
 use super::initramfs::{COMMAND_SERVER, busybox};
+use crate::archive::{add_file, add_link};
 use crate::packages::{conda, debian};
 use crate::shell::{Run, as_root, cached, find_program, keyed, program, sha256, step};
 
@@ -30,8 +30,13 @@ const ONLY_WITH_NOMAD: &str = "[Unit]\nConditionKernelCommandLine=lab.nomad\n";
 const ENABLED: [&str; 2] = ["lab.service", "lab-configure.service"];
 const KUBELETS: [conda::Package; 2] = [conda::KUBELET_NEW, conda::KUBELET_OLD];
 const NOMADS: [conda::Package; 2] = [conda::NOMAD_NEW, conda::NOMAD_OLD];
-const TOOLS: [(conda::Package, &str); 2] =
-    [(conda::API_SERVER, "kube-apiserver"), (conda::KUBECTL, "kubectl")];
+const TOOLS: [(conda::Package, &str); 5] = [
+    (conda::CONTROL_PLANE, "kube-apiserver"),
+    (conda::CONTROL_PLANE, "kube-controller-manager"),
+    (conda::CONTROL_PLANE, "kube-scheduler"),
+    (conda::KUBECTL, "kubectl"),
+    (conda::HELM, "helm"),
+];
 
 pub fn build() -> Result<PathBuf> {
     let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, NOMADS, TOOLS)), |dir| {
@@ -124,23 +129,4 @@ fn container_image() -> Result<Vec<u8>> {
     add_file(&mut image, "config.json", 0o644, config.as_bytes())?;
     add_file(&mut image, "manifest.json", 0o644, manifest.as_bytes())?;
     Ok(image.into_inner()?)
-}
-
-fn header(kind: EntryType, mode: u32, size: usize) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode);
-    header.set_size(size as u64);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(1);
-    header
-}
-
-pub fn add_file(tar: &mut Builder<impl Write>, name: &str, mode: u32, content: &[u8]) -> Result<()> {
-    Ok(tar.append_data(&mut header(EntryType::Regular, mode, content.len()), name, content)?)
-}
-
-fn add_link(tar: &mut Builder<impl Write>, name: &str, target: &str) -> Result<()> {
-    Ok(tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), name, target)?)
 }

@@ -1,20 +1,24 @@
 //! The binaries under test. They reach a guest as a tar archive on a disk of their own.
 
 use std::fs;
+use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use tempfile::NamedTempFile;
 
-use super::node_disk::add_file;
-use crate::shell::{Run, cargo, step, target_dir};
+use crate::archive::add_file;
+use crate::dist::{self, Arch};
+use crate::shell::{Run, cargo, step, target_dir, workspace};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const BINARIES: [&str; 6] =
     ["allocguard", "scenarios", "device-plugin", "socket-plugin", "csi-plugin", "nomad-device-plugin"];
 /// Fixed, because a saved guest remembers the size of its disks.
 const DISK_SIZE: u64 = 256 << 20;
+/// Where a second archive begins, which only the scenarios that install something unpack.
+const PACKAGES_AT: u64 = 128 << 20;
 
 /// `cargo SUBCOMMAND` for static binaries. Unit tests use it too, so that dependencies are built once.
 pub fn guest_cargo(subcommand: &str) -> Command {
@@ -45,9 +49,29 @@ impl Payload {
             add_file(&mut tar, name, 0o755, &fs::read(Self::binary(name))?)?;
         }
         let file = tar.into_inner()?;
-        ensure!(file.metadata()?.len() <= DISK_SIZE, "the binaries have outgrown the payload disk");
+        ensure!(file.metadata()?.len() <= PACKAGES_AT, "the binaries have outgrown the payload disk");
         file.set_len(DISK_SIZE)?;
         Ok(Self { disk })
+    }
+
+    /// Adds `dist/` and `deploy/`. The packages hold the release binary, or else the one that is built already.
+    pub fn add_packages(&self, is_release: bool) -> Result<()> {
+        let mut folder = target_dir().join("guest-dist");
+        if is_release {
+            folder = dist::release(None)?;
+        } else {
+            dist::package(&[(Arch::Amd64, Self::binary("allocguard"))], &folder)?;
+        }
+        let mut disk = self.disk.as_file();
+        disk.seek(SeekFrom::Start(PACKAGES_AT))?;
+        let mut tar = tar::Builder::new(disk);
+        tar.append_dir_all("dist", folder)?;
+        tar.append_dir_all("deploy", workspace().join("deploy"))?;
+        ensure!(
+            tar.into_inner()?.metadata()?.len() == DISK_SIZE,
+            "the packages have outgrown the payload disk"
+        );
+        Ok(())
     }
 
     pub fn binary(name: &str) -> PathBuf {

@@ -35,7 +35,7 @@ pub const KUBELET_NEW: Package = Package {
     sha256: "d1f62e267993e810823d9feecd9937b0295115d285a703e345630a9df4131c16",
 };
 
-pub const API_SERVER: Package = Package {
+pub const CONTROL_PLANE: Package = Package {
     name: "kubernetes-server",
     version: "1.34.3",
     platform: "linux-64",
@@ -49,6 +49,14 @@ pub const KUBECTL: Package = Package {
     platform: "linux-64",
     suffix: "h6950dcc_0.conda",
     sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
+};
+
+pub const HELM: Package = Package {
+    name: "kubernetes-helm",
+    version: "3.19.0",
+    platform: "linux-64",
+    suffix: "h519d9b9_0.conda",
+    sha256: "fe3c66055645592d83f85603ad03392cb1df5fa205786f6b3dd5e8548009a899",
 };
 
 pub const KUBELET_OLD: Package = Package {

@@ -26,6 +26,12 @@ pub const LAB: &[Tool] = &[
     ("openssl", "openssl"),
 ];
 
+pub const PACKAGING: &[Tool] = &[("dpkg-deb", "dpkg")];
+
+/// Each brings its C library.
+pub const CROSS_ARM64: &[Tool] = &[("aarch64-linux-gnu-gcc", "crossbuild-essential-arm64")];
+pub const CROSS_AMD64: &[Tool] = &[("x86_64-linux-gnu-gcc", "crossbuild-essential-amd64")];
+
 /// Installs whichever of `tools` are missing.
 pub fn require(tools: &[Tool]) -> Result<()> {
     let has_apt = find_program("apt-get").is_some();

@@ -40,6 +40,8 @@ use crate::host::clock;
 use crate::settings::Settings;
 use crate::text;
 
+/// All that the agent keeps in its state folder.
+pub const STATE_ENTRIES: [&str; 3] = [journal::FOLDER, sinks::CURSORS, silences::FILE];
 /// While a stage keeps losing records, how often that is said.
 const GAP_INTERVAL: Duration = Duration::from_secs(10);
 /// The main loop waits no longer for the disk.

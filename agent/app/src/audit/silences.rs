@@ -16,6 +16,7 @@ use super::journal::{make_folder, replace_file};
 use super::stored::names;
 use crate::text;
 
+pub const FILE: &str = "silences.json";
 const FORMAT: u32 = 1;
 const MAX_SILENCES: usize = 256;
 
@@ -81,7 +82,7 @@ pub struct Silences {
 impl Silences {
     /// A file that cannot be read silences nothing.
     pub fn load(state_dir: &Path) -> Self {
-        let path = state_dir.join("silences.json");
+        let path = state_dir.join(FILE);
         let read = || match text::read(&path) {
             Err(error) if [ErrorKind::NotFound, ErrorKind::PermissionDenied].contains(&error.kind()) => {
                 Ok(Vec::new())

@@ -35,6 +35,7 @@ impl Stream {
                     losses.add(Stage::Stdout, is_lost.into());
                     waiting.fetch_sub(1, Ordering::Relaxed);
                 }
+                // What a flush fails on stays in the buffer, and goes out with the next one.
                 let _ = output.flush();
             }
             drop(finish);

@@ -1,13 +1,15 @@
 //! The command line, one module per command.
 
-mod agent;
+pub mod agent;
 mod check;
 mod control;
 mod doctor;
 mod events;
 mod explain;
 mod inspect;
+mod purge;
 mod report;
+mod retire;
 mod status;
 mod summary;
 mod switch;
@@ -16,7 +18,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, ValueEnum};
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
@@ -25,6 +27,8 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
+use crate::daemon::{host_copy, succession};
+use crate::host::{container, names};
 use crate::settings::{Mistakes, Settings};
 use crate::{audit, daemon, kernel, text};
 
@@ -67,6 +71,8 @@ enum Command {
     Arm(switch::Options),
     /// Remove everything from the kernel
     Unload(switch::Options),
+    /// Remove all that a stopped agent has left: programs, files, the journal and the node's condition
+    Purge(purge::Options),
     /// Print the JSON Schema of a record
     Schema,
     /// Print the completions for a shell
@@ -76,6 +82,24 @@ enum Command {
     /// The child process of the start-up trial
     #[command(hide = true)]
     TrialOpen,
+    /// What an agent becomes when it has handed the node over
+    #[command(hide = true)]
+    StandBy { successor: u32 },
+    /// The pod's start-up probe: exits 0 if the node's agent is in this container
+    #[command(hide = true)]
+    HoldsNode,
+    /// The chart's uninstall hook
+    #[command(hide = true)]
+    Retire(retire::Options),
+}
+
+impl Command {
+    /// The hidden ones inherit the variable from an agent that is on the host already.
+    fn enters_host(&self) -> bool {
+        let is_wanted =
+            std::env::var("ALLOCGUARD_ENTER_HOST").is_ok_and(|value| ["1", "true"].contains(&&*value));
+        is_wanted && !matches!(self, Self::TrialOpen | Self::StandBy { .. })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -178,12 +202,16 @@ fn prepare(settings: Settings) -> Result<Settings> {
 }
 
 async fn run_agent(flags: Settings) -> Result<u8> {
+    // First of all, so that it is there when the agent cannot start.
+    if let Some(Err(error)) = host_copy::path().as_deref().map(host_copy::write) {
+        complain(&format!("{error:#}"));
+    }
     let (settings, log) = (flags.clone().load()?, audit::Log::start()?);
     let writer = log.clone();
     start_logging(settings.log_level()?, move || writer.clone());
     let result = daemon::run(flags, settings).await;
     log.drain();
-    result.map(|()| 0)
+    result?.map_or(Ok(0), |successor| Err(succession::make_way_for(successor)))
 }
 
 async fn dispatch(command: Command) -> Result<u8> {
@@ -206,19 +234,39 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Disarm(options) => switch::disarm(options).await,
         Command::Arm(options) => switch::arm(&options),
         Command::Unload(options) => switch::unload(options).await,
+        Command::Purge(options) => purge::run(options).await,
+        Command::StandBy { successor } => {
+            succession::stand_by(successor);
+            Ok(0)
+        }
+        Command::HoldsNode => Ok(if succession::is_held_here() { 0 } else { FOUND }),
+        Command::Retire(options) => retire::run(options).await,
         Command::TrialOpen => Ok(kernel::open_trial_device().into()),
     }
 }
 
 pub fn main() -> ExitCode {
+    names::use_built_in_services();
     let command = Command::parse();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(dispatch(command)));
-    ExitCode::from(result.unwrap_or_else(|error| {
+    if !command.enters_host() {
+        return conclude(execute(command)).into();
+    }
+    let on_host = |entered: Result<()>| {
+        conclude(entered.context("cannot enter the host").and_then(|()| execute(command)))
+    };
+    conclude(container::leave_for(on_host).map(|()| FAILED).context("cannot enter the host")).into()
+}
+
+fn execute(command: Command) -> Result<u8> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(dispatch(command))
+}
+
+fn conclude(result: Result<u8>) -> u8 {
+    result.unwrap_or_else(|error| {
         match error.downcast_ref() {
             Some(Mistakes(lines)) => drop(writeln!(io::stderr(), "allocguard: {lines}")),
             None => complain(&format!("{error:#}")),
         }
         FAILED
-    }))
+    })
 }

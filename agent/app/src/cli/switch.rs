@@ -24,13 +24,18 @@ struct Report {
     restored: usize,
 }
 
-fn pinned_programs() -> Result<Vec<Pinned>> {
+pub fn pinned_programs() -> Result<Vec<Pinned>> {
     ensure!(nix::unistd::geteuid().is_root(), "this command needs root");
     pins::all()
 }
 
+/// Each is tried, even if another fails.
+pub fn remove_all(pinned: &[Pinned]) -> Result<()> {
+    pinned.iter().map(Pinned::remove).fold(Ok(()), Result::and)
+}
+
 async fn undo_narrowing() -> Result<usize> {
-    narrowed::undo(&Settings::default().load().unwrap_or_default()).await
+    narrowed::undo(&Settings::default().load_what_is_valid()).await
 }
 
 pub async fn disarm(options: Options) -> Result<u8> {
@@ -61,7 +66,7 @@ pub fn arm(options: &Options) -> Result<u8> {
 
 pub async fn unload(options: Options) -> Result<u8> {
     let pinned = pinned_programs()?;
-    pinned.iter().map(Pinned::remove).fold(Ok(()), Result::and)?;
+    remove_all(&pinned)?;
     // An agent that goes on running would still repair, and would narrow again.
     let agent_runs = crate::daemon::lock::acquire().is_err();
     if agent_runs {

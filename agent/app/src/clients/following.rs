@@ -35,6 +35,10 @@ impl<T: Known> Following<T> {
         self.snapshot.borrow()
     }
 
+    pub fn subscribe(&self) -> watch::Receiver<T> {
+        self.snapshot.clone()
+    }
+
     pub async fn changed(&mut self) {
         if self.snapshot.changed().await.is_err() {
             std::future::pending().await

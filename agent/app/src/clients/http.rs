@@ -15,6 +15,8 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 
+use crate::host::container;
+
 pub enum Place {
     Unix(PathBuf),
     Tcp { host: String, port: u16, tls: Option<(Arc<ClientConfig>, ServerName<'static>)> },
@@ -31,7 +33,7 @@ impl Place {
         match self {
             Self::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
             Self::Tcp { host, port, tls } => {
-                let stream = TcpStream::connect((&**host, *port)).await?;
+                let stream = TcpStream::connect(&*container::resolve(host, *port).await?).await?;
                 let Some((config, name)) = tls.clone() else { return exchange(stream, request).await };
                 exchange(TlsConnector::from(config).connect(name, stream).await?, request).await
             }

@@ -1,6 +1,7 @@
 //! A unit's cpuset and device properties, through `systemctl`. That is on every machine that has systemd, and a
 //! D-Bus client would cost more memory than this rare use deserves.
 
+use std::convert::Infallible;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use allocguard_core::model::{CpuSet, DeviceKind, Permissions, Resource};
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
+use tokio::time::{Interval, MissedTickBehavior};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -37,12 +39,37 @@ fn unit_by_name(cgroup_path: &str) -> Option<&str> {
 
 /// Lets the units that are ordered after a `Type=notify` agent start.
 pub fn notify_ready() -> io::Result<()> {
+    notify("READY=1")
+}
+
+/// Tells systemd that the main loop still turns, if the unit asks for that.
+pub struct Watchdog(Option<Interval>);
+
+impl Watchdog {
+    pub fn from_environment() -> Self {
+        let limit = std::env::var("WATCHDOG_USEC").ok().and_then(|text| text.parse::<u64>().ok());
+        let mut pace = limit.map(|micros| tokio::time::interval(Duration::from_micros(micros / 3 + 1)));
+        pace.iter_mut().for_each(|pace| pace.set_missed_tick_behavior(MissedTickBehavior::Delay));
+        Self(pace)
+    }
+
+    /// Never returns. It makes progress only while the main loop polls it.
+    pub async fn feed(&mut self) -> Infallible {
+        let Some(pace) = &mut self.0 else { return std::future::pending().await };
+        loop {
+            pace.tick().await;
+            let _ = notify("WATCHDOG=1");
+        }
+    }
+}
+
+fn notify(message: &str) -> io::Result<()> {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match socket.as_encoded_bytes().strip_prefix(b"@") {
         Some(name) => SocketAddr::from_abstract_name(name)?,
         None => SocketAddr::from_pathname(&socket)?,
     };
-    UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address).map(drop)
+    UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address).map(drop)
 }
 
 fn property(resource: Resource) -> &'static str {

@@ -45,7 +45,7 @@ pub fn configure(trust: &Trust) -> Result<Arc<ClientConfig>> {
     Ok(Arc::new(config.with_context(|| format!("cannot use {} with {}", file.display(), chain.display()))?))
 }
 
-fn certificates(path: PathBuf) -> Result<Vec<CertificateDer<'static>>> {
+pub(super) fn certificates(path: PathBuf) -> Result<Vec<CertificateDer<'static>>> {
     let read = || {
         let all: Vec<_> =
             CertificateDer::pem_slice_iter(text::read(&path)?.0.as_bytes()).collect::<Result<_, _>>()?;

@@ -38,6 +38,10 @@ pub enum Request {
     Silence(Silence, Option<String>),
     EndSilence(String),
     Reload,
+    /// The reply says whether the agent stops for this process.
+    HandOver {
+        successor: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

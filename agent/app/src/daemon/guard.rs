@@ -10,14 +10,14 @@ use super::handover::{self, Starts};
 use super::switch;
 use crate::audit::{Audit, Body, Cluster, Stage, Status};
 use crate::host::cgroups::Hierarchy;
-use crate::host::{clock, processes};
+use crate::host::{clock, container, processes};
 use crate::kernel::pins::{self, Pinned};
 use crate::kernel::{self, Kernel};
 use crate::monitor::Monitor;
 use crate::monitor::overview::Overview;
 use crate::repair::narrowed;
 use crate::settings::Settings;
-use crate::sources::Watch;
+use crate::sources::{Source, Watch};
 
 pub struct Guard {
     pub settings: Settings,
@@ -267,6 +267,9 @@ impl Guard {
         };
         overview.not_covered.extend((!has_hooks).then(|| {
             "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`".to_owned()
+        }));
+        overview.not_covered.extend((container::is_left() && matches!(self.monitor.source, Source::Kubelet(_))).then(|| {
+            "pods that start at boot before this one: a DaemonSet cannot hold them, and the systemd unit can".to_owned()
         }));
         overview.not_covered.extend(audit.problems());
         overview

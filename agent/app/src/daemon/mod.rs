@@ -3,8 +3,11 @@
 pub mod control;
 mod guard;
 pub mod handover;
-mod http;
+pub mod host_copy;
+pub mod http;
+mod label;
 pub mod lock;
+pub mod succession;
 pub mod switch;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,10 +22,11 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use self::control::Request;
 use self::guard::Guard;
+use self::label::DisarmLabel;
 use crate::audit::journal::make_folder;
 use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
-use crate::host::clock;
+use crate::host::{clock, container};
 use crate::settings::Settings;
 
 pub const RUN_DIR: &str = "/run/allocguard";
@@ -43,11 +47,16 @@ struct Daemon {
     audit: Audit,
     /// The guard's descriptors.
     wakers: Vec<AsyncFd<OwnedFd>>,
+    label: DisarmLabel,
+    /// The process that has asked for the node.
+    successor: Option<u32>,
 }
 
-pub async fn run(flags: Settings, settings: Settings) -> Result<()> {
+/// Returns the process that it has stopped for, unless a signal stopped it.
+pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     let is_root = nix::unistd::geteuid().is_root();
-    let _lock = is_root.then(lock::acquire).transpose()?;
+    // Like the port and the control socket, it is held for as long as this program runs.
+    let _lock = std::mem::ManuallyDrop::new(is_root.then(succession::take_node).transpose()?);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     let (address, state_dir) = (settings.listen(), settings.state_dir());
@@ -58,14 +67,17 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<()> {
     let _ = make_folder(&run_dir);
     let mut audit = Audit::start(&settings, &run_dir)?;
     let mut calls = control::start(&run_dir, state_dir, &audit);
+    let mut label = DisarmLabel::follow(&settings);
+    label.settle().await;
     let guard = Guard::start(settings, &mut audit, None).await?;
     tokio::spawn(http::serve(listener, audit.metrics.clone()));
     if let Err(error) = systemd::notify_ready() {
         tracing::warn!("cannot tell systemd that the agent is ready: {error}");
     }
 
-    let mut daemon = Daemon { flags, wakers: wakers(&guard)?, guard, audit };
-    loop {
+    let mut daemon = Daemon { flags, wakers: wakers(&guard)?, guard, audit, label, successor: None };
+    let mut watchdog = systemd::Watchdog::from_environment();
+    while daemon.successor.is_none() {
         let monitor = &mut daemon.guard.monitor;
         let pause = monitor.next_round().saturating_sub(clock::now());
         tokio::select! {
@@ -73,6 +85,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<()> {
             _ = interrupt.recv() => break,
             _ = hangup.recv() => drop(daemon.reload().await),
             Some((request, reply)) = calls.recv() => drop(reply.send(daemon.answer(request).await)),
+            never = watchdog.feed() => match never {},
             () = wake(&daemon.wakers) => {}
             () = tokio::time::sleep(pause) => {}
             () = monitor.source.api_changed() => monitor.request_ledger_now(),
@@ -86,7 +99,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<()> {
     }
     drop(calls);
     daemon.audit.finish(daemon.guard.stop().await).await;
-    Ok(())
+    Ok(daemon.successor)
 }
 
 fn wakers(guard: &Guard) -> Result<Vec<AsyncFd<OwnedFd>>> {
@@ -120,7 +133,13 @@ impl Daemon {
     async fn answer(&mut self, request: Request) -> Result<Value> {
         let (status, what, silence) = match request {
             Request::Overview { with_users } => {
-                return Ok(serde_json::to_value(self.guard.overview(&self.audit, with_users))?);
+                let mut overview = self.guard.overview(&self.audit, with_users);
+                overview.not_covered.extend(self.label.problem());
+                return Ok(serde_json::to_value(overview)?);
+            }
+            Request::HandOver { successor } => {
+                self.successor = container::is_left().then_some(successor);
+                return Ok(self.successor.is_some().into());
             }
             Request::Reload => return self.reload().await.map(|()| "The configuration is reloaded.".into()),
             Request::Records { .. } => bail!("records are not asked of the main loop"),
@@ -167,8 +186,12 @@ impl Daemon {
             bail!("{key} can be changed only by a restart");
         }
         self.guard = Guard::start(settings, &mut self.audit, Some(&self.guard)).await?;
+        self.label = DisarmLabel::follow(&self.guard.settings);
         self.audit.configure(&self.guard.settings);
-        self.wakers = wakers(&self.guard)?;
+        // The new configuration is in force by now, so this is no failure of the reload.
+        self.wakers = wakers(&self.guard)
+            .inspect_err(|error| tracing::error!("until a restart, changes are found only by scans: {error}"))
+            .unwrap_or_default();
         Ok(())
     }
 }

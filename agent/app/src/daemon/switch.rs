@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{create_run_dir, run_file};
+use crate::audit::journal::replace_file;
 
 const LASTING_MARKER: &str = "/etc/allocguard/disarmed";
 const BOOT_ARGUMENT: &str = "allocguard.disarm";
@@ -15,9 +16,14 @@ fn marker() -> PathBuf {
     run_file("disarmed")
 }
 
+/// It holds the label's key.
+fn label_marker() -> PathBuf {
+    run_file("disarmed-by-label")
+}
+
 /// The files whose changes an agent must notice.
-pub fn files() -> [PathBuf; 2] {
-    [marker(), LASTING_MARKER.into()]
+pub fn files() -> [PathBuf; 3] {
+    [marker(), label_marker(), LASTING_MARKER.into()]
 }
 
 pub fn reason_disarmed() -> Option<String> {
@@ -29,8 +35,20 @@ pub fn reason_disarmed() -> Option<String> {
         Some(format!("the boot argument {BOOT_ARGUMENT}"))
     } else if Path::new(LASTING_MARKER).exists() {
         Some(format!("the file {LASTING_MARKER}"))
+    } else if let Ok(key) = fs::read_to_string(label_marker()) {
+        Some(format!("the node label {key}"))
     } else {
         marker().exists().then(|| "`allocguard disarm`".to_owned())
+    }
+}
+
+/// Touches nothing unless it is a change: a touch would reset the action limit.
+pub fn set_disarmed_by_label(key: Option<&str>) -> Result<()> {
+    let marker = label_marker();
+    match key {
+        _ if fs::read_to_string(&marker).ok().as_deref() == key => Ok(()),
+        Some(key) => replace_file(&marker, key.as_bytes()),
+        None => fs::remove_file(&marker).with_context(|| format!("cannot remove {}", marker.display())),
     }
 }
 

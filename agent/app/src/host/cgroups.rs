@@ -27,7 +27,8 @@ pub struct Hierarchy {
 
 impl Hierarchy {
     pub fn find() -> Result<Self> {
-        let myself = Process::myself().context("cannot read /proc/self")?;
+        // In a container, the process's first thread has other mounts than this one.
+        let myself = Process::new(nix::unistd::gettid().as_raw()).context("cannot read /proc/self")?;
         let mut mounts = myself.mountinfo().context("cannot read the mount table")?.0;
         mounts.sort_by_key(|mount| (mount.root.len(), !mount.mount_point.starts_with("/sys/fs/cgroup")));
         let unified =

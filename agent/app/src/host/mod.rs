@@ -2,9 +2,11 @@
 
 pub mod cgroups;
 pub mod clock;
+pub mod container;
 pub mod cpusets;
 pub mod devices;
 pub mod mounts;
+pub mod names;
 pub mod processes;
 pub mod reach;
 pub mod sockets;

@@ -73,7 +73,7 @@ impl Kernel {
             .events
             .pick(|event| event.actor.pid == own && matches!(event.what, Happening::BindFailed(_)));
         let dev =
-            Folder::of(std::process::id().cast_signed(), Path::new("/dev")).and_then(|dev| dev.fingerprint());
+            Folder::of(nix::unistd::gettid().as_raw(), Path::new("/dev")).and_then(|dev| dev.fingerprint());
         let listed = seen(
             &events,
             "this process's /dev among its mounts",

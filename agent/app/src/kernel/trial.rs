@@ -1,8 +1,9 @@
 //! Proving each capability by trying it, on a cgroup and files of the agent's own. Attaching proves nothing.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -13,12 +14,15 @@ use allocguard_core::model::{
     CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, Guard, Outcome, PolicyChange, Resource, SetGuard,
 };
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::{Capability, Happening, Kernel, KernelEvent, Status, programs};
-use crate::host::{cgroups, clock};
+use crate::host::cgroups::{self, Hierarchy};
+use crate::host::clock;
 use crate::sources::{TEMPORARIES, WatchedFile};
 
 const CGROUP_PREFIX: &str = "allocguard-trial-";
@@ -76,6 +80,25 @@ impl Drop for TrialCgroup {
 fn remove_tree(directory: &Path) {
     cgroups::children(directory).iter().for_each(|(_, child)| remove_tree(child));
     let _ = fs::remove_dir(directory);
+}
+
+/// An unprivileged container's device filter stops an open before the hook. A child in the root cgroups has none.
+fn open_past_own_filter(hierarchy: &Hierarchy, device: &Path) -> Result<()> {
+    let roots = hierarchy.devices.iter().chain(&hierarchy.unified);
+    let doors = roots.map(|root| File::options().write(true).open(root.join("cgroup.procs")));
+    let (mut doors, path) =
+        (doors.collect::<io::Result<Vec<_>>>()?, CString::new(device.as_os_str().as_encoded_bytes())?);
+    let mut child = Command::new("/");
+    // SAFETY: the closure makes `write` and `open` calls, and neither allocates nor takes a lock.
+    unsafe {
+        child.pre_exec(move || {
+            doors.iter_mut().try_for_each(|door| door.write_all(b"0"))?;
+            Ok(open(path.as_c_str(), OFlag::O_RDONLY, Mode::empty()).map(drop)?)
+        })
+    };
+    // The open fails, and there is nothing to execute. The events tell whether the hook saw it.
+    let _ = child.status();
+    Ok(())
 }
 
 pub(super) fn seen(events: &[KernelEvent], what: &str, test: impl Fn(&KernelEvent) -> bool) -> Result<()> {
@@ -154,7 +177,7 @@ impl Kernel {
     }
 
     fn try_on_scratch_files(&mut self) {
-        let policy = &mut self.policy;
+        let (policy, hierarchy) = (&mut self.policy, &self.hierarchy);
         let trial = move || {
             let path = |name: &str| Path::new(SCRATCH).join(name);
             mknod(
@@ -163,7 +186,10 @@ impl Kernel {
                 Mode::S_IRUSR,
                 makedev(BLOCK_DEVICE.major.into(), BLOCK_DEVICE.minor.into()),
             )?;
-            let _ = File::open(path("block"));
+            if File::open(path("block")).is_err_and(|error| error.raw_os_error() == Some(Errno::EPERM as i32))
+            {
+                open_past_own_filter(hierarchy, &path("block"))?;
+            }
 
             let directory_inode = fs::metadata(SCRATCH)?.ino();
             policy.watch_files(&["ledger", TEMPORARIES].map(|name| WatchedFile {

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 
 use super::mistakes::{self, Lined, Mistake, Mistakes};
 use super::{Settings, infrastructure};
+use crate::host::container;
 use crate::text;
 
 const DEFAULT_FILES: [&str; 2] = ["/etc/allocguard/config.toml", "/etc/allocguard/config.yaml"];
@@ -58,6 +59,11 @@ impl Settings {
         Err(Mistakes(format!("cannot use {file}:{}", mistakes::list(lined, unlined, &content))).into())
     }
 
+    /// With as much of the file as can be used.
+    pub fn load_what_is_valid(self) -> Self {
+        self.clone().merge_file().map_or(self, |(settings, ..)| settings)
+    }
+
     pub fn state_dir_only(&self) -> StateDir {
         StateDir { config: self.config.clone(), state_dir: self.state_dir.clone() }
     }
@@ -74,15 +80,16 @@ impl Settings {
     /// Also returns the file's mistakes, and its content.
     fn merge_file(self) -> Result<(Self, Lined, String)> {
         let Some(path) = self.file() else { return Ok((self, Vec::new(), String::new())) };
+        let place = if self.config.is_some() { container::own_file(&path) } else { path.clone() };
         let read = || {
-            let (content, _) = text::read(&path)?;
+            let (content, _) = text::read(&place)?;
             let (lined, file) = match text::parse_document(&path, &content) {
                 Ok(file) => (Vec::new(), file),
                 Err(error) => {
                     mistakes::diagnose(&path, &content).filter(|(lined, _)| !lined.is_empty()).ok_or(error)?
                 }
             };
-            anyhow::Ok((self.over(Self::beside(file, &path)), lined, content))
+            anyhow::Ok((self.over(Self::beside(file, &place)), lined, content))
         };
         read().with_context(|| format!("cannot use {}", path.display()))
     }
@@ -177,6 +184,7 @@ impl Settings {
             kubeconfig: self.kubeconfig.or(file.kubeconfig),
             kubelet_config: self.kubelet_config.or(file.kubelet_config),
             report_to_cluster: self.report_to_cluster.or(file.report_to_cluster),
+            disarm_label: self.disarm_label.or(file.disarm_label),
             topology_period: self.topology_period.or(file.topology_period),
             koordinator: self.koordinator.or(file.koordinator),
             authority: self.authority.or(file.authority),

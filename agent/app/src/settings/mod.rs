@@ -149,6 +149,11 @@ pub struct Settings {
     #[serde(alias = "report-to-cluster")]
     pub report_to_cluster: Option<bool>,
 
+    /// Suspend refusals and repairs while the Kubernetes node has this label, with any value but false
+    #[arg(long, env = "ALLOCGUARD_DISARM_LABEL", value_name = "KEY")]
+    #[serde(alias = "disarm-label")]
+    pub disarm_label: Option<String>,
+
     /// How often the exporter updates the NodeResourceTopology object [default: 1m]
     #[arg(long, env = "ALLOCGUARD_TOPOLOGY_PERIOD", value_name = "DURATION", value_parser = humantime::parse_duration)]
     #[serde(alias = "topology-period", deserialize_with = "duration")]

@@ -142,8 +142,8 @@ impl Writer {
             "type": CONDITION, "status": status, "reason": reason, "message": queue::message(message),
             "lastHeartbeatTime": date(SystemTime::now()), "lastTransitionTime": date(since),
         });
-        let path = format!("/api/v1/nodes/{}/status", self.server.node);
-        self.write(Method::PATCH, &path, &json!({"status": {"conditions": [condition]}})).await
+        let (path, patch) = condition_patch(&self.server, &condition);
+        self.write(Method::PATCH, &path, &patch).await
     }
 
     async fn send_conditions(mut self, mut wanted: watch::Receiver<Option<Integrity>>) {
@@ -165,6 +165,10 @@ impl Writer {
             }
         }
     }
+}
+
+fn condition_patch(server: &Server, condition: &Value) -> (String, Value) {
+    (format!("/api/v1/nodes/{}/status", server.node), json!({"status": {"conditions": [condition]}}))
 }
 
 /// Changes the queue without waking its sender.
@@ -211,6 +215,11 @@ impl Cluster {
         let before = std::mem::replace(&mut self.reported, problems.keys().copied().collect());
         let new = problems.iter().filter(|(what, _)| !before.contains(what));
         new.map(|(what, why)| format!("Cannot publish {what} in the Kubernetes API: {why}.")).collect()
+    }
+
+    pub async fn remove_condition(server: Server) -> Result<()> {
+        let (path, patch) = condition_patch(&server, &json!({"type": CONDITION, "$patch": "delete"}));
+        server.connect().await?.write(Method::PATCH, &path, &patch).await
     }
 
     pub async fn stop(mut self) {

@@ -23,6 +23,7 @@ pub use self::writer::{make_folder, replace_file};
 use super::losses::{Losses, Stage};
 use crate::text;
 
+pub const FOLDER: &str = "journal";
 /// Of each series, how much waits in memory before the oldest is lost.
 const QUEUE_BYTES: usize = 2 << 20;
 const FLUSH_LIMIT: Duration = Duration::from_secs(3);
@@ -132,7 +133,7 @@ pub struct Opened {
 }
 
 pub fn folder(state_dir: &Path) -> PathBuf {
-    state_dir.join("journal")
+    state_dir.join(FOLDER)
 }
 
 /// For when no agent runs.

@@ -22,6 +22,7 @@ use crate::clients::in_time;
 use crate::settings::Sink;
 use crate::text;
 
+pub const CURSORS: &str = "cursors";
 const BATCH_BYTES: usize = 512 << 10;
 /// Lets a batch fill.
 const LINGER: Duration = Duration::from_millis(500);
@@ -65,7 +66,7 @@ impl Sinks {
     pub fn start(&mut self, sinks: &[Sink], context: &Context) {
         let before = std::mem::take(self);
         for sink in sinks {
-            let (cursor_file, newest) = (context.state_dir.join("cursors").join(sink.name()), context.seq);
+            let (cursor_file, newest) = (context.state_dir.join(CURSORS).join(sink.name()), context.seq);
             let running =
                 before.progress().find(|(name, _)| *name == sink.name()).map(|(_, progress)| progress.cursor);
             let cursor = running.unwrap_or_else(|| match text::read(&cursor_file) {

@@ -1,6 +1,7 @@
 //! Following one node's pods and its NodeResourceTopology object.
 
 mod listing;
+mod node;
 mod pod;
 mod server;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
 use self::listing::{Change, Listing};
+pub use self::node::{KnownLabels, NodeLabels};
 pub use self::pod::{Container, Labels, Pod};
 pub use self::server::{Connection, Refusal, Server, is_name};
 pub use self::topology::Topology;

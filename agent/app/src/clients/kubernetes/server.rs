@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::clients::in_time;
+use crate::host::container;
 
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
 pub(super) const MAX_BYTES: usize = 32 << 20;
@@ -62,7 +63,7 @@ impl Server {
     pub async fn connect(&self) -> Result<Connection> {
         let mut config = match self.kubeconfig.clone() {
             Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?,
-            None => Config::incluster()?,
+            None => service_account()?,
         };
         // Each request has a time limit of its own, and its caller decides when to try again.
         (config.read_timeout, config.default_retry) = (None, false);
@@ -75,6 +76,19 @@ impl Server {
         let mut reply: Value = in_time(ANSWER_TIME, async { self.connect().await?.get(&path).await }).await?;
         reply.get_mut("kubeletconfig").map(Value::take).context("the answer holds no configuration")
     }
+}
+
+/// The crate's own way looks for the files among this thread's mounts, which may be the host's.
+fn service_account() -> Result<Config> {
+    let variable = |name| std::env::var(name).with_context(|| format!("{name} is not set"));
+    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let mut config = Config::new(format!("https://{host}:{port}").parse()?);
+    let folder = container::own_file(Path::new("/var/run/secrets/kubernetes.io/serviceaccount"));
+    let authorities = crate::clients::tls::certificates(folder.join("ca.crt"))?;
+    config.root_cert = Some(authorities.iter().map(|authority| authority.to_vec()).collect());
+    config.auth_info.token_file = Some(folder.join("token").to_string_lossy().into_owned());
+    Ok(config)
 }
 
 /// Whether it can stand in a path or a query as it is.
@@ -105,7 +119,7 @@ impl Connection {
         self.send(Request::get(path).body(Body::empty())?).await
     }
 
-    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         in_time(ANSWER_TIME, async { read(self.stream(path).await?).await }).await
     }
 

@@ -1,0 +1,90 @@
+image:
+  # The name under which the archive from `cargo xtask dist` is imported. Set it if you push the image to a registry.
+  repository: localhost/allocguard
+  # Default: the chart's version.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# audit, repair or enforce, for the nodes that are in no pool.
+mode: audit
+
+# More keys of the configuration file, such as `infrastructure` or `sink`. A change rolls the pods.
+# An absolute path is the host's. A relative one names a key of one of the `secrets`.
+config: {}
+
+# Secrets whose keys appear as files beside the configuration, for sinks' tokens and certificates.
+secrets: []
+
+# Nodes with a mode or a configuration of their own. Each pool is a DaemonSet, and a node is in the first that matches.
+#   - name: canary
+#     label: example.com/pool
+#     values: [dpdk]
+#     mode: enforce
+#     config: {refuse_unallocated: true}
+pools: []
+
+# A node with this label refuses and repairs nothing. Empty: none, and the agent does not read nodes.
+disarmLabel: allocguard/disarmed
+
+# Publish findings as Events and as the node condition AllocationsIntact.
+reportToCluster: true
+
+# kubeadm, k3s, rke2, microk8s or openshift. Only kubeadm's has been run. See the files in presets/.
+preset: kubeadm
+
+# Where the pod copies the binary, for `disarm` and `unload` over SSH. null: the preset's. Empty: nowhere.
+hostCopy: null
+
+# With false, the container gets `capabilities` and no others. It can still do all that root on the host can.
+privileged: true
+capabilities:
+  - BPF # with PERFMON and SYS_ADMIN: to load the programs
+  - DAC_OVERRIDE # the files of other users' processes
+  - MKNOD # the start-up trial's device node
+  - NET_ADMIN # device programs of cgroups
+  - PERFMON
+  - SYS_ADMIN # with SYS_CHROOT: to enter the host's mounts
+  - SYS_CHROOT
+  - SYS_PTRACE # other processes' descriptors and roots
+  - SYS_RESOURCE # locked memory for maps, before Linux 5.11
+
+# null: the preset's.
+seLinuxOptions: null
+
+# The CPU request must be under one CPU, so that the pod never gets exclusive ones.
+resources:
+  requests: {cpu: 20m, memory: 64Mi}
+  limits: {cpu: "1", memory: 256Mi}
+
+priorityClassName: system-node-critical
+tolerations: [{operator: Exists}]
+nodeSelector: {kubernetes.io/os: linux}
+podLabels: {}
+podAnnotations: {}
+
+# More variables, for the agent and for the uninstall hook.
+env: {}
+
+# How many nodes of a pool are upgraded at once. In enforce the new pod starts before the old one goes.
+upgradeAtOnce: 10%
+
+namespace:
+  # Also render the namespace, with the labels that Pod Security needs. For `helm template`.
+  create: false
+
+metrics:
+  # On the host's network. Default: 127.0.0.1, or 0.0.0.0 with a PodMonitor.
+  address: ""
+  port: 9478
+  # These two need the Prometheus operator's kinds.
+  podMonitor: {enabled: false, labels: {}}
+  alerts: {enabled: false, labels: {}}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
+
+uninstall:
+  # Leave /var/lib/allocguard on the nodes.
+  keepJournal: false
+  # How long the hook waits for all nodes. Keep it under Helm's own --timeout.
+  timeout: 4m

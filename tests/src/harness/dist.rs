@@ -1,0 +1,34 @@
+//! What is shipped, as it arrives in a guest.
+
+use super::{sh, try_sh};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// What an agent can leave on a node.
+const TRACES: &str = "/sys/fs/bpf/allocguard /run/allocguard /var/lib/allocguard /opt/allocguard";
+
+/// Puts the artefacts in `/opt/dist`, and the repository's `deploy` in `/opt/deploy`.
+pub fn unpack() {
+    sh(
+        "dd if=/dev/vda bs=1M skip=128 2>/dev/null | tar -x -C /opt && cd /opt/dist && sha256sum -c SHA256SUMS",
+    );
+}
+
+pub fn image() -> String {
+    format!("/opt/dist/allocguard-{VERSION}-amd64.oci.tar")
+}
+
+pub fn traces() -> String {
+    try_sh(&format!("ls -d {TRACES}")).stdout
+}
+
+/// allocguard's programs in the kernel. The device filters of systemd and runc have no BTF, and systemd has one more.
+pub fn loaded_programs() -> usize {
+    let all = aya::programs::loaded_programs().flatten();
+    all.filter(|program| program.btf_id().is_some() && program.name_as_str() != Some("restrict_filesy"))
+        .count()
+}
+
+/// Whose command line is `allocguard` with this first argument.
+pub fn process(command: &str) -> Option<u32> {
+    try_sh(&format!("pgrep -f '^[/a-z]*allocguard {command}'")).stdout.lines().last()?.parse().ok()
+}
