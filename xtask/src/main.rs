@@ -5,6 +5,7 @@ mod bench;
 mod build_ebpf;
 mod demo;
 mod dist;
+mod fuzz;
 mod lab;
 mod packages;
 mod picture;
@@ -31,8 +32,10 @@ enum Task {
     Dist(dist::Options),
     /// Make the plain manifests from the chart
     Manifests,
-    /// Count the instructions that the hooks add to unrelated system calls
-    Bench,
+    /// Count the instructions that allocguard and its peers take, and check the targets
+    Bench(bench::Options),
+    /// Feed the parsers damaged input
+    Fuzz(fuzz::Options),
     /// Make the README's picture of `allocguard status`, from a run in the node guest
     Picture,
 }
@@ -44,7 +47,8 @@ fn main() -> ExitCode {
         Task::Demo(options) => demo::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::Manifests => dist::chart::write_manifests(),
-        Task::Bench => bench::run(),
+        Task::Bench(options) => bench::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Picture => picture::run(),
         Task::Test(options) => test::run(&options),
     };

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Orchestrator, Payload, Special, guest_cargo};
 use crate::packages::{conda, debian};
-use crate::shell::{Run, cargo, step, target_dir};
+use crate::shell::{Run, cargo, step, target_dir, workspace};
 use crate::{dist, setup};
 
 const SCENARIO_LIMIT: Duration = Duration::from_secs(15 * 60);
@@ -121,8 +121,12 @@ fn run_batch(
 }
 
 fn lint() -> Result<()> {
-    step("Format and lints");
+    step("Format, lints, and the dependencies' licences and duplicates");
     cargo().args(["fmt", "--all", "--check"]).run()?;
+    Command::new(conda::CARGO_DENY.unpacked()?.join("bin/cargo-deny"))
+        .args(["--locked", "--manifest-path=agent/app/Cargo.toml", "check", "licenses", "bans", "sources"])
+        .current_dir(workspace())
+        .run()?;
     cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
     allocguard_ebpf_build::cargo("clippy", ARCH, &target_dir().join("programs"))?
         .args(["--", "-Dwarnings"])

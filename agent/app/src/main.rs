@@ -6,6 +6,8 @@ mod audit;
 mod cli;
 mod clients;
 mod daemon;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod kernel;
 mod monitor;

@@ -26,7 +26,7 @@ pub fn read(path: &Path) -> io::Result<(String, Metadata)> {
 /// Reads to the end, and undoes what editors and tickets do: byte order marks, UTF-16, other line ends,
 /// no-break spaces and Markdown fences. Lines keep their numbers.
 pub fn read_stream(source: impl Read) -> io::Result<String> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(16 << 10);
     source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20)));
@@ -35,13 +35,19 @@ pub fn read_stream(source: impl Read) -> io::Result<String> {
         let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16_lossy(&units)
     };
-    let text = match bytes[..] {
+    let mut text = match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
+        _ => String::from_utf8(bytes)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
     };
-    let text =
-        text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
+    if !text.is_ascii() || text.contains('\r') {
+        text = text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n")
+            .replace('\u{a0}', " ");
+    }
     if !text.trim_start().starts_with("```") {
         return Ok(text);
     }
@@ -115,7 +121,7 @@ fn is_active(letter: char) -> bool {
 
 /// JSON lets some control characters stand, which a terminal would obey.
 pub fn inert_json(json: String) -> String {
-    if json.bytes().all(|byte| byte < 0x7f) {
+    if json.is_ascii() && !json.contains('\x7f') {
         return json;
     }
     let escaped =
@@ -191,5 +197,17 @@ mod tests {
     #[test]
     fn tables_cannot_drive_a_terminal() {
         assert_eq!(table(&[vec!["a\x1b[2J\n".into(), "b".into()]]), "a\\u{1b}[2J\\n  b\n");
+    }
+
+    #[test]
+    fn fuzz_encodings() {
+        crate::fuzz::bytes(&[b"\xff\xfe{\0}\0", "```\r\na:\u{a0}é\n```".as_bytes()], |bytes| {
+            let text = read_stream(bytes).unwrap();
+            assert!(
+                !inert(&text).contains(is_active)
+                    && !wrap("", &text, 30).replace('\n', "").contains(is_active)
+            );
+            !text.is_empty()
+        });
     }
 }

@@ -1,4 +1,4 @@
-//! `scenarios list`, `scenarios run NAME`, `scenarios demo`, `scenarios picture` and `scenarios bench`.
+//! `scenarios list`, `scenarios run NAME`, `scenarios demo`, `scenarios picture`, and the benchmark with its helpers.
 
 use std::process::ExitCode;
 
@@ -17,12 +17,16 @@ fn main() -> ExitCode {
         ["run", name] => {
             scenarios::all().into_iter().find(|scenario| scenario.name() == name).map(|scenario| scenario.run)
         }
-        ["bench"] => Some(bench::run as fn()),
+        ["bench", "usual"] => Some(bench::usual as fn()),
+        ["bench", "large"] => Some(bench::large as fn()),
+        ["poller"] => Some(bench::poller::run as fn()),
+        // Its arguments are a kubelet's.
+        ["--config", _] => Some(bench::crowd::stand_ins::run as fn()),
         ["demo"] => Some(demo::run as fn()),
         ["picture"] => Some(demo::picture as fn()),
         _ => None,
     };
-    let job = job.expect("usage: scenarios list | run NAME | demo | picture | bench");
+    let job = job.expect("usage: scenarios list | run NAME | demo | picture | bench SIZE");
     assert!(
         harness::in_guest(),
         "scenarios load eBPF programs and change cgroups, so they run only in a lab guest"

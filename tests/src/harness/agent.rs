@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::net::TcpStream;
-use std::os::fd::AsRawFd;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -14,7 +13,7 @@ use serde_json::Value;
 
 use super::{Cgroup, try_sh, wait_for, wait_until};
 
-const RECORDS: &str = "/tmp/records.jsonl";
+pub const RECORDS: &str = "/tmp/records.jsonl";
 pub const LOG: &str = "/tmp/agent.log";
 
 #[derive(Clone, Debug)]
@@ -60,11 +59,7 @@ pub fn records(lines: &str) -> Vec<Record> {
 #[track_caller]
 pub fn expect_valid(records: &[Record]) {
     if super::in_guest() {
-        // The validator's hash maps wait for entropy, of which a small guest gathers none.
-        const RNDADDTOENTCNT: u64 = 0x4004_5201;
-        let (random, bits) = (File::open("/dev/urandom").unwrap(), 256_i32);
-        // SAFETY: the descriptor is open, and the request reads one integer.
-        assert_eq!(unsafe { nix::libc::ioctl(random.as_raw_fd(), RNDADDTOENTCNT, &raw const bits) }, 0);
+        super::add_entropy();
     }
     let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
     compiler.enable_format_assertions();

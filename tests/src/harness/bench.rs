@@ -61,6 +61,7 @@ impl Bench {
 }
 
 /// The files of a kubelet and containerd that are not there, for states that a real one reaches only by a bug.
+#[derive(Default)]
 pub struct FakeKubelet {
     containers: u32,
 }
@@ -72,7 +73,7 @@ impl FakeKubelet {
     pub fn start() -> (Self, Cgroup, Cgroup) {
         reset();
         fs::create_dir_all("/var/lib/kubelet/device-plugins").unwrap();
-        let mut kubelet = Self { containers: 0 };
+        let mut kubelet = Self::default();
         kubelet.save("0-1", &[("a", "main", "2-3")]);
         sh(&format!("touch -d '2001-01-01 00:00' {}", Self::STATE));
         let (a, s) = (kubelet.container("a", "main", "2-3"), kubelet.container("s", "main", "0-1"));

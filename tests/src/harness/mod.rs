@@ -14,10 +14,11 @@ mod nomad;
 mod plugin;
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use self::agent::{Agent, Record, check, expect_valid, records};
+pub use self::agent::{Agent, RECORDS, Record, check, expect_valid, records};
 pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, is_refused, is_v1};
@@ -33,6 +34,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn in_guest() -> bool {
     fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains(" lab.guest "))
+}
+
+/// Some libraries wait for entropy, of which a small guest gathers none.
+pub fn add_entropy() {
+    const RNDADDTOENTCNT: u64 = 0x4004_5201;
+    let (random, bits) = (fs::File::open("/dev/urandom").unwrap(), 256_i32);
+    // SAFETY: the descriptor is open, and the request reads one integer.
+    assert_eq!(unsafe { nix::libc::ioctl(random.as_raw_fd(), RNDADDTOENTCNT, &raw const bits) }, 0);
 }
 
 #[track_caller]
@@ -90,6 +99,13 @@ pub fn replace_file(path: &str, content: &str) {
     let temporary = std::path::Path::new(path).with_file_name(".saving");
     fs::write(&temporary, content).unwrap();
     fs::rename(temporary, path).unwrap();
+}
+
+/// For a server without TLS.
+pub fn kubeconfig(address: &str) -> String {
+    serde_json::json!({"current-context": "lab", "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
+        "clusters": [{"name": "lab", "cluster": {"server": format!("http://{address}")}}]})
+    .to_string()
 }
 
 /// Two spare virtual terminals under other names. No runtime allows them by default.

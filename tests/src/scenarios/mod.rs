@@ -70,6 +70,7 @@ mod kernel {
     pub mod repair;
     pub mod sockets;
     pub mod staleness;
+    pub mod stress;
     pub mod ways_round;
 }
 
@@ -118,6 +119,7 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::commands::ALL,
         kernel::sockets::ALL,
         kernel::nri::ALL,
+        kernel::stress::ALL,
         node::main_job::ALL,
         node::repair::ALL,
         node::devices::ALL,

@@ -31,7 +31,8 @@ impl Arch {
     }
 }
 
-pub fn build(arch: Arch) -> Result<PathBuf> {
+/// With symbols and frame pointers if it is `for_profiling`.
+pub fn build(arch: Arch, for_profiling: bool) -> Result<PathBuf> {
     step(format!("Building the release binary for {arch}"));
     let (cpu, cross_tools) = match arch {
         Arch::Amd64 => ("x86_64", host::CROSS_AMD64),
@@ -41,6 +42,10 @@ pub fn build(arch: Arch) -> Result<PathBuf> {
     let mut flags = vec!["-Ctarget-feature=+crt-static".to_owned()];
     let mut cargo = cargo();
     cargo.args(["build", "--locked", "--release", "--package=allocguard", "--target", &target]);
+    if for_profiling {
+        flags.push("-Cforce-frame-pointers=yes".to_owned());
+        cargo.env("CARGO_PROFILE_RELEASE_STRIP", "false");
+    }
     if arch != Arch::native()? {
         host::require(cross_tools)?;
         flags.push(format!("-Clinker={cpu}-linux-gnu-gcc"));

@@ -1,6 +1,6 @@
 //! `cargo xtask dist`: all that is shipped. It needs no container engine.
 
-mod binary;
+pub mod binary;
 pub mod chart;
 mod host_packages;
 mod image;
@@ -35,7 +35,8 @@ pub fn run(options: &Options) -> Result<()> {
 /// Returns the folder with the artefacts.
 pub fn release(also: Option<Arch>) -> Result<PathBuf> {
     let architectures = [Arch::native()?].into_iter().chain(also);
-    let binaries = architectures.map(|arch| Ok((arch, binary::build(arch)?))).collect::<Result<Vec<_>>>()?;
+    let binaries =
+        architectures.map(|arch| Ok((arch, binary::build(arch, false)?))).collect::<Result<Vec<_>>>()?;
     let folder = target_dir().join("dist");
     package(&binaries, &folder)?;
     Ok(folder)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::qemu::{self, Accelerator};
-use super::{Guest, Kernel, Payload, initramfs, node_disk};
+use super::{Guest, Kernel, Payload, debian_system, initramfs, node_disk};
 use crate::packages::conda;
 use crate::shell::{Run, cached, keyed, program, step};
 
@@ -62,7 +62,7 @@ impl Node {
 pub enum Special {
     Iommu,
     BootedDisarmed,
-    /// One emulated CPU, on which a nanosecond is an instruction.
+    /// A nanosecond is an instruction, of any of its CPUs. The benchmark's peers are on a second disk.
     Counting,
 }
 
@@ -84,7 +84,12 @@ impl Machine {
     /// Fetches and builds what a small guest of this kind needs.
     pub fn prepare(&self, payload: &Payload) -> Result<()> {
         qemu::accelerator(payload.disk())?;
+        self.peers_disk()?;
         initramfs::build(self.kernel).map(drop)
+    }
+
+    fn peers_disk(&self) -> Result<Option<PathBuf>> {
+        (self.special == Some(Special::Counting)).then(debian_system::peers_disk).transpose()
     }
 
     /// Brings a guest up, with the payload's binaries on its `PATH`.
@@ -96,6 +101,9 @@ impl Machine {
             if let Some(saved) = &saved {
                 qemu::add_disk(&mut qemu, &saved.join("disk"), "snapshot=on");
                 qemu.current_dir(saved).args(["-incoming", "exec:cat memory"]);
+            }
+            if let Some(disk) = self.peers_disk()? {
+                qemu::add_disk(&mut qemu, &disk, "readonly=on");
             }
             let mut guest = Guest::launch(qemu)?;
             if saved.is_some() {
@@ -137,7 +145,7 @@ impl Machine {
     /// Four CPUs on two NUMA nodes. A small guest also has two PCI functions that no driver claims.
     pub(super) fn hardware(&self) -> Vec<String> {
         if self.special == Some(Special::Counting) {
-            return ["-smp", "1", "-m", "768", "-icount", "shift=0,sleep=off"].map(str::to_owned).into();
+            return ["-smp", "4", "-m", "3072", "-icount", "shift=0,sleep=off"].map(str::to_owned).into();
         }
         let megabytes = if self.node.is_some() { 768 } else { 384 };
         let mut args = format!("-smp 4,sockets=2,cores=2 -m {}", 2 * megabytes);
@@ -164,7 +172,8 @@ impl Machine {
         args += match self.special {
             Some(Special::Iommu) => " intel_iommu=on",
             Some(Special::BootedDisarmed) => " allocguard.disarm",
-            Some(Special::Counting) | None => "",
+            Some(Special::Counting) => " tsc=reliable nowatchdog",
+            None => "",
         };
         if self.cgroups == Cgroups::V1 {
             args += " lab.cgroups=v1 systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";

@@ -3,6 +3,7 @@
 //! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd, and a kubelet or Nomad;
 //! it boots once, is saved, and is restored for each use. No guest has a network card.
 
+mod debian_system;
 mod guest;
 mod initramfs;
 mod kernel;

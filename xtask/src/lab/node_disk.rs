@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use tar::Builder;
 
+use super::debian_system;
 use super::initramfs::{COMMAND_SERVER, busybox};
 use crate::archive::{add_file, add_link};
-use crate::packages::{conda, debian};
-use crate::shell::{Run, as_root, cached, find_program, keyed, program, sha256, step};
+use crate::packages::conda;
+use crate::shell::{Run, cached, keyed, sha256};
 
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io";
 
@@ -40,39 +41,11 @@ const TOOLS: [(conda::Package, &str); 5] = [
 
 pub fn build() -> Result<PathBuf> {
     let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, NOMADS, TOOLS)), |dir| {
-        let system = base_system()?;
-        let work = tempfile::tempdir_in(dir)?;
-        let additions = work.path().join("additions.tar");
-        write_additions(&additions)?;
-        step("Making the node's disk");
-        let script = r#"mkdir "$1" && tar -xf "$2" -C "$1" && tar -xf "$3" -C "$1" && "$4" -q -t ext4 -d "$1" "$5" 3G"#;
-        program("fakeroot")
-            .args(["sh", "-c", script, "sh"])
-            .args([work.path().join("root"), system, additions])
-            .arg(find_program("mke2fs").unwrap_or_else(|| "mke2fs".into()))
-            .arg(dir.join("disk"))
-            .run()
+        let additions = tempfile::NamedTempFile::new_in(dir)?;
+        write_additions(additions.path())?;
+        debian_system::make_disk(dir, &[debian_system::install(PACKAGES)?, additions.path().to_owned()])
     })?;
     Ok(dir.join("disk"))
-}
-
-fn base_system() -> Result<PathBuf> {
-    let dir = cached(&keyed("debian-13", PACKAGES), |dir| {
-        // This machine's own keyring may predate Debian 13. apt reads the copy as an unprivileged user.
-        let keyrings = debian::unpacked("debian-archive-keyring")?.join("usr/share/keyrings");
-        let keyring = tempfile::Builder::new().suffix(".gpg").tempfile()?;
-        fs::copy(keyrings.join("debian-archive-keyring.gpg"), keyring.path())?;
-        step(format!("Installing Debian 13 for the node guest, with mmdebstrap as root: {PACKAGES}"));
-        let source =
-            format!("deb [signed-by={}] http://{} trixie main", keyring.path().display(), debian::MIRROR);
-        as_root("mmdebstrap")
-            .args(["--variant=essential", "--format=tar", "--include", PACKAGES])
-            .args(["--dpkgopt=path-exclude=/usr/share/doc/*", "--dpkgopt=path-exclude=/usr/share/locale/*"])
-            .args(["trixie", "-", &source])
-            .stdout(File::create(dir.join("root.tar"))?)
-            .run()
-    })?;
-    Ok(dir.join("root.tar"))
 }
 
 fn write_additions(path: &Path) -> Result<()> {

@@ -13,8 +13,8 @@ use crate::dist::{self, Arch};
 use crate::shell::{Run, cargo, step, target_dir, workspace};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const BINARIES: [&str; 6] =
-    ["allocguard", "scenarios", "device-plugin", "socket-plugin", "csi-plugin", "nomad-device-plugin"];
+const HELPERS: [&str; 5] =
+    ["scenarios", "device-plugin", "socket-plugin", "csi-plugin", "nomad-device-plugin"];
 /// Fixed, because a saved guest remembers the size of its disks.
 const DISK_SIZE: u64 = 256 << 20;
 /// Where a second archive begins, which only the scenarios that install something unpack.
@@ -41,11 +41,16 @@ pub struct Payload {
 
 impl Payload {
     pub fn build() -> Result<Self> {
+        Self::with_agent(&Self::binary("allocguard"))
+    }
+
+    pub fn with_agent(agent: &Path) -> Result<Self> {
         step("Building allocguard and the scenarios for the guests");
         guest_cargo("build").run()?;
         let disk = NamedTempFile::new_in(target_dir())?;
         let mut tar = tar::Builder::new(disk.as_file());
-        for name in BINARIES {
+        add_file(&mut tar, "allocguard", 0o755, &fs::read(agent)?)?;
+        for name in HELPERS {
             add_file(&mut tar, name, 0o755, &fs::read(Self::binary(name))?)?;
         }
         let file = tar.into_inner()?;

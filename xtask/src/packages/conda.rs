@@ -27,6 +27,14 @@ pub const RUST_SRC: Package = Package {
     sha256: "a7b1e29ef7ed01394b4df8a74dc26a75b51107cad1a9a3140b784ae12e78c97e",
 };
 
+pub const CARGO_DENY: Package = Package {
+    name: "cargo-deny",
+    version: "0.19.0",
+    platform: "linux-64",
+    suffix: "hb17b654_0.conda",
+    sha256: "2fde7b941f0dbffabd1bbf73bd28bc7f68b122b3aa096fb8da26feca76000ce8",
+};
+
 pub const KUBELET_NEW: Package = Package {
     name: "kubernetes-node",
     version: "1.34.3",

@@ -204,7 +204,7 @@ impl Guard {
 
     pub fn follow_switch(&mut self, audit: &mut Audit) {
         let was_touched = self.switches.has_changed();
-        if !(was_touched || self.monitor.is_scan_due()) {
+        if !(was_touched || self.monitor.is_look_due()) {
             return;
         }
         self.switches.follow(&switch::files());

@@ -9,6 +9,8 @@ use allocguard_core::model::CgroupId;
 use anyhow::{Context, Result};
 use procfs::process::Process;
 
+use super::folder::Folder;
+
 /// Removed cgroups keep their names this long, for events that are still on their way.
 const REMEMBERED: usize = 1024;
 
@@ -148,8 +150,7 @@ impl Tree {
 
 /// A cgroup that vanishes meanwhile has none.
 pub fn children(directory: &Path) -> Vec<(CgroupId, PathBuf)> {
-    // Most cgroups are leaves, which their link count shows without listing some fifty files.
-    if fs::metadata(directory).is_ok_and(|metadata| metadata.nlink() == 2) {
+    if Folder::open(directory).is_none_or(|cgroup| cgroup.is_leaf()) {
         return Vec::new();
     }
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
@@ -161,9 +162,15 @@ pub fn children(directory: &Path) -> Vec<(CgroupId, PathBuf)> {
 pub fn processes(directory: &Path) -> Vec<i32> {
     let (mut pending, mut pids) = (vec![directory.to_owned()], Vec::new());
     while let Some(directory) = pending.pop() {
-        let list = fs::read_to_string(directory.join("cgroup.procs")).unwrap_or_default();
-        pids.extend(list.lines().filter_map(|line| line.parse::<i32>().ok()));
-        pending.extend(children(&directory).into_iter().map(|(_, child)| child));
+        let Some(cgroup) = Folder::open(&directory) else { continue };
+        pids.extend(own_processes(&cgroup));
+        if !cgroup.is_leaf() {
+            pending.extend(children(&directory).into_iter().map(|(_, child)| child));
+        }
     }
     pids
+}
+
+pub fn own_processes(cgroup: &Folder) -> Vec<i32> {
+    cgroup.read("cgroup.procs").unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use allocguard_core::model::{CpuSet, CpusetFile, Resource};
 
 use super::cgroups::Hierarchy;
+use super::folder::Folder;
 
 pub fn read_list(path: impl AsRef<Path>) -> Option<CpuSet> {
     fs::read_to_string(path).ok()?.parse().ok()
@@ -50,15 +51,28 @@ fn stem(resource: Resource) -> &'static str {
 
 impl Hierarchy {
     pub fn configured_file(&self, directory: &Path, resource: Resource) -> PathBuf {
-        directory.join(format!("{}{}", self.prefix, stem(resource)))
+        directory.join(self.configured_name(resource))
     }
 
-    fn effective_file(&self, directory: &Path, resource: Resource) -> PathBuf {
+    pub fn effective_file(&self, directory: &Path, resource: Resource) -> PathBuf {
+        directory.join(self.effective_name(resource))
+    }
+
+    fn configured_name(&self, resource: Resource) -> String {
+        [self.prefix, stem(resource)].concat()
+    }
+
+    fn effective_name(&self, resource: Resource) -> String {
         let (prefix, stem) = (self.prefix, stem(resource));
-        directory.join(if self.is_v1() {
-            format!("{prefix}effective_{stem}")
-        } else {
-            format!("{prefix}{stem}.effective")
+        if self.is_v1() { [prefix, "effective_", stem] } else { [prefix, stem, ".effective"] }.concat()
+    }
+
+    /// `None` if it has no such files. A leaf that has them needs none of the care of [`Self::read_cpuset`].
+    pub fn read_own_cpuset(&self, cgroup: &Folder, resource: Resource) -> Option<CpusetFile> {
+        let read = |name: String| cgroup.read(&name)?.parse().ok();
+        Some(CpusetFile {
+            configured: read(self.configured_name(resource))?,
+            effective: read(self.effective_name(resource))?,
         })
     }
 

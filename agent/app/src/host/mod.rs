@@ -5,6 +5,7 @@ pub mod clock;
 pub mod container;
 pub mod cpusets;
 pub mod devices;
+pub mod folder;
 pub mod mounts;
 pub mod names;
 pub mod processes;

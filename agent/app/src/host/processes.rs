@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
+use nix::sched::sched_getaffinity;
+use nix::unistd::Pid;
 use procfs::process::Process;
 
 pub fn all() -> impl Iterator<Item = i32> {
@@ -22,13 +24,15 @@ pub fn is_workload(pid: i32) -> bool {
         return true;
     }
 
-    let arguments = Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default();
-    arguments.first().is_some_and(|program| {
+    let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let line = String::from_utf8_lossy(&line);
+    let mut arguments = line.split('\0').filter(|word| !word.is_empty());
+    arguments.next().is_some_and(|program| {
         let name = program.rsplit('/').next().unwrap_or(program);
         // Nomad's exec driver has runc's library built in.
         let is_runc =
             (name.contains("runc") || name.starts_with("nomad") || program.starts_with("/proc/self/"))
-                && arguments.iter().any(|word| word == "init" || word == "libcontainer-shim");
+                && arguments.any(|word| word == "init" || word == "libcontainer-shim");
         !is_runc && name != "crun"
     })
 }
@@ -107,6 +111,12 @@ pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
 /// What a whole workload runs on, if that is less than its `cpuset` because of a mask from outside:
 /// the one that it `arrived_with`, or its parent's. A workload that pins itself is left alone.
 pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&CpuSet>) -> Option<CpuSet> {
+    // The usual case takes one call to rule out.
+    let first =
+        pids.first().filter(|pid| **pid != 0).and_then(|pid| sched_getaffinity(Pid::from_raw(*pid)).ok());
+    if first.is_some_and(|mask| cpuset.iter().all(|cpu| mask.is_set(cpu as usize) == Ok(true))) {
+        return None;
+    }
     let from_parent = || {
         affinity(
             Process::new(*pids.iter().min()?)

@@ -10,6 +10,8 @@ const UNION: u32 = 5;
 const FUNCTION: u32 = 12;
 /// A type's record begins with its name, its kind and count, and its size. A member's is name, type, offset.
 const RECORD: usize = 12;
+/// Damaged data could have a struct contain itself.
+const MAX_NESTING: u32 = 8;
 
 pub struct Types<'a> {
     types: &'a [u8],
@@ -76,10 +78,10 @@ impl<'a> Types<'a> {
 
     /// In bytes. Members of anonymous structs and unions count as the outer struct's own.
     pub fn offset(&self, structure: &str, member: &str) -> Option<u32> {
-        self.find(*self.structs.get(structure.as_bytes())?, member.as_bytes())
+        self.find(*self.structs.get(structure.as_bytes())?, member.as_bytes(), MAX_NESTING)
     }
 
-    fn find(&self, at: usize, wanted: &[u8]) -> Option<u32> {
+    fn find(&self, at: usize, wanted: &[u8], depth: u32) -> Option<u32> {
         let (_, count) = self.kind_and_count(at).filter(|(kind, _)| matches!(*kind, STRUCT | UNION))?;
         (1..=count).map(|index| at + RECORD * index).find_map(|member| {
             let within = match self.name(member)? {
@@ -87,6 +89,7 @@ impl<'a> Types<'a> {
                 b"" => self.find(
                     *self.positions.get((word(self.types, member + 4)? as usize).checked_sub(1)?)?,
                     wanted,
+                    depth.checked_sub(1)?,
                 )?,
                 _ => return None,
             };
@@ -98,5 +101,21 @@ impl<'a> Types<'a> {
     pub fn has_function(&self, name: &str) -> bool {
         let is_function = |at: &&usize| self.kind_and_count(**at).is_some_and(|(kind, _)| kind == FUNCTION);
         self.positions.iter().filter(is_function).any(|at| self.name(*at) == Some(name.as_bytes()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_btf() {
+        let header = [0x1_eb9f, 24, 0, 60, 60, 5];
+        let (outer, inner) = ([1, STRUCT << 24 | 1, 8, 0, 2, 32], [0, UNION << 24 | 1, 4, 3, 0, 0]);
+        let words = [&header[..], &outer, &inner, &[3, FUNCTION << 24, 0]].concat();
+        crate::fuzz::bytes(&[&[bytemuck::cast_slice(&words), &b"\0s\0m\0"[..]].concat()], |bytes| {
+            Types::parse(bytes)
+                .is_some_and(|types| types.offset("s", "m") == Some(4) && types.has_function("m"))
+        });
     }
 }

@@ -254,3 +254,19 @@ fn actor(raw: &event::Actor) -> Actor {
         cgroup: String::new(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_kernel_events() {
+        let samples: Vec<_> =
+            (kind::CPUS_WRITE..=kind::CONFIG_WRITTEN).map(|kind| Event { kind, ..Event::zeroed() }).collect();
+        crate::fuzz::bytes(&samples.iter().map(bytemuck::bytes_of).collect::<Vec<_>>(), |bytes| {
+            let mut event = Event::zeroed();
+            bytemuck::bytes_of_mut(&mut event).iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
+            decode(&event, 64).is_some()
+        });
+    }
+}

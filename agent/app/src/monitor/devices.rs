@@ -1,12 +1,13 @@
 //! Looking at devices from the workloads' side: what they hold open, and what they can reach.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use allocguard_core::engine::Input;
 use allocguard_core::model::{Actor, CgroupId, DeviceNode, DeviceNumber, NodeView};
 
 use super::Monitor;
+use super::patrol::Look;
 use crate::host::devices::filter::Place;
 use crate::host::devices::inside::Roots;
 use crate::host::{clock, processes};
@@ -16,22 +17,31 @@ use crate::repair::access;
 const DESCRIPTOR_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Monitor {
-    /// In a scan it covers all workloads, and otherwise those that are `due`.
-    pub(super) fn look_at_devices(&mut self, scans: bool, due: &[CgroupId]) {
-        let all_descriptors =
-            scans && self.engine.manages_devices() && self.next_descriptor_scan <= clock::now();
+    /// Covers the workloads that are `due`, and at times the descriptors of all.
+    pub(super) fn look_at_devices(&mut self, look: Look, due: &BTreeSet<CgroupId>) {
+        let all_descriptors = self.engine.manages_devices()
+            && match look {
+                Look::Events => false,
+                Look::Patrol => self.next_descriptor_scan.is_zero(),
+                Look::Scan => self.next_descriptor_scan <= clock::now(),
+            };
         if all_descriptors {
             self.next_descriptor_scan = clock::now() + DESCRIPTOR_INTERVAL;
         }
-        let mut inputs = Vec::new();
-        for id in if scans { self.workloads.keys().copied().collect() } else { due.to_vec() } {
+        let (mut inputs, mut spent) = (Vec::new(), Duration::ZERO);
+        for id in if all_descriptors { self.workloads.keys().copied().collect() } else { due.clone() } {
             if all_descriptors || self.engine.watches_descriptors(id) {
+                let began = clock::now();
                 inputs.push(Input::Descriptors(id, self.descriptors(id)));
+                spent += clock::now() - began;
             }
             let nodes = self.engine.nodes_to_inspect(id);
-            if !nodes.is_empty() || self.engine.watches_reach(id) {
+            if due.contains(&id) && (!nodes.is_empty() || self.engine.watches_reach(id)) {
                 inputs.push(Input::Inspected(id, self.inspect(id, nodes)));
             }
+        }
+        if all_descriptors {
+            tracing::debug!("the scan of open descriptors took {} ns", spent.as_nanos());
         }
         if !inputs.is_empty() {
             self.feed_all(inputs);

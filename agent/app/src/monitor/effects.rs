@@ -20,7 +20,11 @@ impl Monitor {
         while let Some(input) = inputs.pop_front() {
             let now = clock::now();
             self.recording.iter_mut().for_each(|recording| recording.push((now, input.clone())));
-            let effects = self.engine.step(input, now);
+            let mut effects = self.engine.step(input, now);
+            // The policy comes first, and need not wait for the save.
+            for change in effects.extract_if(.., |effect| matches!(effect, Effect::Policy(_))) {
+                self.carry_out(change);
+            }
             if effects
                 .iter()
                 .any(|effect| matches!(effect, Effect::Write { purpose: Purpose::FollowPool, .. }))

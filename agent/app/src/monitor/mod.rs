@@ -6,6 +6,7 @@ mod effects;
 mod events;
 mod mounts;
 pub mod overview;
+mod patrol;
 mod plugins;
 mod workloads;
 
@@ -17,6 +18,7 @@ use allocguard_core::model::{CgroupId, CpuSet, Time};
 use anyhow::Result;
 use tokio::task::JoinSet;
 
+use self::patrol::Look;
 use crate::audit::Body;
 use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
@@ -28,7 +30,6 @@ use crate::settings::Settings;
 use crate::sources::devices::declared_stock;
 use crate::sources::{Reading, Source, Watch};
 
-const SCAN_INTERVAL: Duration = Duration::from_secs(5);
 /// The kubelet's rate limit is shared with every other client of PodResources.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_UNVOUCHED: Duration = Duration::from_secs(1);
@@ -55,7 +56,7 @@ pub struct Monitor {
     /// Events from an earlier agent's programs, to be fed once the first scan is in.
     inherited: Vec<KernelEvent>,
     inherited_holds: Vec<Input>,
-    next_scan: Time,
+    schedule: patrol::Schedule,
     next_descriptor_scan: Time,
     ledger_due: Option<Time>,
     ledger_read_at: Time,
@@ -107,7 +108,7 @@ impl Monitor {
             narrowed: Narrowed::new(),
             inherited: Vec::new(),
             inherited_holds: Vec::new(),
-            next_scan: Time::ZERO,
+            schedule: Default::default(),
             next_descriptor_scan: Time::ZERO,
             ledger_due: None,
             ledger_read_at: Time::ZERO,
@@ -149,8 +150,8 @@ impl Monitor {
         }
     }
 
-    pub fn is_scan_due(&self) -> bool {
-        self.next_scan <= clock::now()
+    pub fn is_look_due(&self) -> bool {
+        self.schedule.next_look <= clock::now()
     }
 
     pub fn request_ledger_now(&mut self) {
@@ -158,7 +159,7 @@ impl Monitor {
     }
 
     pub fn request_scan(&mut self) {
-        self.next_scan = Time::ZERO;
+        self.schedule.request_scan();
     }
 
     /// When the next round is due, unless an event or a changed file comes first.
@@ -171,7 +172,7 @@ impl Monitor {
         [self.engine.next_tick(), self.ledger_due, self.plugins.due, self.next_mount_verdict(), observation]
             .into_iter()
             .flatten()
-            .fold(self.next_scan, Time::min)
+            .fold(self.schedule.next_look, Time::min)
     }
 
     /// Returns the records that the round has produced.
@@ -181,7 +182,11 @@ impl Monitor {
         let lost = self.kernel.as_mut().map_or(0, |kernel| kernel.policy.take_losses());
         self.lost_events += lost;
         let renamed = self.source.has_new_names(&mut self.watch);
-        let scans = self.next_scan <= started || lost > 0 || renamed;
+        if lost > 0 || renamed {
+            self.request_scan();
+        }
+        let look = self.choose_look(started);
+        let scans = look == Look::Scan;
         if (renamed && self.watch.has_changed()) || lost > 0 {
             self.next_descriptor_scan = Time::ZERO;
         }
@@ -199,23 +204,30 @@ impl Monitor {
         for event in self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default() {
             self.take_in(event, &mut gathered).await;
         }
-        if scans && !is_first {
-            self.scan_tree(&mut gathered).await?;
+        match look {
+            Look::Scan if !is_first => self.scan_tree(&mut gathered).await?,
+            Look::Patrol => self.name_the_unnamed(&mut gathered).await,
+            _ => {}
         }
-        let due: Vec<_> =
+        let visited = match look {
+            Look::Events => BTreeSet::new(),
+            Look::Patrol => self.workloads_to_patrol(),
+            Look::Scan => self.workloads.keys().copied().collect(),
+        };
+        let mut due: BTreeSet<_> =
             self.observations_due.extract_if(.., |_, at| *at <= started).map(|(cgroup, _)| cgroup).collect();
+        due.extend(&visited);
         gathered.touched.extend(&due);
-        let states = self.observe_all(&gathered.touched, scans);
+        let states = self.observe_all(&gathered.touched, &visited);
         if !states.is_empty() || scans {
             self.feed_all(cpusets::online_cpus().map(Input::Online));
         }
 
-        let reading =
-            if scans || self.watch.has_changed() || self.ledger_due.is_some_and(|due| due <= started) {
-                Some(self.read_ledger().await)
-            } else {
-                None
-            };
+        let must_read = scans
+            || self.ledger_due.is_some_and(|due| due <= started)
+            || (look == Look::Patrol && !self.reconfirm_ledger().await)
+            || self.watch.has_changed();
+        let reading = if must_read { Some(self.read_ledger().await) } else { None };
         let changed_at = reading.map(|(reading, confirmed)| {
             self.feed_all([Input::Ledger(reading.ledger.into()), confirmed]);
             self.feed_all(reading.setup.map(|setup| Input::Setup(setup.into())));
@@ -230,26 +242,34 @@ impl Monitor {
         }
         self.feed_all(states);
         self.replay_inherited(changed_at.unwrap_or_default());
-        if scans || self.plugins.due.is_some_and(|due| due <= started) {
+        if look != Look::Events || self.plugins.due.is_some_and(|due| due <= started) {
             self.look_at_sockets();
         }
         self.look_at_mounts(gathered.touched);
         self.feed_all([Input::CaughtUp(started), Input::Booted(clock::booted())]);
         self.settle();
 
-        self.look_at_devices(scans, &due);
+        self.look_at_devices(look, &due);
         if scans || !self.narrowed.is_empty() {
             self.save_narrowed(&[]);
         }
-        if scans {
-            self.next_scan = clock::now() + SCAN_INTERVAL;
-        }
+        self.schedule.finish(look);
         Ok(std::mem::take(&mut self.records))
     }
 
     fn request_ledger(&mut self) {
         let at = self.ledger_read_at + CONFIRM_INTERVAL;
         self.ledger_due = Some(self.ledger_due.map_or(at, |due| due.min(at)));
+    }
+
+    /// Returns whether the authority still stands by the last reading, which is cheaper to ask than to read anew.
+    async fn reconfirm_ledger(&mut self) -> bool {
+        let at = clock::now();
+        let is_recent = at < self.ledger_read_at + patrol::READ_INTERVAL && !self.engine.awaits_a_reading(at);
+        let Some(kubelet) = self.source.kubelet().filter(|_| is_recent) else { return false };
+        let stands = kubelet.is_as_last_read().await;
+        self.feed_all(stands.then_some(Input::Reconfirmed(at)));
+        stands
     }
 
     /// The kernel learns which files to watch, and its generation is noted, before they are read. A change

@@ -7,6 +7,7 @@ use allocguard_core::model::{CgroupId, CgroupState, CpuSet, Resource, Role, Time
 use anyhow::Result;
 
 use super::{Gathered, Monitor};
+use crate::host::folder::Folder;
 use crate::host::{cgroups, clock, processes};
 use crate::sources::Recognition;
 
@@ -24,6 +25,12 @@ pub struct Known {
     pub last_writes: BTreeMap<Resource, (Time, Option<CpuSet>)>,
 }
 
+impl Known {
+    pub fn role(&self) -> Role {
+        self.workload.as_ref().map_or(Role::Ordinary, |workload| workload.role)
+    }
+}
+
 impl Monitor {
     pub(super) async fn scan_tree(&mut self, gathered: &mut Gathered) -> Result<()> {
         for gone in self.tree.rescan(&self.hierarchy.root)? {
@@ -32,8 +39,13 @@ impl Monitor {
         for cgroup in self.tree.live.keys().copied().collect::<Vec<_>>() {
             self.classify(cgroup, None, gathered).await;
         }
-        gathered.touched.extend(self.workloads.keys());
         Ok(())
+    }
+
+    pub(super) async fn name_the_unnamed(&mut self, gathered: &mut Gathered) {
+        for cgroup in self.unnamed.clone() {
+            self.classify(cgroup, None, gathered).await;
+        }
     }
 
     /// Works out which workload a cgroup is or belongs to. `created_at` is given for one that was just made.
@@ -92,8 +104,13 @@ impl Monitor {
         self.tree.remove(id);
     }
 
-    pub(super) fn observe_all(&mut self, cgroups: &BTreeSet<CgroupId>, thorough: bool) -> Vec<Input> {
-        cgroups.iter().filter_map(|id| Some(Input::Observed(*id, self.observe(*id, thorough)?))).collect()
+    pub(super) fn observe_all(
+        &mut self,
+        cgroups: &BTreeSet<CgroupId>,
+        thorough: &BTreeSet<CgroupId>,
+    ) -> Vec<Input> {
+        let observe = |id: &CgroupId| Some(Input::Observed(*id, self.observe(*id, thorough.contains(id))?));
+        cgroups.iter().filter_map(observe).collect()
     }
 
     /// Only a `thorough` look, as in a scan, goes through the workload's threads.
@@ -102,12 +119,21 @@ impl Monitor {
         let (known, directory) =
             (self.workloads.get_mut(&id)?, self.hierarchy.directory(&self.tree.path(id)));
         // Processes first: once one of them runs, the values read afterwards are the runtime's final ones.
-        let pids = cgroups::processes(&directory);
+        let leaf = Some(Folder::open(&directory)?).filter(Folder::is_leaf);
+        let pids = leaf.as_ref().map_or_else(|| cgroups::processes(&directory), cgroups::own_processes);
+        let was_running = known.running;
         known.running =
-            !pids.is_empty() && (known.running || pids.iter().any(|pid| processes::is_workload(*pid)));
-        let cpus = self.hierarchy.read_cpuset(&directory, Resource::Cpus)?;
-        let mems = self.hierarchy.read_cpuset(&directory, Resource::Mems)?;
-        if known.workload.as_ref().is_some_and(|workload| workload.role == Role::Pool) {
+            !pids.is_empty() && (was_running || pids.iter().any(|pid| processes::is_workload(*pid)));
+        if known.role() == Role::Sandbox {
+            return Some(CgroupState { at, running: known.running, ..CgroupState::default() });
+        }
+        self.schedule.newcomers.extend((known.running && !was_running).then_some(id));
+        let read = |resource| {
+            let own = leaf.as_ref().and_then(|leaf| self.hierarchy.read_own_cpuset(leaf, resource));
+            own.or_else(|| self.hierarchy.read_cpuset(&directory, resource))
+        };
+        let (cpus, mems) = (read(Resource::Cpus)?, read(Resource::Mems)?);
+        if known.role() == Role::Pool {
             // On cgroup v1 it has no CPUs until its first allocation.
             known.running = !cpus.effective.is_empty();
         } else if thorough {

@@ -274,4 +274,13 @@ mod tests {
         assert!(settings.is_infrastructure(&name("gpu")));
         assert!(!settings.is_infrastructure(&name("default")));
     }
+
+    #[test]
+    fn fuzz_settings() {
+        let samples = [
+            "mode = 'enforce'\nlease = '5m'\nshared_cpus = '1'\njournal_size = '16Mi'\n[[override]]\nsubject = 'memory'\nmode = 'audit'\n",
+            "mode: repair\nlisten: 127.0.0.1:1\nsink:\n- {name: a, kind: webhook, url: 'http://localhost:1/a'}\n",
+        ];
+        crate::fuzz::text(&samples, |text| load("config", text, Settings::default()).is_ok());
+    }
 }

@@ -261,4 +261,13 @@ mod tests {
             assert!(error.contains(cause), "{content:?} gave {error}");
         }
     }
+
+    #[test]
+    fn fuzz_ledger_files() {
+        let samples = [
+            "version = 1\ngrace = '5s'\n[[workload]]\nunit = 'a-b@c.service'\ncpus = [1, '2-3']\ndevices = ['/dev/a', '0000:00:01.0']\n",
+            "shared_cpus: 0\nworkloads:\n- {name: a, cgroup: /a/b, cpus: 1-2, mems: 0}\n- unit: a-b.slice\n",
+        ];
+        crate::fuzz::text(&samples, |text| LedgerFile::parse(Path::new("ledger"), text).is_ok());
+    }
 }

@@ -41,6 +41,14 @@ pub enum Scope {
 }
 
 impl Scope {
+    pub fn cgroup(self) -> Option<CgroupId> {
+        use Scope::*;
+        match self {
+            Cpuset(id, _) | CpuHealth(id) | Tasks(id) | Descriptors(id) | Reach(id) | Start(id) => Some(id),
+            _ => None,
+        }
+    }
+
     pub fn all_of(cgroup: CgroupId) -> [Self; 7] {
         let [cpus, mems] = Resource::BOTH.map(|resource| Self::Cpuset(cgroup, resource));
         [
@@ -206,6 +214,10 @@ impl Findings {
         self.scopes
             .get(&scope)
             .is_some_and(|entries| entries.values().any(|entry| entry.finding.state == State::Open))
+    }
+
+    pub fn open_scopes(&self) -> impl Iterator<Item = Scope> {
+        self.scopes.keys().copied().filter(|scope| self.has_open(*scope))
     }
 
     fn entries(&self) -> impl Iterator<Item = &Entry> {

@@ -109,8 +109,6 @@ impl Engine {
         let guards_devices = self.mode_for(Rule::DeviceForeign, tracked) == Mode::Enforce
             && !self.may_open_any_device(tracked)
             && !self.may_precede_a_plugin(tracked);
-        let granted =
-            self.devices.managed.iter().filter(|(number, device)| self.is_granted(tracked, **number, device));
         Some(Guard {
             cpus: self.set_guard(tracked, Resource::Cpus, now).unwrap_or_default(),
             mems: self.set_guard(tracked, Resource::Mems, now).unwrap_or_default(),
@@ -119,7 +117,7 @@ impl Engine {
                 (true, false) => DeviceGuard::OnceStarted,
                 (true, true) => DeviceGuard::On,
             },
-            granted: granted.map(|(number, _)| *number).collect(),
+            granted: self.granted_devices(tracked),
             spares_orchestrator: self.ledger.api.is_some(),
             is_orchestrator: self
                 .ledger

@@ -24,6 +24,8 @@ pub enum Input {
         at: Time,
         generation: Option<u64>,
     },
+    /// At this time the authority still said what it had said when it confirmed the last ledger.
+    Reconfirmed(Time),
     /// The last ledger was read in a look that began at this time, but the authority did not answer.
     Unconfirmed(Time),
     /// The last ledger holds all that its API had at this time.

@@ -56,6 +56,8 @@ pub struct Engine {
     /// When the last look at the ledger began, and the last that the authority confirmed.
     read_at: Option<Time>,
     confirmed_at: Option<Time>,
+    /// No verdict rests on this, since nothing was read.
+    reconfirmed_at: Option<Time>,
     /// When the orchestrator last moved a running workload.
     last_update: Option<Time>,
     /// The generation for which `ledger` is confirmed.
@@ -98,6 +100,7 @@ impl Engine {
             caught_up: Time::ZERO,
             read_at: None,
             confirmed_at: None,
+            reconfirmed_at: None,
             last_update: None,
             generation: None,
             ledger_confirmed: false,
@@ -130,6 +133,10 @@ impl Engine {
             Input::Ledger(ledger) => self.set_ledger(*ledger, now),
             Input::Setup(setup) => self.on_setup(*setup),
             Input::Confirmed { at, generation } => self.confirm(at, generation),
+            Input::Reconfirmed(at) => {
+                self.reconfirmed_at = Some(at);
+                self.kernel.renew_lease();
+            }
             Input::Unconfirmed(at) => {
                 (self.read_at, self.generation, self.all_dirty) = (Some(at), None, true)
             }
@@ -196,10 +203,8 @@ impl Engine {
 
     /// What looks wrong but may yet turn out to be in order, described for people.
     pub fn undecided(&self) -> Vec<String> {
-        let waiting =
-            |tracked: &&Tracked| Resource::BOTH.iter().any(|resource| tracked.placement(*resource).undecided);
-        let workloads =
-            self.node.workloads.values().filter(waiting).map(|tracked| tracked.name().to_string());
+        let waiting = self.node.workloads.values().filter(|tracked| tracked.is_undecided());
+        let workloads = waiting.map(|tracked| tracked.name().to_string());
         let devices = self.suspects_a_device().then(|| "a device".to_owned());
         let plugins = self
             .plugins
@@ -209,6 +214,17 @@ impl Engine {
             .chain(self.unreported_disputes())
             .chain(self.missed_tasks());
         workloads.chain(self.promises.unreported_doubts()).chain(devices).chain(plugins).collect()
+    }
+
+    /// Those with an open finding, or with a verdict still to come.
+    pub fn troubled_workloads(&self) -> impl Iterator<Item = CgroupId> {
+        let waiting = self.node.workloads.iter().filter(|(_, tracked)| tracked.is_undecided());
+        self.findings.open_scopes().filter_map(Scope::cgroup).chain(waiting.map(|(cgroup, _)| *cgroup))
+    }
+
+    /// Whether a finding is open or on its way that only new readings of the ledger and the node's set-up can end.
+    pub fn awaits_a_reading(&self, now: Time) -> bool {
+        self.awaits_exporter(now) || self.findings.open_scopes().any(|scope| scope.cgroup().is_none())
     }
 
     /// Whether grace periods are standing still, because nothing is there to apply the ledger.

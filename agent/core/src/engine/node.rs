@@ -110,6 +110,10 @@ impl Tracked {
             && self.first_seen < self.workload.created_at + super::cpusets::SETTLE
     }
 
+    pub fn is_undecided(&self) -> bool {
+        self.placements.iter().any(|placement| placement.undecided)
+    }
+
     pub fn is_judged(&self) -> bool {
         self.state.running && self.workload.role != Role::Sandbox
     }

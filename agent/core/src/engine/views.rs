@@ -56,7 +56,7 @@ impl Engine {
 
     /// When the authority last stood behind the ledger.
     pub fn confirmed_at(&self) -> Option<Time> {
-        self.confirmed_at
+        self.confirmed_at.max(self.reconfirmed_at)
     }
 
     /// How often each was taken in this run.

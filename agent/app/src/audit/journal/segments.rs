@@ -94,3 +94,17 @@ impl Series {
         older.skip_while(is_kept).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_journal_lines() {
+        let sample = br#"{"schema":1,"seq":7,"time":"2026-01-01T00:00:00.000000Z","type":"finding","id":"a","state":"open"}
+"#;
+        crate::fuzz::bytes(&[sample], |line| {
+            Entry::parse(line).is_some() & crate::audit::Stored::parse(line).is_some()
+        });
+    }
+}

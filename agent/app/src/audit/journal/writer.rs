@@ -111,7 +111,7 @@ impl Writer {
 
     fn write(&mut self, series: Series, run: &[Entry]) -> Result<()> {
         let limits = self.shared.state().limits;
-        let bytes: Vec<u8> = run.iter().flat_map(|entry| &*entry.line).copied().collect();
+        let bytes = run.iter().map(|entry| &*entry.line).collect::<Vec<_>>().concat();
         let has_room = |segment: &Segment| {
             segment.bytes + bytes.len() as u64 <= limits.segment_bytes()
                 && clock::now() < segment.began + limits.segment_age()

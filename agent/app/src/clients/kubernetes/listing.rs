@@ -74,12 +74,16 @@ impl<'a> Listing<'a> {
         let watching = async {
             let mut pending = Vec::new();
             while let Some(frame) = body.frame().await {
-                pending.extend(frame?.into_data().unwrap_or_default());
+                let data = frame?.into_data().unwrap_or_default();
+                pending.extend_from_slice(&data);
                 ensure!(
                     pending.len() <= MAX_BYTES,
                     "a change is larger than the limit of {} MiB",
                     MAX_BYTES >> 20
                 );
+                if !data.contains(&b'\n') {
+                    continue;
+                }
                 while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
                     let line: Vec<_> = pending.drain(..=end).collect();
                     let Line { r#type, object } = serde_json::from_slice(&line)?;

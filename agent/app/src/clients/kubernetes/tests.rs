@@ -49,6 +49,7 @@ async fn an_expired_watch_and_a_senseless_answer_leave_the_pods_in_place() {
         (json!({}), "ab", Some("the answer is not a list")),
         (list("c"), "c", Some("the answer is not a list")),
         (json!({"type": "BOOKMARK", "object": pod("")}), "c", None),
+        ("x".repeat(server::MAX_BYTES).into(), "c", Some("a change is larger than the limit of 32 MiB")),
     ];
     for (answer, pods, problem) in steps {
         server.send(format!("{answer}\n")).unwrap();

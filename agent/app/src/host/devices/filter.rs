@@ -132,3 +132,16 @@ impl Filter {
         allowed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_device_lists() {
+        let device = DeviceNumber { kind: DeviceKind::Char, major: 195, minor: 1 };
+        crate::fuzz::text(&["c 195:1 rwm", "a *:* rwm"], |line| {
+            line_allows(line, device, Permissions::default())
+        });
+    }
+}

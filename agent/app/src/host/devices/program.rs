@@ -174,4 +174,13 @@ mod tests {
             assert_eq!(Program(words).allows(GPU, Permissions::default()), None);
         }
     }
+
+    #[test]
+    fn fuzz_device_programs() {
+        let sample = Program(vec![encode(EXIT, 0, 0, 0, 0)]).allowing(GPU, Permissions::default());
+        crate::fuzz::bytes(&[bytemuck::cast_slice(&sample.0)], |bytes| {
+            let program = Program(bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect());
+            program.allows(GPU, Permissions::default()) == Some(true)
+        });
+    }
 }

@@ -94,4 +94,10 @@ mod tests {
             prop_assert_eq!(registered_name(&frame(2, &noise)), None);
         }
     }
+
+    #[test]
+    fn fuzz_nri_frames() {
+        let sample = [frame(1, b"other"), frame(2, &message("RegisterPlugin", "00", "plugin"))].concat();
+        crate::fuzz::bytes(&[&sample], |bytes| registered_name(bytes).is_some());
+    }
 }

@@ -115,3 +115,18 @@ impl Spec {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_cdi_specs() {
+        let samples = [
+            "cdiVersion: 0.5.0\nkind: a/b\ncontainerEdits: &a {deviceNodes: [{path: /dev/c, major: 1, minor: 2, type: c}]}\n\
+             devices:\n- name: d\n  containerEdits: *a\n",
+            r#"{"cdiVersion":"0.5.0","kind":"a/b","devices":[{"name":"d","containerEdits":{"deviceNodes":[{"path":"/c"}]}}]}"#,
+        ];
+        crate::fuzz::text(&samples, |text| Spec::parse(text).is_ok());
+    }
+}

@@ -1,5 +1,7 @@
 //! The part of the ledger that is about devices.
 
+use std::collections::BTreeMap;
+
 use allocguard_core::model::{DeviceLedger, Part, Time};
 
 use super::checkpoint::{DeviceState, DraState};
@@ -76,10 +78,12 @@ impl Kubelet {
                 plugin_dir,
             });
             ledger.allocations = allocations::from_plugins(file, outages, &mut self.resolver);
+            let mut registered = BTreeMap::new();
             for allocation in &mut ledger.allocations {
-                let registered =
-                    file.registered.get(&allocation.resource).into_iter().flatten().cloned().collect();
-                self.sharing.mark(allocation, &registered);
+                let ids = registered.entry(allocation.resource.clone()).or_insert_with(|| {
+                    file.registered.get(&allocation.resource).into_iter().flatten().cloned().collect()
+                });
+                self.sharing.mark(allocation, ids);
             }
             ledger.stock = self.stock.nodes(file, file_written, at, &mut self.resolver);
         }

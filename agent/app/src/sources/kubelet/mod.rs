@@ -10,6 +10,7 @@ mod discovery;
 mod naming;
 mod pods;
 mod readiness;
+mod recheck;
 mod setup;
 mod sharing;
 mod state_file;
@@ -64,6 +65,8 @@ pub struct Kubelet {
     allocatable: Option<CpuSet>,
     roster: Option<Roster>,
     reconciler: Option<Reconciler>,
+    /// Behind the last reading, if that was sound and no container has come or gone since.
+    answers: Option<recheck::Answers>,
     /// By container id.
     containers: BTreeMap<String, Workload>,
     /// By container id.
@@ -113,6 +116,7 @@ impl Kubelet {
             allocatable: None,
             roster: None,
             reconciler: None,
+            answers: None,
             containers: BTreeMap::new(),
             resolver: Resolver::new(settings.cdi_dirs()),
             stock: Default::default(),
@@ -233,6 +237,7 @@ impl Kubelet {
         {
             koordinator.is_in_use |= is_koordlet(namespace, pod);
         }
+        self.answers = None;
         self.mounts.insert(cgroup.id.to_owned(), mounts);
         self.containers.insert(cgroup.id.to_owned(), workload.clone());
         Recognition::Workload(workload.into())
@@ -249,6 +254,7 @@ impl Kubelet {
 
     pub fn forget(&mut self, cgroup_path: &str) {
         if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
+            self.answers = None;
             self.containers.remove(cgroup.id);
             self.mounts.remove(cgroup.id);
         }
@@ -293,6 +299,7 @@ impl Kubelet {
         }
         let health = (clock::now(), self.ask_allocatable(&files.devices).await);
         let setup = self.setup(&files, health.1.as_ref());
+        let answers = pods.as_deref().map(|pods| recheck::Answers::of(pods, health.1.as_ref()));
         let mut ledger = Ledger {
             other_placer: files.claims.value.as_ref().and_then(allocations::cpu_driver),
             api: None,
@@ -310,6 +317,8 @@ impl Kubelet {
             }
             read_at
         });
+        let doubts = [&ledger.cpus.doubt, &ledger.mems.doubt, &ledger.devices.doubt];
+        self.answers = answers.filter(|_| doubts.iter().all(|doubt| doubt.is_none()) && api.is_none());
         let changed_at = self.cpu_file.modified.max(self.device_file.modified).max(api.unwrap_or_default());
         Reading {
             ledger,

@@ -189,4 +189,19 @@ mod tests {
         assert_eq!((&*workload.name.name, &workload.holder), ("n/p/c", &Holder::new("real", "c")));
         assert!(workload.manages_devices && workload.initial_cpus == "0,2".parse().ok());
     }
+
+    #[test]
+    fn fuzz_cgroup_paths_and_bundles() {
+        let sample = format!(
+            r#"/kubepods.slice/kubepods-pod1_2.slice/crio-{}.scope {{"annotations": {{"io.kubernetes.pod.namespace": "n",
+            "io.kubernetes.pod.name": "p", "io.kubernetes.container.name": "c"}}, "mounts": [{{"source": "/a"}}], "linux":
+            {{"resources": {{"cpu": {{"cpus": "0", "shares": 1024}}, "devices": [{{"allow": true, "type": "c", "major": 1, "minor": 3}}]}}}}}}"#,
+            "0a".repeat(32)
+        );
+        let describe = |text: &str| {
+            let (path, bundle) = text.split_once(' ')?;
+            ContainerCgroup::parse(path)?.describe(&serde_json::from_str(bundle).ok()?, &[])
+        };
+        crate::fuzz::text(&[&sample], |text| describe(text).is_some());
+    }
 }

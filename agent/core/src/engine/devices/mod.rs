@@ -180,6 +180,20 @@ impl Engine {
             || (tracked.listing == Listing::Unknown && tracked.workload.initial_devices.contains(&number))
     }
 
+    pub(super) fn granted_devices(&self, tracked: &Tracked) -> BTreeSet<DeviceNumber> {
+        let managed = &self.devices.managed;
+        let is_granted = |number: &DeviceNumber| {
+            managed.get(number).is_some_and(|device| self.is_granted(tracked, *number, device))
+        };
+        let grants = self.devices.grants.get(&tracked.workload.holder.group);
+        if grants.is_some_and(|grants| !grants.opaque.is_empty()) {
+            return managed.keys().copied().filter(is_granted).collect();
+        }
+        // Any other grant names its device, so most workloads need not be compared with each one.
+        let own = tracked.devices.ever_granted.iter().chain(&tracked.workload.initial_devices);
+        own.chain(grants.into_iter().flat_map(|grants| &grants.numbers)).copied().filter(is_granted).collect()
+    }
+
     /// What a deleted pod was given is no longer on record, and it is about to be killed.
     pub(super) fn may_open_any_device(&self, tracked: &Tracked) -> bool {
         let group = &tracked.workload.holder.group;

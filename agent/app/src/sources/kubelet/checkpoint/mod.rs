@@ -93,3 +93,23 @@ fn take<T: DeserializeOwned + Default>(fields: &mut Fields, name: &str) -> Resul
         |value| serde_json::from_value(value).map_err(|error| anyhow!("in `{name}`: {error}")),
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_checkpoints() {
+        let samples = [
+            r#"{"policyName":"static","defaultCpuSet":"0,3","entries":{"u":{"c":"1-2"}},"checksum":1}"#,
+            r#"{"data":"{\"policyName\":\"static\",\"defaultCpuSet\":\"0\",\"entries\":{}}","checksum":1}"#,
+            r#"{"policyName":"Static","machineState":{"0":{"numberOfAssignments":1,"cells":[0],"memoryMap":{"memory":
+                {"total":9,"systemReserved":1,"allocatable":8,"reserved":2,"free":6}}}},
+                "entries":{"u":{"c":[{"numaAffinity":[0],"type":"memory","size":2}]}},"checksum":1}"#,
+            r#"{"Data":{"PodDeviceEntries":[{"PodUID":"u","ContainerName":"c","ResourceName":"r","DeviceIDs":{"0":["x"]},
+                "AllocResp":"GgwKAi9jEgIvaBoCcnc="}],"RegisteredDevices":{"r":["x"]}},"Checksum":1}"#,
+            r#"{"Checksum":1,"Data":"{\"kind\":\"DRACheckpoint\",\"ClaimInfoStateList\":[{\"ClaimName\":\"c\",\"PodUIDs\":{\"u\":{}},\"DriverState\":{\"d\":{\"Devices\":[{\"CDIDeviceIDs\":[\"a/b=c\"]}]}}}]}"}"#,
+        ];
+        crate::fuzz::text(&samples, |text| Checkpoint::parse(text).is_ok());
+    }
+}

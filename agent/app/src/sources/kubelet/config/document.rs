@@ -125,3 +125,24 @@ impl Document {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_kubelet_configurations() {
+        let sample = "--kube-reserved=cpu=1,memory=1Gi --reserved-memory=0:memory=1Gi;1:memory=2Gi --eviction-hard=memory.available<5%\n\
+            cpuManagerPolicy: static\ncpuManagerPolicyOptions: {full-pcpus-only: 'true'}\nreservedSystemCPUs: 0-1\n\
+            cpuManagerReconcilePeriod: 1m5.5s\nsystemReserved: {cpu: 500m}\ncontainerRuntimeEndpoint: unix:///a\n\
+            reservedMemory: [{numaNode: 0, limits: {memory: 1Gi}}]\n";
+        crate::fuzz::text(&[sample], |text| {
+            let (command, content) = text.split_once('\n').unwrap_or_default();
+            let flags = Flags::parse(command.split(' ').map(|word| (word, None)));
+            let merged = parse(content).unwrap_or_default().into();
+            let document = Document { flags, merged, ..Document::default() };
+            let (settings, period) = (document.settings(), document.reconcile_period());
+            document.runtime_socket().is_some() && period.is_some() && !settings.is_empty()
+        });
+    }
+}

@@ -112,3 +112,20 @@ pub fn flags(unit: &str, files: &mut Files) -> Option<Flags> {
     flags.preparation = lists.get("ExecStartPre").into_iter().flatten().map(|(line, _)| &**line).collect();
     Some(flags)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_units_and_flags() {
+        let sample = "# a\nA=\"--config=/a \\\n --reserved-cpus 1\"\nB='--kubelet-arg=root-dir=/b\n-v'\nExecStart=kubelet $A x${B}y\n";
+        crate::fuzz::text(&[sample], |text| {
+            let environment =
+                variables(text).into_iter().map(|(name, value)| (name, (value, String::new()))).collect();
+            let command = assignments(text).into_iter().flat_map(|(_, line)| words(&line));
+            let command: Vec<_> = command.flat_map(|word| expand(&word, "", &environment)).collect();
+            Flags::parse(command.iter().map(|(word, _)| (&**word, None))).get("config").is_some()
+        });
+    }
+}

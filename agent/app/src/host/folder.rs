@@ -1,0 +1,33 @@
+//! Reading several of the kernel's files in one folder. Walking a cgroup's path costs more than the read.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use nix::fcntl::{OFlag, open, openat};
+use nix::sys::stat::{Mode, fstat};
+
+pub struct Folder(OwnedFd);
+
+impl Folder {
+    pub fn open(path: &Path) -> Option<Self> {
+        open(path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok().map(Self)
+    }
+
+    /// Whether it has no folders, which its link count shows without listing some fifty files.
+    pub fn is_leaf(&self) -> bool {
+        fstat(&self.0).is_ok_and(|status| status.st_nlink == 2)
+    }
+
+    pub fn read(&self, name: &str) -> Option<String> {
+        let file = openat(&self.0, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+        let (mut content, mut buffer) = (Vec::new(), [0; 512]);
+        loop {
+            let length = nix::unistd::read(&file, &mut buffer).ok()?;
+            content.extend_from_slice(buffer.get(..length)?);
+            // The kernel fills the buffer for as long as it has more.
+            if length < buffer.len() {
+                return String::from_utf8(content).ok();
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Asking whether the last reading still holds. A change of a file is noticed anyway, so this is about what the
+//! kubelet has only in memory.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use allocguard_core::model::Reconciler;
+
+use super::Kubelet;
+use crate::clients::cri;
+use crate::clients::pod_resources::{self, Allocatable, Devices, Pod};
+
+/// Digests of the pods and of the healthy devices. The kubelet's lists come in no fixed order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Answers(u64, Option<u64>);
+
+fn digest<T: Hash>(items: impl IntoIterator<Item = T>) -> u64 {
+    let one = |item: T| {
+        let mut hasher = DefaultHasher::new();
+        item.hash(&mut hasher);
+        hasher.finish()
+    };
+    items.into_iter().map(one).fold(0, u64::wrapping_add)
+}
+
+fn of_devices(all: &[Devices]) -> u64 {
+    digest(all.iter().flat_map(|devices| devices.ids.iter().map(|id| (&devices.resource, id))))
+}
+
+impl Answers {
+    pub fn of(pods: &[Pod], allocatable: Option<&Allocatable>) -> Self {
+        let containers = pods.iter().flat_map(|pod| pod.containers.iter().map(move |one| (pod, one)));
+        let held = containers.map(|(pod, one)| {
+            (&pod.namespace, &pod.name, &one.name, digest(&one.cpu_ids), of_devices(&one.devices))
+        });
+        Self(digest(held), allocatable.map(|all| of_devices(&all.devices)))
+    }
+}
+
+impl Kubelet {
+    pub async fn is_as_last_read(&mut self) -> bool {
+        let is_same_kubelet = self.process.as_ref().is_some_and(|process| process.is_alive());
+        let Some(before) =
+            self.answers.filter(|_| is_same_kubelet && self.reconciler != Some(Reconciler::Down))
+        else {
+            return false;
+        };
+        let Ok(pods) = pod_resources::list(&self.socket()).await else { return false };
+        let allocatable = match before.1 {
+            Some(_) => pod_resources::allocatable(&self.socket()).await.ok(),
+            None => None,
+        };
+        Answers::of(&pods, allocatable.as_ref()) == before
+            && match self.runtime_socket() {
+                Some(runtime) => cri::is_up(&runtime).await,
+                None => true,
+            }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clients::pod_resources::Container;
+
+    #[test]
+    fn only_the_order_may_differ() {
+        let pod = |name: &str, cpus: &[u64], ids: &[&str]| {
+            let devices =
+                ids.iter().map(|id| Devices { resource: "r".into(), ids: vec![id.to_string()], near: None });
+            let container = Container { name: "c".into(), cpu_ids: cpus.into(), devices: devices.collect() };
+            Pod { name: name.into(), namespace: "n".into(), containers: vec![container] }
+        };
+        let answers = |pods: [Pod; 2]| Answers::of(&pods, None);
+        let before = answers([pod("a", &[1, 2], &["x", "y"]), pod("b", &[3], &[])]);
+        assert_eq!(answers([pod("b", &[3], &[]), pod("a", &[2, 1], &["y", "x"])]), before);
+        assert_ne!(answers([pod("a", &[1, 3], &["x", "y"]), pod("b", &[2], &[])]), before);
+        assert_ne!(answers([pod("a", &[1, 2], &["x"]), pod("b", &[3], &["y"])]), before);
+    }
+}

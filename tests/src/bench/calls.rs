@@ -1,0 +1,104 @@
+//! What a watcher adds to system calls that are none of its business.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+
+use super::counting::{elapsed, undisturbed};
+use super::report;
+use super::watchers::Watcher;
+use crate::harness::{Cgroup, NRI_SOCKET, Plugin, sh};
+
+const CALLS: [&str; 5] = ["read", "write", "open", "switch", "send"];
+const FILE: &str = "/tmp/unrelated";
+
+pub struct Calls {
+    file: File,
+    sockets: (UnixStream, UnixStream),
+    /// The first inotify watch on a file system adds to all of its calls. On a node, systemd has some already.
+    _watcher: Inotify,
+    bare: [i64; 5],
+}
+
+/// The least of many tries, since interrupts and the allocator's slow paths only add.
+fn least(mut call: impl FnMut(), mut undo: impl FnMut()) -> i64 {
+    let once = |_| {
+        let count = elapsed(&mut call);
+        undo();
+        count.cast_signed()
+    };
+    (0..2000).map(once).min().unwrap()
+}
+
+/// To another thread and back.
+fn two_switches() -> i64 {
+    let is_done = AtomicBool::new(false);
+    let count = || {
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(Ordering::Relaxed) {
+                    thread::yield_now();
+                }
+            });
+            let count = least(thread::yield_now, || {});
+            is_done.store(true, Ordering::Relaxed);
+            count
+        })
+    };
+    undisturbed(count)
+}
+
+impl Calls {
+    pub fn measure(column: &str) -> Self {
+        sh(&format!("echo > {FILE}"));
+        let watcher = Inotify::init(InitFlags::IN_CLOEXEC).unwrap();
+        watcher.add_watch("/etc", AddWatchFlags::IN_DELETE_SELF).unwrap();
+        let file = File::options().read(true).write(true).open(FILE).unwrap();
+        let mut calls = Self { file, sockets: UnixStream::pair().unwrap(), _watcher: watcher, bare: [0; 5] };
+        calls.bare = calls.count();
+        CALLS.iter().zip(calls.bare).for_each(|(call, count)| report(&format!("call {call}"), column, count));
+        calls
+    }
+
+    /// In a new thread, since auditing leaves alone those that are older than it.
+    fn count(&self) -> [i64; 5] {
+        let (file, (mut near, mut far)) = (&self.file, (&self.sockets.0, &self.sockets.1));
+        let count = move || {
+            [
+                least(|| file.read_exact_at(&mut [0], 0).unwrap(), || {}),
+                least(|| file.write_all_at(&[0], 0).unwrap(), || {}),
+                least(|| drop(File::open(FILE).unwrap()), || {}),
+                two_switches() / 2,
+                least(|| near.write_all(&[0]).unwrap(), || far.read_exact(&mut [0]).unwrap()),
+            ]
+        };
+        thread::scope(|scope| scope.spawn(count).join().unwrap())
+    }
+
+    pub fn compare(&self, case: &str, column: &str) {
+        for ((call, count), bare) in CALLS.iter().zip(self.count()).zip(self.bare) {
+            report(&format!("{case} {call}"), column, count - bare);
+        }
+    }
+
+    pub fn compare_modes(&self) {
+        let service = Cgroup::create("/runtime");
+        sh("mkdir -p /run/nri");
+        for (case, mode, has_nri) in
+            [("call", "repair", false), ("enforce", "enforce", false), ("nri", "audit", true)]
+        {
+            let _runtime = has_nri.then(|| Plugin::start(&service, &format!("runtime {NRI_SOCKET}")));
+            let agent = Watcher::allocguard("allocguard", mode);
+            agent
+                .agent()
+                .record(&[("coverage.nri-registrations.status", if has_nri { "proven" } else { "" })]);
+            self.compare(case, agent.column);
+            agent.stop();
+        }
+    }
+}

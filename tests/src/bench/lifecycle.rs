@@ -1,0 +1,110 @@
+//! Starting, idling, and following the ledger.
+
+use std::fs;
+
+use allocguard_abi::policy::Control;
+use aya::maps::{Array, Map, MapData, loaded_maps};
+
+use super::counting::{pass, percentile, profiled, run_by_children, since_boot, undisturbed};
+use super::crowd::{API_FLAGS, Crowd};
+use super::report;
+use super::watchers::Watcher;
+use crate::harness::sh;
+
+/// Longer than the longest of the agent's periods.
+const IDLE_SECONDS: u64 = 1200;
+const DEFAULT_LEASE: u64 = 3600 * 1_000_000_000;
+
+/// As the agent's debug log has it.
+fn descriptor_scan(log: &str) -> u64 {
+    let (_, rest) = log.split_once("the scan of open descriptors took ").expect("no scan is in the log");
+    rest.split(' ').next().unwrap().parse().unwrap()
+}
+
+pub fn check(column: &str) {
+    let command = format!("exec allocguard check --log-level debug {API_FLAGS} 2>&1");
+    let mut log = String::new();
+    let count = profiled("check", || run_by_children(|| log = sh(&command)));
+    report("check", column, count - descriptor_scan(&log));
+    report("descriptors", column, descriptor_scan(&log));
+}
+
+pub fn start(column: &'static str, mode: &str) -> Watcher {
+    let measure = format!("start {mode}");
+    let (count, agent) = profiled(&measure, || {
+        let agent = Watcher::allocguard(column, mode);
+        (agent.instructions(), agent)
+    });
+    report(&measure, column, count - descriptor_scan(&agent.agent().log()));
+    pass(60_000);
+    agent.agent().expect_silence();
+    agent
+}
+
+/// The interrupts that other CPUs have sent to CPUs 2 and 3. Waking a task there takes one.
+fn disturbances() -> u64 {
+    let counts = sh("awk '/RES|CAL|TLB|IWI/ {print $4; print $5}' /proc/interrupts");
+    counts.lines().map(|count| count.parse::<u64>().unwrap()).sum()
+}
+
+fn wait_idle(column: &str) {
+    let before = disturbances();
+    pass(IDLE_SECONDS * 1000);
+    report("interrupts", column, disturbances() - before);
+}
+
+pub fn quiet_node() {
+    pass(60_000);
+    wait_idle("bare");
+}
+
+pub fn idle(watcher: &Watcher) {
+    let before = watcher.instructions();
+    profiled("idle", || wait_idle(watcher.column));
+    report("idle", watcher.column, (watcher.instructions() - before) / IDLE_SECONDS);
+}
+
+/// From the end of a save, in which a pod takes a CPU out of the pool or gives it back, to the new lease.
+pub fn rearm(crowd: &Crowd, agent: &Watcher) {
+    let info = loaded_maps().flatten().find(|map| map.name() == b"CONTROL").unwrap();
+    let control: Array<_, [u8; size_of::<Control>()]> =
+        Map::Array(MapData::from_id(info.id()).unwrap()).try_into().unwrap();
+    let armed_at =
+        || bytemuck::pod_read_unaligned::<Control>(&control.get(&0, 0).unwrap()).lease_end_ns - DEFAULT_LEASE;
+    let once = |round: u32| {
+        let saved = undisturbed(|| {
+            crowd.allocate(round.is_multiple_of(2));
+            since_boot()
+        });
+        let armed = std::iter::repeat_with(|| {
+            pass(5);
+            armed_at()
+        });
+        let latency = armed.take(10_000).find(|at| *at > saved).expect("it was not armed again") - saved;
+        pass(3000);
+        crowd.reconcile(if round.is_multiple_of(2) { "0" } else { super::crowd::POOL });
+        pass(30_000);
+        latency
+    };
+    let samples = profiled("rearm", || (0..6).map(once).collect());
+    report("rearm", agent.column, percentile(samples, 100));
+    agent.agent().expect_silence();
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+pub fn memory(watcher: &Watcher) {
+    let pid = watcher.pids[0];
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    for (measure, name) in [("resident", "VmRSS:"), ("peak", "VmHWM:"), ("heap", "RssAnon:")] {
+        report(measure, watcher.column, 1024 * field(&status, name).unwrap());
+    }
+    let size = |map: aya::maps::MapInfo| {
+        let descriptor = map.fd().ok()?;
+        let number = std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(&descriptor));
+        field(&fs::read_to_string(format!("/proc/self/fdinfo/{number}")).ok()?, "memlock:")
+    };
+    report("maps", watcher.column, loaded_maps().flatten().filter_map(size).sum::<u64>());
+}

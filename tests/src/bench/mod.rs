@@ -1,0 +1,79 @@
+//! What `cargo xtask bench` runs in its guests, where a nanosecond is an instruction. Each figure is printed
+//! with its name and its column; the targets are in `xtask/src/bench`.
+
+mod calls;
+mod counting;
+pub mod crowd;
+mod lifecycle;
+pub mod poller;
+mod starts;
+mod watchers;
+mod writes;
+
+use self::crowd::{Crowd, Size};
+use self::watchers::Watcher;
+use crate::harness::{add_entropy, sh};
+
+fn report(measure: &str, column: &str, value: impl std::fmt::Display) {
+    println!("figure\t{measure}\t{column}\t{value}");
+}
+
+fn build(size: Size) -> Crowd {
+    add_entropy();
+    sh(
+        "for module in crc mbcache jbd2 ext4; do for file in /modules/*$module*; do insmod $file; done; done; true",
+    );
+    // The peers are linked dynamically, and their libraries are on their disk.
+    sh(
+        "mkdir /peers && mount -o ro /dev/vdb /peers && ln -s /peers/usr/lib /peers/usr/lib64 / && ln -s /lib /usr/",
+    );
+    sh("mount -t tracefs none /sys/kernel/tracing");
+    let crowd = Crowd::build(size);
+    counting::keep_to_one_cpu();
+    crowd
+}
+
+fn measure_agent(crowd: &Crowd, column: &'static str) {
+    lifecycle::check(column);
+    let agent = lifecycle::start(column, "audit");
+    writes::to_record(crowd, &agent);
+    writes::throughput(crowd, &agent);
+    agent.stop();
+
+    let agent = Watcher::allocguard(column, "repair");
+    writes::to_repair(crowd, &agent);
+    agent.stop();
+
+    let agent = lifecycle::start(column, "enforce");
+    lifecycle::idle(&agent);
+    lifecycle::rearm(crowd, &agent);
+    lifecycle::memory(&agent);
+    starts::container(crowd, &agent);
+    agent.stop();
+}
+
+/// allocguard and its peers, one after the other on one node.
+pub fn usual() {
+    let crowd = build(Size::USUAL);
+    let bare = calls::Calls::measure("bare");
+    lifecycle::quiet_node();
+    measure_agent(&crowd, "allocguard");
+    bare.compare_modes();
+    // Once auditing has been on, new processes pay for it, so that comes last.
+    for start in [Watcher::poller, Watcher::bpftrace, Watcher::auditd] {
+        let peer = start();
+        bare.compare("call", peer.column);
+        lifecycle::idle(&peer);
+        writes::to_record(&crowd, &peer);
+        if peer.sees_each_write {
+            writes::throughput(&crowd, &peer);
+        }
+        lifecycle::memory(&peer);
+        peer.stop();
+    }
+}
+
+/// allocguard alone, on a node of ten times the size.
+pub fn large() {
+    measure_agent(&build(Size::LARGE), "large");
+}

@@ -1,0 +1,103 @@
+//! How soon a cpuset write is reported or repaired, and what each one costs.
+
+use std::io::Write;
+
+use super::counting::{elapsed, pass, percentile, profiled, since_boot, undisturbed};
+use super::crowd::{Crowd, POOL, SAMPLES};
+use super::report;
+use super::watchers::Watcher;
+use crate::harness::{Cgroup, records, sh};
+
+const DOUBLE_PIN: &str = "0-3";
+/// Fewer than any of the watchers' buffers hold.
+const BURST: u64 = 250;
+const BURSTS: u64 = 40;
+
+/// From the return of each bad write to the line that has the `mark`, each time in another container.
+fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&Cgroup)) -> Vec<u64> {
+    let mut output = watcher.output();
+    let once = |cgroup: &Cgroup| {
+        // An odd pause, so that the writes fall on all parts of a watcher's own period.
+        pass(731);
+        output.take();
+        let latency = undisturbed(|| {
+            let mut file = cgroup.open("cpuset.cpus");
+            file.write_all(DOUBLE_PIN.to_owned().as_bytes()).unwrap();
+            let written = since_boot();
+            output.wait_for(mark) - written
+        });
+        afterwards(cgroup);
+        latency
+    };
+    // A poller takes seconds, each of which costs a pass over the node.
+    let samples = if watcher.sees_each_write { SAMPLES } else { 20 };
+    crowd.shared[..samples].iter().map(once).collect()
+}
+
+fn report_latencies(measure: &str, watcher: &Watcher, samples: Vec<u64>) {
+    report(&format!("{measure} median"), watcher.column, percentile(samples.clone(), 50));
+    report(&format!("{measure} p99"), watcher.column, percentile(samples, 99));
+}
+
+pub fn to_record(crowd: &Crowd, watcher: &Watcher) {
+    let put_back = |cgroup: &Cgroup| {
+        pass(100);
+        cgroup.set_cpus(POOL).unwrap();
+    };
+    let samples = profiled("record", || latencies(crowd, watcher, watcher.marks.0, put_back));
+    report_latencies("record", watcher, samples);
+    pass(60_000);
+}
+
+/// The record is written after the value has been read back.
+pub fn to_repair(crowd: &Crowd, agent: &Watcher) {
+    pass(60_000);
+    let verify = |cgroup: &Cgroup| assert_eq!(cgroup.effective_cpus(), POOL);
+    let samples = profiled("repair", || latencies(crowd, agent, r#""action":"repaired""#, verify));
+    report_latencies("repair", agent, samples);
+}
+
+/// The writer's own instructions for each write, which are those of the hook too.
+fn write_bursts(cgroup: &Cgroup, bursts: u64) -> u64 {
+    let burst = |_| {
+        let count = undisturbed(|| elapsed(|| (0..BURST).for_each(|_| cgroup.set_cpus(POOL).unwrap())));
+        pass(100);
+        count / BURST
+    };
+    // In a new thread, since auditing leaves alone those that are older than it.
+    let all = || percentile((0..bursts).map(burst).collect(), 50);
+    std::thread::scope(|scope| scope.spawn(all).join().unwrap())
+}
+
+pub fn unwatched(crowd: &Crowd) -> u64 {
+    write_bursts(&crowd.shared[0], 5)
+}
+
+/// Legitimate writes, each of which is to be logged.
+pub fn throughput(crowd: &Crowd, watcher: &Watcher) {
+    let (mut output, before) = (watcher.output(), watcher.instructions());
+    let writer = profiled("event", || write_bursts(&crowd.shared[0], BURSTS));
+    let (generated, own) = (BURST * BURSTS, watcher.instructions() - before);
+    let cost = (own / generated) + writer.saturating_sub(crowd.bare_write);
+    report("event", watcher.column, cost);
+    report("events a second", watcher.column, 1_000_000_000 / cost);
+    let delivered = output.take().matches(watcher.marks.1).count() as u64;
+    report("events missing", watcher.column, generated.abs_diff(delivered));
+    if !watcher.is_peer() {
+        flood(crowd, watcher);
+    }
+}
+
+/// Far more than the kernel's buffer holds, while the agent cannot run. What the journal lacks must be counted.
+fn flood(crowd: &Crowd, agent: &Watcher) {
+    const GENERATED: u64 = 20_000;
+    let newest = agent.agent().all(&[]).pop().unwrap().text("seq");
+    undisturbed(|| (0..GENERATED).for_each(|_| crowd.shared[0].set_cpus(POOL).unwrap()));
+    pass(30_000);
+    let journal = records(&sh(&format!("allocguard events --output json --after-seq {newest}")));
+    let accounted = journal.iter().map(|record| match &*record.text("type") {
+        "gap" => record.text("count").parse().unwrap(),
+        _ => u64::from(record.text("event") == "cpuset-write"),
+    });
+    report("flood unaccounted", agent.column, GENERATED.abs_diff(accounted.sum()));
+}

@@ -1,0 +1,258 @@
+//! Too much of everything, and things that stop working under the agent.
+
+use std::fs;
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use allocguard_abi::policy::Workload;
+use aya::maps::{HashMap, Map, MapData, loaded_maps};
+use nix::sys::signal::Signal;
+
+use crate::harness::{
+    Agent, Bench, Cgroup, FakeKubelet, Grant, is_refused, kubeconfig, replace_file, sh, try_sh, wait_until,
+};
+
+scenarios![
+    a_storm_under_a_memory_limit[CgroupV2],
+    cgroups_that_come_and_go_leave_nothing,
+    a_hundred_thousand_cgroups_leave_nothing[Long, CgroupV2, NewKernel],
+    what_does_not_fit_in_a_map_is_repaired,
+    a_stepped_clock_and_an_overflowed_watch_change_no_verdict,
+    an_api_a_sink_and_clients_that_hang_hold_nothing_up,
+    no_file_in_place_of_a_state_file_hangs_the_agent,
+    a_busy_node_is_patrolled[CgroupV2, NewKernel],
+    the_verifier_has_room_to_spare,
+];
+
+const A_ALONE: [(&str, &str, &str); 1] = [("a", "main", "2-3")];
+
+fn resident_kib(agent: &Agent) -> u64 {
+    sh(&format!("awk '/RssAnon/ {{print $2}}' /proc/{}/status", agent.pid())).parse().unwrap()
+}
+
+fn workloads_map() -> HashMap<MapData, u64, [u8; size_of::<Workload>()]> {
+    let newest = loaded_maps().flatten().filter(|map| map.name() == b"WORKLOADS").last().unwrap();
+    Map::HashMap(MapData::from_id(newest.id()).unwrap()).try_into().unwrap()
+}
+
+fn a_storm_under_a_memory_limit() {
+    let (mut kubelet, a, s) = FakeKubelet::start();
+    kubelet.grant(&[Grant::accel("a", "accel0")], &[]);
+    let attacked: Vec<_> =
+        (0..6).map(|number| kubelet.container(&format!("p{number}"), "main", "0-1")).collect();
+    Cgroup::existing("").write("cgroup.subtree_control", "+memory").unwrap();
+    let home = Cgroup::create("/agent");
+    // What the chart requests, and a quarter of its limit.
+    home.write("memory.max", "64M").unwrap();
+    let enter = format!("echo $$ > {}", home.file("cgroup.procs"));
+    let agent = Agent::start_with(&format!("{enter}; exec allocguard run --mode enforce --action-limit 100"));
+    agent.wait_until_armed();
+    let before = resident_kib(&agent);
+
+    let (is_over, refusals) = (AtomicBool::new(false), AtomicU32::new(0));
+    let repeat = |action: &dyn Fn()| {
+        while !is_over.load(Ordering::Relaxed) {
+            action();
+        }
+    };
+    // While the ledger changes nothing is refused, and then it has to be put back.
+    let attack = |cgroup: &Cgroup| {
+        let write = format!(
+            "for try in 1 2 3 4 5 6 7 8; do echo 0-3 > {} && exit 1; done; true",
+            cgroup.file("cpuset.cpus")
+        );
+        refusals
+            .fetch_add(cgroup.run(&write).stderr.matches("not permitted").count() as u32, Ordering::Relaxed);
+        cgroup.wait_for_cpus("0-1");
+        cgroup.open_device(Bench::CHAR_DEVICE);
+    };
+    std::thread::scope(|scope| {
+        attacked.iter().for_each(|cgroup| drop(scope.spawn(|| repeat(&|| attack(cgroup)))));
+        scope.spawn(|| repeat(&|| assert_eq!(a.open_device(Bench::CHAR_DEVICE).code, 0)));
+        scope.spawn(|| {
+            repeat(&|| assert_eq!(s.run(&format!("echo 0-1 > {}", s.file("cpuset.cpus"))).code, 0))
+        });
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            for (round, spare) in [&["accel1"][..], &[], &[]].into_iter().enumerate() {
+                wait_until("more refusals", || refusals.load(Ordering::Relaxed) > 400 * (round as u32 + 1));
+                if round < 2 {
+                    kubelet.grant(&[Grant::accel("a", "accel0")], spare);
+                }
+            }
+        }));
+        is_over.store(true, Ordering::Relaxed);
+    });
+
+    assert!(refusals.into_inner() > 1200);
+    agent.wait_until_armed();
+    for (number, cgroup) in attacked.iter().enumerate() {
+        for rule in ["cpu-double-pin", "device-foreign"] {
+            agent.finding(rule, &format!("lab/p{number}/main"));
+        }
+        assert!(cgroup.open_device(Bench::CHAR_DEVICE).was_refused());
+    }
+    let findings = agent.all(&[("state", "open")]);
+    assert!(
+        findings.iter().all(|finding| finding.text("workload.name").starts_with("lab/p")),
+        "{findings:?}"
+    );
+    assert!(findings.len() <= 8 * attacked.len(), "{} findings", findings.len());
+    assert!(resident_kib(&agent) < before + 8192 && home.read("memory.events").contains("oom_kill 0"));
+}
+
+/// One in twenty is a container, and so gets an entry in the kernel's map.
+fn churn(total: usize) {
+    const BATCH: usize = 200;
+    let (mut kubelet, _a, _s) = FakeKubelet::start();
+    let agent = Agent::start("--mode enforce");
+    let mut come_and_go = |batches| {
+        for _ in 0..batches {
+            let mut path = |number| {
+                if number % 20 == 0 { kubelet.bundle("s", "main", "0-1") } else { format!("/other/{number}") }
+            };
+            let cgroups: Vec<_> = (0..BATCH).map(|number| Cgroup::create(&path(number))).collect();
+            wait_until("their entries", || workloads_map().keys().count() == 2 + BATCH / 20);
+            drop(cgroups);
+            wait_until("their entries to go", || workloads_map().keys().count() == 2);
+            sh("rm -r /run/containerd");
+        }
+        agent.catch_up();
+    };
+    let descriptors = || fs::read_dir(format!("/proc/{}/fd", agent.pid())).unwrap().count();
+    // The last 1,024 are remembered on purpose.
+    come_and_go(6);
+    let (memory, open) = (resident_kib(&agent), descriptors());
+    come_and_go(total / BATCH);
+    println!("{memory} KiB before, {} KiB after", resident_kib(&agent));
+    assert!(resident_kib(&agent) < memory + 512);
+    wait_until("the descriptors", || descriptors() <= open);
+    assert!(agent.get("/metrics").contains("allocguard_workloads 2\n"));
+    agent.expect_silence();
+}
+
+fn cgroups_that_come_and_go_leave_nothing() {
+    churn(1000);
+}
+
+fn a_hundred_thousand_cgroups_leave_nothing() {
+    churn(100_000);
+}
+
+fn what_does_not_fit_in_a_map_is_repaired() {
+    let (mut kubelet, _a, s) = FakeKubelet::start();
+    let agent = Agent::start("--mode enforce");
+    let mut map = workloads_map();
+    (1 << 40..).find(|key| map.insert(key, [0; _], 0).is_err());
+    let late = kubelet.container("late", "main", "0-1");
+    agent.wait_until_armed();
+    wait_until("the warning", || agent.log().contains("the kernel's maps are full"));
+    assert!(is_refused(s.set_cpus("0-3")));
+    late.set_cpus("0-3").unwrap();
+    agent.finding("cpu-double-pin", "lab/late/main").expect(&[("action", "repaired")]);
+}
+
+fn a_stepped_clock_and_an_overflowed_watch_change_no_verdict() {
+    const QUEUE: &str = "/proc/sys/fs/inotify/max_queued_events";
+    let (kubelet, a, s) = FakeKubelet::start();
+    let usual = fs::read(QUEUE).unwrap();
+    fs::write(QUEUE, "8").unwrap();
+    let agent = Agent::start("--mode enforce");
+    fs::write(QUEUE, usual).unwrap();
+    let step = |days: i32| sh(&format!("date -s @$(($(date +%s) + {days} * 86400))"));
+    for (days, pool, own) in [(400, "0-2", "3"), (-800, "0,3", "1-2"), (400, "0-1", "2-3")] {
+        agent.signal(Signal::SIGSTOP);
+        sh("cd /var/lib/kubelet; touch $(seq 20); rm $(seq 20)");
+        kubelet.save(pool, &[("a", "main", own)]);
+        step(days);
+        agent.signal(Signal::SIGCONT);
+        agent.wait_until_armed();
+        a.set_cpus(own).and_then(|()| s.set_cpus(pool)).unwrap();
+    }
+    agent.expect_silence();
+    step(400);
+    let result = a.set_cpus("0");
+    step(-400);
+    assert!(is_refused(result), "the lease does not go by the date");
+}
+
+fn an_api_a_sink_and_clients_that_hang_hold_nothing_up() {
+    let (_kubelet, _a, s) = FakeKubelet::start();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap();
+    fs::write("/tmp/kubeconfig", kubeconfig(&address.to_string())).unwrap();
+    let agent =
+        Agent::start(&format!("--mode enforce --kubeconfig /tmp/kubeconfig --webhook-url http://{address}"));
+    agent.wait_until_armed();
+    let descriptors = || fs::read_dir(format!("/proc/{}/fd", agent.pid())).unwrap().count();
+    let before = descriptors();
+    let clients: Vec<_> = (0..100)
+        .map(|_| {
+            let control = std::os::unix::net::UnixStream::connect("/run/allocguard/control.sock").unwrap();
+            (std::net::TcpStream::connect("127.0.0.1:9478").unwrap(), control)
+        })
+        .collect();
+    assert!(is_refused(s.set_cpus("0-3")));
+    agent.finding("cpu-double-pin", "lab/s/main").expect(&[("action", "refused")]);
+    assert!(descriptors() <= before + 2 * 32 + 8);
+    drop(clients);
+    wait_until("the sink to be reported", || try_sh("allocguard status").stdout.contains("records behind"));
+}
+
+fn no_file_in_place_of_a_state_file_hangs_the_agent() {
+    let (kubelet, _a, s) = FakeKubelet::start();
+    let agent = Agent::start("--mode enforce");
+    for (make, cause) in [
+        ("mkfifo", "not a regular file"),
+        ("ln -s /dev/zero", "not a regular file"),
+        ("truncate -s 100G", "16 MiB"),
+    ] {
+        sh(&format!("{make} /var/lib/kubelet/.new; mv /var/lib/kubelet/.new {}", FakeKubelet::STATE));
+        wait_until("the doubt", || {
+            agent.get("/metrics").contains(r#"allocguard_ledger_trusted{part="cpus"} 0"#)
+        });
+        assert!(try_sh("allocguard check").stdout.contains(cause));
+        kubelet.save("0-1", &A_ALONE);
+        agent.expect_refusal(|| is_refused(s.set_cpus("0-3")));
+    }
+}
+
+/// None of these faults has an event, and the next scan is twenty minutes away.
+fn a_busy_node_is_patrolled() {
+    let (mut kubelet, a, _s) = FakeKubelet::start();
+    let many: Vec<_> =
+        (0..24).map(|number| kubelet.container(&format!("p{number}"), "main", "0-1")).collect();
+    let agent = Agent::start("");
+    agent.expect_silence();
+
+    // A file over the kernel's stands for a write that went unseen.
+    let last = many.last().unwrap();
+    replace_file("/tmp/cover", "0-3\n");
+    sh(&format!("mount --bind /tmp/cover {}", last.file("cpuset.cpus")));
+    let finding = agent.finding("cpu-double-pin", "lab/p23/main");
+    sh(&format!("umount {}", last.file("cpuset.cpus")));
+    agent.resolution(&finding);
+
+    sh("echo 0 > /sys/devices/system/cpu/cpu3/online");
+    let finding = agent.finding("cpu-offline", "lab/a/main");
+    sh("echo 1 > /sys/devices/system/cpu/cpu3/online");
+    agent.resolution(&finding);
+    assert_eq!(a.effective_cpus(), "2-3");
+}
+
+/// Linux 5.10 does not tell the count, so there it is only seen that each program loads.
+fn the_verifier_has_room_to_spare() {
+    const A_THIRD_OF_THE_LIMIT: u32 = 333_333;
+    Bench::empty();
+    let earlier = aya::programs::loaded_programs().flatten().map(|program| program.id()).max();
+    let agent = Agent::start("--mode enforce --refuse-takeover true");
+    assert!(!agent.record(&[("status", "ready")]).text("coverage").contains("cannot hook"));
+    let own: Vec<_> =
+        aya::programs::loaded_programs().flatten().filter(|program| Some(program.id()) > earlier).collect();
+    assert!(own.len() >= 29);
+    for program in own {
+        let count = program.verified_instruction_count();
+        println!("verified\t{}\t{count:?}", program.name_as_str().unwrap_or_default());
+        assert!(count.is_some() || sh("uname -r").starts_with("5.10."));
+        assert!(count < Some(A_THIRD_OF_THE_LIMIT));
+    }
+}

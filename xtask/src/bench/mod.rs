@@ -1,0 +1,92 @@
+//! `cargo xtask bench`. The measuring is in `tests/src/bench`, which runs inside the guests.
+
+mod chart;
+mod table;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::dist::{Arch, binary};
+use crate::lab::{self, Machine, Payload, Special};
+use crate::setup;
+use crate::shell::{step, workspace};
+
+const LIMIT: Duration = Duration::from_secs(60 * 60);
+const PARTS: [&str; 2] = ["usual", "large"];
+const TABLE_MARK: &str = "<!-- cargo xtask bench --write -->\n";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Measure only the node of this size
+    #[arg(long, value_parser = PARTS)]
+    only: Option<String>,
+    /// Show where the agent's instructions go in these measures, such as "idle,rearm". The figures are then too high
+    #[arg(long, value_name = "MEASURES")]
+    profile: Option<String>,
+    /// Put the table and the chart into the docs
+    #[arg(long, conflicts_with_all = ["only", "profile"])]
+    write: bool,
+}
+
+/// By measure and column.
+#[derive(Default)]
+pub struct Figures(BTreeMap<(String, String), f64>);
+
+impl Figures {
+    fn get(&self, measure: &str, column: &str) -> Option<f64> {
+        self.0.get(&(measure.to_owned(), column.to_owned())).copied()
+    }
+
+    fn take_in(&mut self, line: &str) {
+        if let ["figure", measure, column, value] = line.split('\t').collect::<Vec<_>>()[..] {
+            self.0.extend(value.parse().map(|value| ((measure.to_owned(), column.to_owned()), value)));
+        }
+    }
+}
+
+fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
+    let mut guest = Machine { special: Some(Special::Counting), ..Machine::SMALL }.start(payload)?;
+    let mut figures = Figures::default();
+    let passed = guest.run(&format!("PROFILE='{profile}' scenarios bench {part}"), LIMIT, |line| {
+        eprintln!("    {line}");
+        figures.take_in(line);
+    })?;
+    ensure!(passed, "the measuring failed\n{}", guest.logs());
+    Ok(figures)
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    setup::run()?;
+    lab::prepare()?;
+    let payload = Payload::with_agent(&binary::build(Arch::Amd64, options.profile.is_some())?)?;
+    Machine { special: Some(Special::Counting), ..Machine::SMALL }.prepare(&payload)?;
+    step("Measuring");
+    let parts = PARTS.into_iter().filter(|part| options.only.as_ref().is_none_or(|only| only == part));
+    let (payload, profile) = (&payload, options.profile.as_deref().unwrap_or_default());
+    let mut figures = Figures::default();
+    std::thread::scope(|scope| {
+        for guest in
+            parts.map(|part| scope.spawn(move || measure(part, payload, profile))).collect::<Vec<_>>()
+        {
+            figures.0.extend(guest.join().ok().context("a thread of the benchmark panicked")??.0);
+        }
+        anyhow::Ok(())
+    })?;
+    let table = table::render(&figures);
+    println!("{table}");
+    if options.write {
+        let page = workspace().join("docs/performance.md");
+        let text = fs::read_to_string(&page)?;
+        let [before, _, after] = text.split(TABLE_MARK).collect::<Vec<_>>()[..] else {
+            anyhow::bail!("{} needs the line {TABLE_MARK:?} before and after its table", page.display())
+        };
+        fs::write(&page, [before, &format!("\n{table}\n"), after].join(TABLE_MARK))?;
+        fs::write(page.with_extension("svg"), chart::render(&figures))?;
+    }
+    let excess = table::excess(&figures, options.only.is_none());
+    ensure!(excess.is_empty() || options.profile.is_some(), "over the limit:\n  {}", excess.join("\n  "));
+    Ok(())
+}

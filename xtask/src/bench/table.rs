@@ -1,0 +1,132 @@
+//! The measures, their targets, and the table of them.
+
+use super::Figures;
+
+const COLUMNS: [&str; 6] = ["allocguard", "large", "auditd", "bpftrace", "poller", "bare"];
+const MILLION: f64 = 1e6;
+const MIB: f64 = (1 << 20) as f64;
+/// The same call varies by a few instructions from one measurement to the next. An empty hook costs some 190.
+const NOTHING: f64 = 8.0;
+/// What the node of ten times the size may cost, as a multiple.
+const FLAT: Option<f64> = Some(1.25);
+const LINEAR: Option<f64> = Some(11.0);
+
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Count,
+    Millions,
+    Mebibytes,
+    Percent,
+}
+
+impl Unit {
+    pub fn show(self, value: f64) -> String {
+        let rounded = |value: f64| match value {
+            ..1.0 => format!("{value:.2}"),
+            ..100.0 => format!("{value:.1}"),
+            _ => Self::Count.show(value),
+        };
+        match self {
+            Self::Count if value >= 1000.0 => {
+                format!("{},{:03}", Self::Count.show((value / 1000.0).floor()), value as u64 % 1000)
+            }
+            Self::Count => format!("{value:.0}"),
+            Self::Millions => format!("{} M", rounded(value / MILLION)),
+            Self::Mebibytes => format!("{} MiB", rounded(value / MIB)),
+            Self::Percent => format!("{}%", rounded(value)),
+        }
+    }
+}
+
+struct Row {
+    measure: &'static str,
+    title: &'static str,
+    unit: Unit,
+    target: Option<f64>,
+    /// For a target that is known to be missed, what must not be passed. The docs give the cause.
+    ceiling: Option<f64>,
+    growth: Option<f64>,
+}
+
+fn rows() -> Vec<Row> {
+    use Unit::*;
+    let row =
+        |measure, title, unit, target, growth| Row { measure, title, unit, target, ceiling: None, growth };
+    vec![
+        row("call read", "Added to an unrelated `read`", Count, Some(NOTHING), None),
+        row("call write", "… `write`", Count, Some(NOTHING), None),
+        row("call open", "… `open` and `close`", Count, Some(NOTHING), None),
+        row("call switch", "… context switch", Count, Some(NOTHING), None),
+        row("call send", "… Unix socket send", Count, Some(NOTHING), None),
+        row("nri send", "… send, while NRI is watched", Count, Some(200.0), None),
+        row("enforce read", "In `enforce`, added to `read`", Count, Some(240.0), None),
+        row("enforce write", "… `write`", Count, Some(260.0), None),
+        row("enforce open", "… `open` and `close`", Count, Some(NOTHING), None),
+        row("enforce switch", "… context switch", Count, Some(NOTHING), None),
+        row("enforce send", "… Unix socket send", Count, Some(NOTHING), None),
+        row("container", "A container's run by runc", Millions, None, None),
+        row("container hooks", "… added to it by the hooks", Percent, Some(1.0), None),
+        row("container agent", "… the agent's work beside it", Millions, None, LINEAR),
+        row("record median", "Bad write to record, median", Millions, None, FLAT),
+        row("record p99", "… 99th percentile", Millions, Some(MILLION), None),
+        row("repair median", "Bad write to verified repair, median", Millions, None, FLAT),
+        row("repair p99", "… 99th percentile", Millions, Some(2.0 * MILLION), None),
+        row("rearm", "Ledger change to re-armed policy", Millions, Some(10.0 * MILLION), LINEAR),
+        row("event", "One event, from the kernel to the log", Count, Some(10_000.0), FLAT),
+        row("events a second", "… events in a billion instructions", Count, None, None),
+        row("events missing", "… of 10,000, not delivered", Count, Some(0.0), LINEAR),
+        row("flood unaccounted", "… of a flood, neither delivered nor counted", Count, Some(0.0), LINEAR),
+        row("resident", "Resident memory", Mebibytes, Some(32.0 * MIB), LINEAR),
+        row("peak", "… at its peak", Mebibytes, None, LINEAR),
+        row("maps", "Kernel maps", Mebibytes, None, LINEAR),
+        row("idle", "Idle, each second", Millions, Some(MILLION), LINEAR),
+        row("interrupts", "… interrupts sent to exclusive CPUs in 20 minutes", Count, None, None),
+        row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
+        row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR),
+        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR),
+        row("descriptors", "The scan of open descriptors, beside either", Millions, None, LINEAR),
+    ]
+}
+
+pub fn render(figures: &Figures) -> String {
+    let line = |row: Row| {
+        let cells = COLUMNS.map(|column| figures.get(row.measure, column).map(|value| row.unit.show(value)));
+        let is_missed =
+            row.target.zip(figures.get(row.measure, COLUMNS[0])).is_some_and(|(most, own)| own > most);
+        let target =
+            row.target.map(|most| if most == NOTHING { "0".to_owned() } else { row.unit.show(most) });
+        let (verdict, cells) =
+            (if is_missed { " **missed**" } else { "" }, cells.map(Option::unwrap_or_default));
+        format!("| {} | {}{verdict} | {} |\n", row.title, target.unwrap_or_default(), cells.join(" | "))
+    };
+    "| Measure | Target | allocguard | At ten times the size | auditd | bpftrace | Poller | Bare node |\n\
+     |---|--:|--:|--:|--:|--:|--:|--:|\n"
+        .to_owned()
+        + &rows().into_iter().map(line).collect::<String>()
+}
+
+/// What is over its limit, or absent though the run `is_whole`.
+pub fn excess(figures: &Figures, is_whole: bool) -> Vec<String> {
+    let mut found = Vec::new();
+    let mut check =
+        |measure: &str, column: &str, most: Option<f64>| match (figures.get(measure, column), most) {
+            (Some(value), Some(most)) if value > most => {
+                found.push(format!("{measure} ({column}): {value} > {most}"))
+            }
+            (None, Some(_)) if is_whole => found.push(format!("{measure} ({column}): not measured")),
+            _ => {}
+        };
+    for Row { measure, target, ceiling, growth, .. } in rows() {
+        check(measure, "allocguard", ceiling.or(target));
+        check(
+            measure,
+            "large",
+            growth.zip(figures.get(measure, "allocguard")).map(|(times, own)| times * own),
+        );
+    }
+    for peer in ["auditd", "bpftrace"] {
+        check("event", "allocguard", figures.get("event", peer));
+    }
+    check("interrupts", "allocguard", figures.get("interrupts", "bare"));
+    found
+}
