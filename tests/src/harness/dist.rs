@@ -1,5 +1,7 @@
 //! What is shipped, as it arrives in a guest.
 
+use std::fs;
+
 use super::{sh, try_sh};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -30,5 +32,12 @@ pub fn loaded_programs() -> usize {
 
 /// Whose command line is `allocguard` with this first argument.
 pub fn process(command: &str) -> Option<u32> {
-    try_sh(&format!("pgrep -f '^[/a-z]*allocguard {command}'")).stdout.lines().last()?.parse().ok()
+    let pids =
+        fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let is_it = |pid: &u32| {
+        let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        line.split_once('\0')
+            .is_some_and(|(program, rest)| program.ends_with("allocguard") && rest.starts_with(command))
+    };
+    pids.filter(is_it).max()
 }

@@ -41,12 +41,18 @@ pub struct Payload {
 
 impl Payload {
     pub fn build() -> Result<Self> {
-        Self::with_agent(&Self::binary("allocguard"))
+        step("Building allocguard and the scenarios for the guests");
+        guest_cargo("build").run()?;
+        Self::pack(&Self::binary("allocguard"))
     }
 
     pub fn with_agent(agent: &Path) -> Result<Self> {
-        step("Building allocguard and the scenarios for the guests");
-        guest_cargo("build").run()?;
+        step("Building the scenarios for the guests");
+        guest_cargo("build").args(HELPERS.map(|name| format!("--bin={name}"))).run()?;
+        Self::pack(agent)
+    }
+
+    fn pack(agent: &Path) -> Result<Self> {
         let disk = NamedTempFile::new_in(target_dir())?;
         let mut tar = tar::Builder::new(disk.as_file());
         add_file(&mut tar, "allocguard", 0o755, &fs::read(agent)?)?;

@@ -19,7 +19,8 @@ fn the_deb_guards_across_a_reboot_and_is_removed() {
         let agent = Agent::installed();
         let (dpdk, web) = (Pod::exclusive("dpdk", 2).start(), Pod::shared("web").start());
         agent.expect_silence();
-        web.cgroup.set_cpus("0-3").unwrap();
+        // All four were the pool until a moment ago.
+        web.cgroup.set_cpus("1-3").unwrap();
         agent.finding("cpu-double-pin", &web.name()).expect(&[("other.name", &dpdk.name())]);
         sh("sed -i '/^mode/s/audit/enforce/' /etc/allocguard/config.toml && systemctl reload allocguard");
         web.cgroup.wait_for_cpus(&Node::pool());
