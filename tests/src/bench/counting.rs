@@ -1,6 +1,6 @@
 //! Reading the guest's clocks as instruction counts.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use nix::libc;
@@ -11,6 +11,7 @@ use nix::sys::time::TimeValLike;
 use nix::time::{ClockId, clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
+use super::crowd::uncovered;
 use crate::harness::{sh, wait_until};
 
 /// The clock counts the instructions of all CPUs, so the others must be idle. Children inherit this.
@@ -74,21 +75,20 @@ pub fn percentile(mut samples: Vec<u64>, percent: usize) -> u64 {
 
 /// If `PROFILE` names this measure, prints where the agent spends its instructions during `work`.
 pub fn profiled<T>(measure: &str, work: impl FnOnce() -> T) -> T {
-    const PERF: &str = "/peers/usr/bin/perf";
     if !std::env::var("PROFILE").is_ok_and(|wanted| wanted.split(',').any(|one| one == measure)) {
         return work();
     }
     sh("rm -f /tmp/perf.data");
     let record =
-        "record -q -a -C 0 -g -B -N --no-bpf-event -m 8192 -e cpu-clock:I -c 100003 -o /tmp/perf.data";
-    let mut perf = Command::new(PERF).args(record.split(' ')).stdout(Stdio::null()).spawn().unwrap();
+        "record -C 0 -g -B -N --no-bpf-event -m 2048 -e cpu-clock:I -c 100003 -o /tmp/perf.data";
+    let mut perf = uncovered("perf").args(record.split(' ')).stdout(Stdio::null()).spawn().unwrap();
     wait_until("perf", || std::fs::exists("/tmp/perf.data").unwrap());
     pass(3000);
     let result = work();
     kill(Pid::from_raw(perf.id().cast_signed()), Signal::SIGINT).unwrap();
     perf.wait().unwrap();
     let report = "report -i /tmp/perf.data --stdio -q -n -g none --children --sort sym --percent-limit 0.7";
-    let lines = sh(&format!("{PERF} {report} --comms allocguard,records,journal --percentage relative"));
+    let lines = sh(&format!("/peers/usr/bin/perf {report} --comms allocguard,records,journal --percentage relative"));
     println!("Profile of {measure}: with callees, alone, and samples of 100,000 instructions");
     lines
         .lines()

@@ -4,6 +4,8 @@ use std::fs;
 
 use allocguard_abi::policy::Control;
 use aya::maps::{Array, Map, MapData, loaded_maps};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use super::counting::{pass, percentile, profiled, run_by_children, since_boot, undisturbed};
 use super::crowd::{API_FLAGS, Crowd};
@@ -11,7 +13,7 @@ use super::report;
 use super::watchers::Watcher;
 use crate::harness::sh;
 
-/// Longer than the longest of the agent's periods.
+/// The longest of the agent's periods.
 const IDLE_SECONDS: u64 = 1200;
 const DEFAULT_LEASE: u64 = 3600 * 1_000_000_000;
 
@@ -41,27 +43,36 @@ pub fn start(column: &'static str, mode: &str) -> Watcher {
     agent
 }
 
-/// The interrupts that other CPUs have sent to CPUs 2 and 3. Waking a task there takes one.
-fn disturbances() -> u64 {
-    let counts = sh("awk '/RES|CAL|TLB|IWI/ {print $4; print $5}' /proc/interrupts");
-    counts.lines().map(|count| count.parse::<u64>().unwrap()).sum()
+/// The interrupts that this process's threads send to CPUs 2 and 3 during `work`. Waking a task there takes one.
+fn interrupts_from(pid: u32, work: impl FnOnce()) -> usize {
+    let tracing = |script: &str| sh(&format!("cd /sys/kernel/tracing && {script}"));
+    tracing(&format!(
+        "echo > trace && ls /proc/{pid}/task > set_event_pid && cd events/ipi && echo 'cpu >= 2' > ipi_send_cpu/filter \
+         && echo 'cpumask & CPUS{{2-3}}' > ipi_send_cpumask/filter && echo 1 | tee ipi_send_cpu*/enable"
+    ));
+    work();
+    let trace = tracing("echo 0 > events/ipi/enable && echo > set_event_pid && cat trace");
+    // The third flag is set for what an interrupt does in between.
+    let is_own = |line: &&str| line.split_once("] ").is_some_and(|(_, flags)| flags.get(2..3) == Some("."));
+    trace.lines().filter(|line| line.contains("ipi_send")).filter(is_own).count()
 }
 
-fn wait_idle(column: &str) {
-    let before = disturbances();
-    pass(IDLE_SECONDS * 1000);
-    report("interrupts", column, disturbances() - before);
-}
-
-pub fn quiet_node() {
-    pass(60_000);
-    wait_idle("bare");
+/// In a time that has patrols, a reading of the ledger and a scan.
+pub fn interrupts(crowd: &Crowd, agent: &Watcher) {
+    let owner = Pid::from_raw(crowd.exclusive[0].read("cgroup.procs").parse().unwrap());
+    let wake_owner = || [Signal::SIGSTOP, Signal::SIGCONT].into_iter().for_each(|signal| kill(owner, signal).unwrap());
+    assert!(interrupts_from(std::process::id(), wake_owner) > 0, "the trace shows nothing");
+    let count = interrupts_from(agent.pids[0], || {
+        pass(180_000);
+        agent.agent().wait_for_sockets();
+    });
+    report("interrupts", agent.column, count);
 }
 
 pub fn idle(watcher: &Watcher) {
-    let before = watcher.instructions();
-    profiled("idle", || wait_idle(watcher.column));
-    report("idle", watcher.column, (watcher.instructions() - before) / IDLE_SECONDS);
+    let (before, seconds) = (watcher.instructions(), if watcher.is_peer() { 60 } else { IDLE_SECONDS });
+    profiled("idle", || pass(seconds * 1000));
+    report("idle", watcher.column, (watcher.instructions() - before) / seconds);
 }
 
 /// From the end of a save, in which a pod takes a CPU out of the pool or gives it back, to the new lease.

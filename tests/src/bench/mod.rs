@@ -27,6 +27,8 @@ fn build(size: Size) -> Crowd {
     sh(
         "mkdir /peers && mount -o ro /dev/vdb /peers && ln -s /peers/usr/lib /peers/usr/lib64 / && ln -s /lib /usr/",
     );
+    // The clock races ahead while the guest waits for its disk.
+    sh("cd /peers/usr; cat bin/perf bin/bpftrace sbin/runc sbin/audit* $(find lib/x86_64* -maxdepth 1 -type f) >/dev/null");
     sh("mount -t tracefs none /sys/kernel/tracing");
     let crowd = Crowd::build(size);
     counting::keep_to_one_cpu();
@@ -46,6 +48,7 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
 
     let agent = lifecycle::start(column, "enforce");
     lifecycle::idle(&agent);
+    lifecycle::interrupts(crowd, &agent);
     lifecycle::rearm(crowd, &agent);
     lifecycle::memory(&agent);
     starts::container(crowd, &agent);
@@ -56,7 +59,6 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
 pub fn usual() {
     let crowd = build(Size::USUAL);
     let bare = calls::Calls::measure("bare");
-    lifecycle::quiet_node();
     measure_agent(&crowd, "allocguard");
     bare.compare_modes();
     // Once auditing has been on, new processes pay for it, so that comes last.

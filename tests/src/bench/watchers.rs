@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::counting::{pass, run_by};
-use super::crowd::API_FLAGS;
+use super::crowd::{API_FLAGS, uncovered};
 use crate::harness::{Agent, RECORDS, sh, try_sh, wait_until};
 
 const PEER_LOG: &str = "/tmp/peer.log";
@@ -62,7 +62,7 @@ impl Watcher {
     }
 
     pub fn bpftrace() -> Self {
-        let mut command = Command::new("/peers/usr/bin/bpftrace");
+        let mut command = uncovered("bpftrace");
         Self::peer("bpftrace", command.args(["-B", "line", "-e", SCRIPT]), ("ready", "write "))
     }
 

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::json;
 
-use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh};
+use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh, wait_until};
 
 /// Returns the small guest to how it booted.
 fn reset() {
@@ -72,6 +72,8 @@ impl FakeKubelet {
     /// Returns it with the containers `lab/a/main` and `lab/s/main`.
     pub fn start() -> (Self, Cgroup, Cgroup) {
         reset();
+        // A file from before the boot is as old as the boot, and any earlier pool has its grace from then.
+        wait_until("the grace to end", || sh("cut -d . -f 1 /proc/uptime").parse::<u32>().unwrap() > 20);
         fs::create_dir_all("/var/lib/kubelet/device-plugins").unwrap();
         let mut kubelet = Self::default();
         kubelet.save("0-1", &[("a", "main", "2-3")]);

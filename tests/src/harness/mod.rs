@@ -101,10 +101,10 @@ pub fn replace_file(path: &str, content: &str) {
     fs::rename(temporary, path).unwrap();
 }
 
-/// For a server without TLS.
+/// For a server without TLS. It names no authorities, since a small guest has none to fall back on.
 pub fn kubeconfig(address: &str) -> String {
     serde_json::json!({"current-context": "lab", "contexts": [{"name": "lab", "context": {"cluster": "lab"}}],
-        "clusters": [{"name": "lab", "cluster": {"server": format!("http://{address}")}}]})
+        "clusters": [{"name": "lab", "cluster": {"server": format!("http://{address}"), "certificate-authority-data": "Cg=="}}]})
     .to_string()
 }
 

@@ -80,7 +80,7 @@ fn rows() -> Vec<Row> {
         row("peak", "… at its peak", Mebibytes, None, LINEAR),
         row("maps", "Kernel maps", Mebibytes, None, LINEAR),
         row("idle", "Idle, each second", Millions, Some(MILLION), LINEAR),
-        row("interrupts", "… interrupts sent to exclusive CPUs in 20 minutes", Count, None, None),
+        row("interrupts", "… interrupts sent to exclusive CPUs", Count, Some(0.0), LINEAR),
         row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
         row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR),
         row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR),
@@ -127,6 +127,5 @@ pub fn excess(figures: &Figures, is_whole: bool) -> Vec<String> {
     for peer in ["auditd", "bpftrace"] {
         check("event", "allocguard", figures.get("event", peer));
     }
-    check("interrupts", "allocguard", figures.get("interrupts", "bare"));
     found
 }

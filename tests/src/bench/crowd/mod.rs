@@ -18,6 +18,7 @@ pub const POOL: &str = "0-1";
 pub const API_FLAGS: &str = "--kubeconfig /run/lab/kubeconfig --node-name lab";
 /// So many of the shared containers have ten threads.
 pub const SAMPLES: usize = 180;
+const ONLINE: &str = "/sys/devices/system/cpu/online";
 const DESCRIPTORS: usize = 16;
 /// One that is set aside for local use.
 const DEVICE_MAJOR: u64 = 240;
@@ -38,6 +39,7 @@ pub struct Crowd {
     kubelet: FakeKubelet,
     pods: Vec<Pod>,
     pub shared: Vec<Cgroup>,
+    pub exclusive: Vec<Cgroup>,
     /// What a write to a cpuset takes while nothing watches.
     pub bare_write: u64,
 }
@@ -46,6 +48,13 @@ fn cover(path: &str, content: &str) {
     let file = format!("/run/lab/covers/{}", path.replace('/', "-"));
     fs::write(&file, format!("{content}\n")).unwrap();
     mount(Some(&*file), path, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+}
+
+/// For a program of the peers' disk that has to know the real CPUs.
+pub fn uncovered(program: &str) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["-m", "sh", "-c", &format!("umount {ONLINE} && exec /peers/usr/bin/{program} \"$@\""), "sh"]);
+    command
 }
 
 /// Makes a cgroup with a sleeping process.
@@ -81,8 +90,8 @@ impl Crowd {
             device: (number < size.devices).then(|| format!("card{number}")),
         };
         let pods: Vec<_> = (0..size.pods).map(pod).collect();
-        let mut crowd = Self { kubelet: FakeKubelet::default(), pods, shared: Vec::new(), bare_write: 0 };
-        cover("/sys/devices/system/cpu/online", &format!("0-{}", size.cpus - 1));
+        let mut crowd = Self { kubelet: FakeKubelet::default(), pods, shared: Vec::new(), exclusive: Vec::new(), bare_write: 0 };
+        cover(ONLINE, &format!("0-{}", size.cpus - 1));
         crowd.start_stand_ins();
         crowd.allocate(false);
         let grant = |pod: &Pod| Some(Grant::accel(&pod.name(), pod.device.as_ref()?));
@@ -91,7 +100,7 @@ impl Crowd {
         for pod in &crowd.pods {
             let is_sampled = pod.cpus.is_none() && crowd.shared.len() < SAMPLES;
             let main = Self::start_pod(pod, if is_sampled { 10 } else { 1 });
-            crowd.shared.extend(pod.cpus.is_none().then_some(main));
+            if pod.cpus.is_some() { &mut crowd.exclusive } else { &mut crowd.shared }.push(main);
         }
         super::counting::pass(60_000);
         crowd.bare_write = super::writes::unwatched(&crowd);

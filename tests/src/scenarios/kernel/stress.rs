@@ -159,6 +159,12 @@ fn a_stepped_clock_and_an_overflowed_watch_change_no_verdict() {
     let agent = Agent::start("--mode enforce");
     fs::write(QUEUE, usual).unwrap();
     let step = |days: i32| sh(&format!("date -s @$(($(date +%s) + {days} * 86400))"));
+    step(400);
+    let result = s.set_cpus("0-3");
+    step(-400);
+    assert!(is_refused(result), "the lease must not go by the date");
+    agent.resolution(&agent.finding("cpu-double-pin", "lab/s/main"));
+
     for (days, pool, own) in [(400, "0-2", "3"), (-800, "0,3", "1-2"), (400, "0-1", "2-3")] {
         agent.signal(Signal::SIGSTOP);
         sh("cd /var/lib/kubelet; touch $(seq 20); rm $(seq 20)");
@@ -168,11 +174,7 @@ fn a_stepped_clock_and_an_overflowed_watch_change_no_verdict() {
         agent.wait_until_armed();
         a.set_cpus(own).and_then(|()| s.set_cpus(pool)).unwrap();
     }
-    agent.expect_silence();
-    step(400);
-    let result = a.set_cpus("0");
-    step(-400);
-    assert!(is_refused(result), "the lease does not go by the date");
+    assert_eq!(agent.rules_fired(), ["cpu-double-pin"]);
 }
 
 fn an_api_a_sink_and_clients_that_hang_hold_nothing_up() {
