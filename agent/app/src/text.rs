@@ -147,7 +147,9 @@ pub fn wrap(lead: &str, text: &str, width: usize) -> String {
 
 /// Escapes whatever could act on a terminal.
 pub fn inert(text: &str) -> String {
-    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    let mut shown = String::with_capacity(text.len());
+    text.chars().for_each(|c| if is_active(c) { shown.extend(c.escape_default()) } else { shown.push(c) });
+    shown
 }
 
 /// Lays rows out in columns.

@@ -12,7 +12,7 @@ use nix::time::{ClockId, clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
 use super::crowd::uncovered;
-use crate::harness::{sh, wait_until};
+use crate::harness::{sh, try_sh, wait_until};
 
 /// The clock counts the instructions of all CPUs, so the others must be idle. Children inherit this.
 pub fn keep_to_one_cpu() {
@@ -79,16 +79,20 @@ pub fn profiled<T>(measure: &str, work: impl FnOnce() -> T) -> T {
         return work();
     }
     sh("rm -f /tmp/perf.data");
-    let record =
-        "record -C 0 -g -B -N --no-bpf-event -m 2048 -e cpu-clock:I -c 100003 -o /tmp/perf.data";
-    let mut perf = uncovered("perf").args(record.split(' ')).stdout(Stdio::null()).spawn().unwrap();
+    let record = "record -g -B -N --no-bpf-event -m 2048 -e cpu-clock -c 100003 -o /tmp/perf.data";
+    // Sampling a whole CPU keeps it from skipping its idle time, so that is only for an agent that is yet to start.
+    let agent = try_sh("pidof allocguard");
+    let target = if agent.code == 0 { ["-p", &agent.stdout] } else { ["-C", "0"] };
+    let mut perf =
+        uncovered("perf").args(record.split(' ')).args(target).stdout(Stdio::null()).spawn().unwrap();
     wait_until("perf", || std::fs::exists("/tmp/perf.data").unwrap());
-    pass(3000);
+    pass(if agent.code == 0 { 3000 } else { 500 });
     let result = work();
     kill(Pid::from_raw(perf.id().cast_signed()), Signal::SIGINT).unwrap();
     perf.wait().unwrap();
     let report = "report -i /tmp/perf.data --stdio -q -n -g none --children --sort sym --percent-limit 0.7";
-    let lines = sh(&format!("/peers/usr/bin/perf {report} --comms allocguard,records,journal --percentage relative"));
+    let lines =
+        sh(&format!("/peers/usr/bin/perf {report} --comms allocguard,records,journal --percentage relative"));
     println!("Profile of {measure}: with callees, alone, and samples of 100,000 instructions");
     lines
         .lines()

@@ -19,8 +19,11 @@ const DEFAULT_LEASE: u64 = 3600 * 1_000_000_000;
 
 /// As the agent's debug log has it.
 fn descriptor_scan(log: &str) -> u64 {
-    let (_, rest) = log.split_once("the scan of open descriptors took ").expect("no scan is in the log");
-    rest.split(' ').next().unwrap().parse().unwrap()
+    let time = |subject| {
+        let (_, rest) = log.split_once(&format!("open descriptors for {subject} took ")).expect(log);
+        rest.split(' ').next().unwrap().parse::<u64>().unwrap()
+    };
+    time("devices") + time("sockets")
 }
 
 pub fn check(column: &str) {
@@ -60,7 +63,8 @@ fn interrupts_from(pid: u32, work: impl FnOnce()) -> usize {
 /// In a time that has patrols, a reading of the ledger and a scan.
 pub fn interrupts(crowd: &Crowd, agent: &Watcher) {
     let owner = Pid::from_raw(crowd.exclusive[0].read("cgroup.procs").parse().unwrap());
-    let wake_owner = || [Signal::SIGSTOP, Signal::SIGCONT].into_iter().for_each(|signal| kill(owner, signal).unwrap());
+    let wake_owner =
+        || [Signal::SIGSTOP, Signal::SIGCONT].into_iter().for_each(|signal| kill(owner, signal).unwrap());
     assert!(interrupts_from(std::process::id(), wake_owner) > 0, "the trace shows nothing");
     let count = interrupts_from(agent.pids[0], || {
         pass(180_000);

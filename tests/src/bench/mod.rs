@@ -28,7 +28,9 @@ fn build(size: Size) -> Crowd {
         "mkdir /peers && mount -o ro /dev/vdb /peers && ln -s /peers/usr/lib /peers/usr/lib64 / && ln -s /lib /usr/",
     );
     // The clock races ahead while the guest waits for its disk.
-    sh("cd /peers/usr; cat bin/perf bin/bpftrace sbin/runc sbin/audit* $(find lib/x86_64* -maxdepth 1 -type f) >/dev/null");
+    sh(
+        "cd /peers/usr; cat bin/perf bin/bpftrace sbin/runc sbin/audit* $(find lib/x86_64* -maxdepth 1 -type f) >/dev/null",
+    );
     sh("mount -t tracefs none /sys/kernel/tracing");
     let crowd = Crowd::build(size);
     counting::keep_to_one_cpu();

@@ -84,7 +84,7 @@ fn rows() -> Vec<Row> {
         row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
         row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR),
         row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR),
-        row("descriptors", "The scan of open descriptors, beside either", Millions, None, LINEAR),
+        row("descriptors", "The scans of open descriptors, beside either", Millions, None, LINEAR),
     ]
 }
 

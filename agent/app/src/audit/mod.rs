@@ -90,7 +90,7 @@ impl Audit {
             node: settings.node_name(),
             seq,
             seq_file: File::options().write(true).create(true).truncate(false).open(seq_path).ok(),
-            stream: Stream::start(BufWriter::new(std::io::stdout()), losses.clone())?,
+            stream: Stream::start(BufWriter::with_capacity(64 << 10, std::io::stdout()), losses.clone())?,
             journal,
             opened,
             was_failing: false,
@@ -133,9 +133,15 @@ impl Audit {
 
     pub fn publish(&mut self, records: impl IntoIterator<Item = Body>) {
         let records = Vec::from_iter(records);
-        if let Some(file) = self.seq_file.as_ref().filter(|_| !records.is_empty()) {
+        if records.is_empty() {
+            return;
+        }
+        if let Some(file) = &self.seq_file {
             let _ = file.write_all_at(format!("{:020}\n", self.seq + records.len() as u64).as_bytes(), 0);
         }
+        let time =
+            humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
+        let mut lines = Vec::with_capacity(records.len());
         for mut body in records {
             match &mut body {
                 Body::Agent { message, .. } => tracing::info!("{}", text::inert(message)),
@@ -150,24 +156,17 @@ impl Audit {
                 _ => {}
             }
             self.metrics.count(&body);
-            self.write(&body);
+            self.seq += 1;
+            let record = Record { schema: SCHEMA, seq: self.seq, time: &time, node: &self.node, body: &body };
+            match record.to_line() {
+                Some(line) => {
+                    self.journal.append(body.series(), Entry { seq: self.seq, line: line.clone() });
+                    lines.push((body.series(), line));
+                }
+                None => self.losses.add(Stage::Journal, 1),
+            }
         }
-    }
-
-    fn write(&mut self, body: &Body) {
-        self.seq += 1;
-        let time =
-            humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
-        let Ok(json) =
-            serde_json::to_string(&Record { schema: SCHEMA, seq: self.seq, time, node: &self.node, body })
-        else {
-            return self.losses.add(Stage::Journal, 1);
-        };
-        let line = (text::inert_json(json) + "\n").into_bytes().into();
-        if !self.stream.send(body.series(), &line) {
-            self.losses.add(Stage::Stdout, 1);
-        }
-        self.journal.append(body.series(), Entry { seq: self.seq, line });
+        self.losses.add(Stage::Stdout, self.stream.send(lines));
     }
 
     pub fn lose(&self, stage: Stage, count: u64) {

@@ -1,5 +1,7 @@
 //! One line of the audit log. The field names are a public interface.
 
+use std::sync::Arc;
+
 use allocguard_core::model::{Event, Finding, Mode};
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
@@ -9,7 +11,7 @@ use super::journal::Series;
 use super::losses::Stage;
 use super::silences::Silence;
 use crate::kernel::Coverage;
-use crate::text::inert;
+use crate::text::{inert, inert_json};
 
 pub const SCHEMA: u32 = 1;
 
@@ -22,10 +24,20 @@ pub struct Record<'a> {
     /// Rises by one with each record, across restarts.
     pub seq: u64,
     #[schemars(extend("format" = "date-time"))]
-    pub time: String,
+    pub time: &'a str,
     pub node: &'a str,
     #[serde(flatten)]
     pub body: &'a Body,
+}
+
+impl Record<'_> {
+    /// With its line end.
+    pub fn to_line(&self) -> Option<Arc<[u8]>> {
+        let mut line = Vec::with_capacity(1000);
+        serde_json::to_writer(&mut line, self).ok()?;
+        line.push(b'\n');
+        Some(inert_json(String::from_utf8(line).ok()?).as_bytes().into())
+    }
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -16,19 +16,19 @@ const RESERVE: usize = 1024;
 const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Stream {
-    queue: Sender<Arc<[u8]>>,
+    queue: Sender<Vec<Arc<[u8]>>>,
     waiting: Arc<AtomicUsize>,
     finished: Mutex<Receiver<()>>,
 }
 
 impl Stream {
     pub fn start(mut output: impl Write + Send + 'static, losses: Losses) -> io::Result<Self> {
-        let ((queue, lines), (finish, finished)) = (mpsc::channel::<Arc<[u8]>>(), mpsc::channel());
+        let ((queue, lines), (finish, finished)) = (mpsc::channel::<Vec<Arc<[u8]>>>(), mpsc::channel());
         let stream = Self { queue, waiting: Arc::default(), finished: finished.into() };
         let waiting = stream.waiting.clone();
         thread::Builder::new().name("records".to_owned()).spawn(move || {
             while let Ok(first) = lines.recv() {
-                for line in [first].into_iter().chain(lines.try_iter()) {
+                for line in [first].into_iter().chain(lines.try_iter()).flatten() {
                     // If the reader has gone there is nobody to tell, and guarding goes on.
                     let is_lost =
                         output.write_all(&line).is_err_and(|error| error.kind() != ErrorKind::BrokenPipe);
@@ -48,14 +48,19 @@ impl Stream {
             < QUEUE_LENGTH + if series == Series::Events { 0 } else { RESERVE }
     }
 
-    /// Returns whether there was room.
-    pub fn send(&self, series: Series, line: &Arc<[u8]>) -> bool {
-        let has_room = self.has_room(series);
-        if has_room {
-            self.waiting.fetch_add(1, Ordering::Relaxed);
-            let _ = self.queue.send(line.clone());
+    /// Returns how many found no room. They go together, since waking the thread costs more than a line.
+    pub fn send(&self, mut lines: Vec<(Series, Arc<[u8]>)>) -> u64 {
+        let offered = lines.len();
+        lines.retain(|(series, _)| {
+            let has_room = self.has_room(*series);
+            self.waiting.fetch_add(has_room.into(), Ordering::Relaxed);
+            has_room
+        });
+        let lost = offered - lines.len();
+        if !lines.is_empty() {
+            let _ = self.queue.send(lines.into_iter().map(|(_, line)| line).collect());
         }
-        has_room
+        lost as u64
     }
 
     /// Gives the reader a moment to take what is queued.
@@ -85,7 +90,7 @@ impl Log {
 
 impl Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.0.send(Series::Events, &line.into());
+        self.0.send(vec![(Series::Events, line.into())]);
         Ok(line.len())
     }
 
@@ -102,9 +107,9 @@ mod tests {
     fn a_stalled_reader_misses_events_before_findings() {
         let (reader, writer) = io::pipe().unwrap();
         let stream = Stream::start(writer, Losses::default()).unwrap();
-        let event = [b'e'; 1000].as_slice().into();
-        let sent = (0..3 * QUEUE_LENGTH).filter(|_| stream.send(Series::Events, &event)).count();
-        assert!(sent < 2 * QUEUE_LENGTH && stream.send(Series::Findings, &b"f".as_slice().into()));
+        let has_room = |series, line: &[u8]| stream.send(vec![(series, line.into())]) == 0;
+        let sent = (0..3 * QUEUE_LENGTH).filter(|_| has_room(Series::Events, &[b'e'; 1000])).count();
+        assert!(sent < 2 * QUEUE_LENGTH && has_room(Series::Findings, b"f"));
         drop(stream);
         assert_eq!(io::read_to_string(reader).unwrap(), "e".repeat(1000 * sent) + "f");
     }

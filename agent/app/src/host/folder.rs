@@ -26,7 +26,7 @@ impl Folder {
             content.extend_from_slice(buffer.get(..length)?);
             // The kernel fills the buffer for as long as it has more.
             if length < buffer.len() {
-                return String::from_utf8(content).ok();
+                return Some(String::from_utf8_lossy(&content).into_owned());
             }
         }
     }

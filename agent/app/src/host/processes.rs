@@ -2,14 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
+use super::folder::Folder;
+
 pub fn all() -> impl Iterator<Item = i32> {
     numbers_in("/proc")
+}
+
+/// Reading only the name costs a third of reading `stat`.
+pub fn named(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Process> {
+    let table = Folder::open(Path::new("/proc"));
+    let name = move |pid: &i32| table.as_ref()?.read(&format!("{pid}/comm"));
+    all().filter(move |pid| name(pid).is_some_and(|name| is_wanted(name.trim_end()))).flat_map(Process::new)
 }
 
 fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
@@ -71,7 +81,7 @@ pub fn open_devices(pids: &[i32], wanted: impl Fn(DeviceNumber) -> bool) -> BTre
 }
 
 /// Asks only for what is cached: a full `stat` would hang on a file of a dead network mount.
-fn device_behind(link: &std::path::Path) -> Option<DeviceNumber> {
+fn device_behind(link: &Path) -> Option<DeviceNumber> {
     use std::os::unix::ffi::OsStrExt;
 
     use nix::libc;

@@ -121,8 +121,10 @@ impl Events {
 
     fn next(&mut self) -> Option<KernelEvent> {
         loop {
-            let raw = bytemuck::try_pod_read_unaligned(&self.ring.next()?);
-            if let Some(event) = raw.ok().and_then(|raw| decode(&raw, self.cpu_count)) {
+            let raw = self.ring.next()?;
+            if let Some(event) =
+                bytemuck::try_from_bytes(&raw).ok().and_then(|raw| decode(raw, self.cpu_count))
+            {
                 self.has_seen_unbind |= matches!(event.what, Happening::Unbound(_));
                 return Some(event);
             }
@@ -167,17 +169,30 @@ fn until_zero(bytes: &[u8]) -> &[u8] {
 }
 
 fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(until_zero(bytes)).into_owned()
+    let bytes = until_zero(bytes);
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned)
+}
+
+/// The kernel's own parser takes a few thousand instructions to set up, which the usual spelling can do without.
+fn parse_list(bytes: &[u8], bits: u32) -> Option<CpuSet> {
+    let plain = bytes.strip_suffix(b"\n").unwrap_or(bytes);
+    let is_plain = plain.iter().all(|byte| byte.is_ascii_digit() || b",-".contains(byte));
+    let set = str::from_utf8(plain).ok().filter(|_| is_plain).and_then(|text| text.parse::<CpuSet>().ok());
+    set.filter(|set| set.iter().all(|member| member < bits)).or_else(|| parse_any_list(bytes, bits))
+}
+
+#[inline(never)]
+fn parse_any_list(bytes: &[u8], bits: u32) -> Option<CpuSet> {
+    Parser::run(bytes, bits, &Masks::zeroed()).map(|parser| CpuSet::from_words(parser.words))
 }
 
 fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
     let write = |resource, bits| {
         let bytes = until_zero(&raw.text);
-        let parsed = Parser::run(bytes, bits, &Masks::zeroed()).filter(|_| bytes.len() < TEXT_LEN - 1);
         Happening::Write {
             resource,
             text: text(bytes).trim().to_owned(),
-            value: parsed.map(|parser| CpuSet::from_words(parser.words)),
+            value: parse_list(bytes, bits).filter(|_| bytes.len() < TEXT_LEN - 1),
         }
     };
     let (is_block, major, minor) = split_device_key(raw.detail);
@@ -244,7 +259,12 @@ fn actor(raw: &event::Actor) -> Actor {
     let components = raw.path.get(..raw.path_len as usize).unwrap_or_default().split(|byte| *byte == 0);
     // The root of a file system that is mounted nowhere is itself named "/".
     let components = components.rev().filter(|name| !name.is_empty() && *name != b"/");
-    let path: String = components.map(|name| format!("/{}", text(name))).collect();
+    let mut path = Vec::with_capacity(raw.path.len());
+    for name in components {
+        path.push(b'/');
+        path.extend_from_slice(name);
+    }
+    let path = text(&path);
     Actor {
         pid: raw.pid,
         name: text(&raw.name),
@@ -258,6 +278,14 @@ fn actor(raw: &event::Actor) -> Actor {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fuzz_the_short_way_to_a_list() {
+        crate::fuzz::bytes(&[b"0-3,8,10-63\n", b"1,,02"], |bytes| {
+            assert_eq!(parse_list(bytes, 64), parse_any_list(bytes, 64));
+            parse_list(bytes, 64).is_some()
+        });
+    }
 
     #[test]
     fn fuzz_kernel_events() {

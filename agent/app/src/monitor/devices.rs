@@ -41,7 +41,7 @@ impl Monitor {
             }
         }
         if all_descriptors {
-            tracing::debug!("the scan of open descriptors took {} ns", spent.as_nanos());
+            tracing::debug!("the scan of open descriptors for devices took {} ns", spent.as_nanos());
         }
         if !inputs.is_empty() {
             self.feed_all(inputs);

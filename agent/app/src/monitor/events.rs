@@ -80,7 +80,8 @@ impl Monitor {
 
     /// Unless it is to be `judged`, the event is passed on as if no workload were involved.
     fn input_for(&self, event: KernelEvent, judged: bool) -> Option<Input> {
-        let (actor, workload) = (self.actor_of(&event), self.tree.workload(event.cgroup).filter(|_| judged));
+        let workload = self.tree.workload(event.cgroup).filter(|_| judged);
+        let actor = Actor { cgroup: self.tree.path(event.actor_cgroup), ..event.actor };
         let KernelEvent { at, cgroup, outcome, .. } = event;
         match event.what {
             Happening::Write { resource, text, value } => {

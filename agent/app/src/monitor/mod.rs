@@ -227,6 +227,11 @@ impl Monitor {
             || self.ledger_due.is_some_and(|due| due <= started)
             || (look == Look::Patrol && !self.reconfirm_ledger().await)
             || self.watch.has_changed();
+        if must_read && let Some(kubelet) = self.source.kubelet() {
+            // Refusals wait for this reading, and a device that goes brings a scan of its own.
+            kubelet.is_urgent =
+                look == Look::Events && self.watch.has_changed() && !self.engine.suspects_a_device();
+        }
         let reading = if must_read { Some(self.read_ledger().await) } else { None };
         let changed_at = reading.map(|(reading, confirmed)| {
             self.feed_all([Input::Ledger(reading.ledger.into()), confirmed]);

@@ -58,7 +58,7 @@ impl Source {
 
     fn is_nomads(settings: &Settings) -> bool {
         settings.nomad.unwrap_or_else(|| {
-            settings.kubelet_root.is_none() && Nomad::is_indicated() && !Kubelet::runs_here()
+            settings.kubelet_root.is_none() && !Kubelet::runs_here() && Nomad::is_indicated()
         })
     }
 

@@ -45,11 +45,13 @@ impl Engine {
             changes.push(PolicyChange::Masks { protected, ignored: self.node.ignored.clone() });
         }
         // A device is unguarded before its grants go, and guarded after they come.
-        let devices = if sweep { self.guarded_devices() } else { self.kernel.devices.clone() };
-        let kept = |(number, guarded): (&DeviceNumber, &bool)| {
-            (*number, *guarded && devices.get(number) == Some(&true))
-        };
-        self.set_devices(self.kernel.devices.iter().map(kept).collect(), &mut changes);
+        let devices = sweep.then(|| self.guarded_devices()).filter(|devices| *devices != self.kernel.devices);
+        if let Some(devices) = &devices {
+            let kept = |(number, guarded): (&DeviceNumber, &bool)| {
+                (*number, *guarded && devices.get(number) == Some(&true))
+            };
+            self.set_devices(self.kernel.devices.iter().map(kept).collect(), &mut changes);
+        }
         for (cgroup, guard) in guards {
             if let Some(tracked) =
                 self.node.workloads.get_mut(&cgroup).filter(|tracked| tracked.guard != guard)
@@ -58,7 +60,7 @@ impl Engine {
                 changes.push(PolicyChange::Workload(cgroup, guard));
             }
         }
-        self.set_devices(devices, &mut changes);
+        devices.into_iter().for_each(|devices| self.set_devices(devices, &mut changes));
         if let Some(generation) =
             generation.filter(|_| self.kernel.armed_for != generation || self.kernel.lease_due)
         {

@@ -276,15 +276,23 @@ impl Engine {
             return;
         };
         // The roster has no UIDs. Of two pods with one name, it means the later.
-        let pod_name = |tracked: &Tracked| (tracked.name().namespace.clone(), tracked.name().pod.clone());
+        fn pod_name(tracked: &Tracked) -> (Option<&str>, Option<&str>) {
+            (tracked.name().pod.as_deref(), tracked.name().namespace.as_deref())
+        }
         let sandboxes = self.node.workloads.values().filter(|tracked| tracked.workload.role == Role::Sandbox);
         let latest: BTreeMap<_, _> =
-            sandboxes.map(|tracked| (pod_name(tracked), tracked.workload.holder.group.clone())).collect();
-        for tracked in self.node.workloads.values_mut().filter(|tracked| tracked.workload.created_at <= at) {
-            let replaced =
-                latest.get(&pod_name(tracked)).is_some_and(|group| *group != tracked.workload.holder.group);
-            tracked.listing = if replaced { Listing::Departed } else { roster.listing(tracked.name()) };
-        }
+            sandboxes.map(|tracked| (pod_name(tracked), &tracked.workload.holder.group)).collect();
+        let listing = |tracked: &Tracked| match latest.get(&pod_name(tracked)) {
+            _ if tracked.workload.created_at > at => tracked.listing,
+            Some(group) if **group != tracked.workload.holder.group => Listing::Departed,
+            _ => roster.listing(tracked.name()),
+        };
+        let listings: Vec<_> = self.node.workloads.values().map(listing).collect();
+        self.node
+            .workloads
+            .values_mut()
+            .zip(listings)
+            .for_each(|(tracked, listing)| tracked.listing = listing);
     }
 
     fn judge_ledger(&mut self, now: Time) {

@@ -75,7 +75,9 @@ impl CpuSet {
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
         let occupied = (0u32..).zip(self.0.iter()).filter(|(_, word)| **word != 0);
         occupied.flat_map(|(index, word)| {
-            (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| index * 64 + bit)
+            let without_lowest = |rest: &u64| Some(rest & (rest - 1)).filter(|rest| *rest != 0);
+            std::iter::successors(Some(*word), without_lowest)
+                .map(move |rest| index * 64 + rest.trailing_zeros())
         })
     }
 

@@ -53,7 +53,13 @@ fn cover(path: &str, content: &str) {
 /// For a program of the peers' disk that has to know the real CPUs.
 pub fn uncovered(program: &str) -> Command {
     let mut command = Command::new("unshare");
-    command.args(["-m", "sh", "-c", &format!("umount {ONLINE} && exec /peers/usr/bin/{program} \"$@\""), "sh"]);
+    command.args([
+        "-m",
+        "sh",
+        "-c",
+        &format!("umount {ONLINE} && exec /peers/usr/bin/{program} \"$@\""),
+        "sh",
+    ]);
     command
 }
 
@@ -90,7 +96,13 @@ impl Crowd {
             device: (number < size.devices).then(|| format!("card{number}")),
         };
         let pods: Vec<_> = (0..size.pods).map(pod).collect();
-        let mut crowd = Self { kubelet: FakeKubelet::default(), pods, shared: Vec::new(), exclusive: Vec::new(), bare_write: 0 };
+        let mut crowd = Self {
+            kubelet: FakeKubelet::default(),
+            pods,
+            shared: Vec::new(),
+            exclusive: Vec::new(),
+            bare_write: 0,
+        };
         cover(ONLINE, &format!("0-{}", size.cpus - 1));
         crowd.start_stand_ins();
         crowd.allocate(false);

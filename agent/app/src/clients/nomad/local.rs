@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process};
 
+use crate::host::processes;
 use crate::text;
 
 /// The kernel spares the writes of processes whose names begin so.
@@ -24,11 +25,11 @@ pub struct LocalClient {
 
 impl LocalClient {
     pub fn find() -> Option<Self> {
-        procfs::process::all_processes().ok()?.flatten().find_map(|process| Self::from_process(&process))
+        processes::named(|name| name.starts_with(PROGRAM)).find_map(|process| Self::from_process(&process))
     }
 
     fn from_process(process: &Process) -> Option<Self> {
-        let stat = process.stat().ok().filter(|stat| stat.comm.starts_with(PROGRAM))?;
+        let stat = process.stat().ok()?;
         // It is sent the token. Anyone can name a process so, and a container can run a cluster of its own.
         let is_shared = |kind: &str| {
             let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();

@@ -66,7 +66,12 @@ impl Listeners {
                 .iter()
                 .any(|(_, file)| !has_listener(self, file) && !self.dead.contains_key(&stamp(file)))
         {
+            let began = clock::now();
             self.search(processes::all());
+            tracing::debug!(
+                "the scan of open descriptors for sockets took {} ns",
+                (clock::now() - began).as_nanos()
+            );
         }
         let now = clock::now();
         let dead = files.iter().filter(|(_, file)| !has_listener(self, file));

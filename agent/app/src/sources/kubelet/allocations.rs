@@ -14,26 +14,26 @@ const POD_LOGS: &str = "/var/log/pods";
 /// A node can have hundreds of unallocated functions, so they are not looked up at every read.
 const STOCK_LIFE: Duration = Duration::from_secs(15);
 
-pub fn from_plugins(
-    state: &DeviceState,
-    outages: Vec<Option<Outage>>,
-    resolver: &mut Resolver,
-) -> Vec<DeviceAllocation> {
-    let logs = if outages.iter().any(Option::is_some) { sysfs::names_in(POD_LOGS) } else { Vec::new() };
-    let pod = |uid: &str| {
-        let (namespace, pod) =
-            logs.iter().find_map(|name| name.strip_suffix(uid)?.strip_suffix('_')?.split_once('_'))?;
-        Some((namespace.to_owned(), pod.to_owned()))
-    };
-    let allocation = |(entry, outage): (&DeviceEntry, _)| DeviceAllocation {
+pub fn from_plugins(state: &DeviceState, resolver: &mut Resolver) -> Vec<DeviceAllocation> {
+    let allocation = |entry: &DeviceEntry| DeviceAllocation {
         holder: Holder::new(&entry.pod_uid, &entry.container),
-        pod: pod(&entry.pod_uid),
         resource: entry.resource.clone(),
         ids: entry.device_ids.iter().cloned().collect(),
-        outage,
         ..resolver.resolve(&entry.handout())
     };
-    state.entries.iter().zip(outages).map(allocation).collect()
+    state.entries.iter().map(allocation).collect()
+}
+
+/// With their pods' names, since a pod that waits for its plugin has no container to tell them.
+pub fn add_outages(allocations: &mut [DeviceAllocation], outages: Vec<Option<Outage>>) {
+    let logs = if outages.iter().any(Option::is_some) { sysfs::names_in(POD_LOGS) } else { Vec::new() };
+    let by_uid = logs.iter().filter_map(|name| name.rsplit_once('_')).map(|(pod, uid)| (uid, pod));
+    let pods: BTreeMap<_, _> = by_uid.collect();
+    for (allocation, outage) in allocations.iter_mut().zip(outages) {
+        let pod = pods.get(&*allocation.holder.group).and_then(|pod| pod.split_once('_'));
+        (allocation.pod, allocation.outage) =
+            (pod.map(|(namespace, pod)| (namespace.into(), pod.into())), outage);
+    }
 }
 
 /// They have no `ids`: a claim with admin access rightly names a device that another has, and the file does

@@ -1,6 +1,7 @@
 //! The part of the ledger that is about devices.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use allocguard_core::model::{DeviceLedger, Part, Time};
 
@@ -21,7 +22,7 @@ fn healthy(allocatable: Allocatable) -> Healthy {
 
 impl Kubelet {
     /// `None` if the kubelet does not say. It is asked only where the answer is of use.
-    pub(super) async fn ask_allocatable(&self, file: &Part<DeviceState>) -> Option<Allocatable> {
+    pub(super) async fn ask_allocatable(&self, file: &Part<Arc<DeviceState>>) -> Option<Allocatable> {
         let has_devices = file.value.as_ref().is_some_and(|state| !state.entries.is_empty());
         if has_devices || self.needs_zones() {
             pod_resources::allocatable(&self.socket()).await.ok()
@@ -41,19 +42,36 @@ impl Kubelet {
         }
     }
 
+    fn resolve(&mut self, file: &DeviceState, at: Time) -> DeviceLedger {
+        let (mut allocations, mut registered) =
+            (allocations::from_plugins(file, &mut self.resolver), BTreeMap::new());
+        for allocation in &mut allocations {
+            let ids = registered.entry(allocation.resource.clone()).or_insert_with(|| {
+                file.registered.get(&allocation.resource).into_iter().flatten().cloned().collect()
+            });
+            self.sharing.mark(allocation, ids);
+        }
+        let stock = self.stock.nodes(file, self.device_file.modified, at, &mut self.resolver);
+        DeviceLedger { allocations, stock, ..Default::default() }
+    }
+
     /// `allocatable` is what the kubelet said at that time.
     pub(super) fn device_part(
         &mut self,
-        (plugins, claims): (Part<DeviceState>, Part<DraState>),
+        (plugins, claims): (Part<Arc<DeviceState>>, Part<Arc<DraState>>),
         pods: Option<&[Pod]>,
         (at, allocatable): (Time, Option<Allocatable>),
     ) -> Part<DeviceLedger> {
-        let healthy = allocatable.map(healthy);
+        let (healthy, is_urgent) = (allocatable.map(healthy), std::mem::take(&mut self.is_urgent));
         let mut doubt = plugins.doubt.or(claims.doubt);
         if doubt.is_some() || (plugins.value.is_none() && claims.value.is_none()) {
             return Part { value: None, doubt };
         }
-        self.resolver.begin_pass();
+        let is_new = |file| self.resolved.as_ref().is_none_or(|(known, _)| !Arc::ptr_eq(known, file));
+        let is_urgent = is_urgent && claims.value.is_none() && !plugins.value.as_ref().is_some_and(is_new);
+        if !is_urgent {
+            self.resolver.begin_pass();
+        }
         let mut ledger = DeviceLedger {
             changed_at: self.device_file.modified.max(self.dra_file.modified),
             ..Default::default()
@@ -77,15 +95,11 @@ impl Kubelet {
                 root,
                 plugin_dir,
             });
-            ledger.allocations = allocations::from_plugins(file, outages, &mut self.resolver);
-            let mut registered = BTreeMap::new();
-            for allocation in &mut ledger.allocations {
-                let ids = registered.entry(allocation.resource.clone()).or_insert_with(|| {
-                    file.registered.get(&allocation.resource).into_iter().flatten().cloned().collect()
-                });
-                self.sharing.mark(allocation, ids);
-            }
-            ledger.stock = self.stock.nodes(file, file_written, at, &mut self.resolver);
+            let known = self.resolved.take().filter(|_| is_urgent);
+            let resolved = known.map_or_else(|| self.resolve(file, at), |(_, resolved)| resolved);
+            (ledger.allocations, ledger.stock) = (resolved.allocations.clone(), resolved.stock.clone());
+            allocations::add_outages(&mut ledger.allocations, outages);
+            self.resolved = Some((file.clone(), resolved));
         }
         if let Some(file) = &claims.value {
             self.dra_file.expected = !file.claims.is_empty();

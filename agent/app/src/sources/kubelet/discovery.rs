@@ -8,6 +8,7 @@ use allocguard_core::model::{Key, Time};
 use procfs::process::Process;
 
 use super::config::{Document, Files, Flags, read_flag_file};
+use crate::host::processes;
 
 pub const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const OTHER_ROOTS: [&str; 2] = ["/var/lib/k0s/kubelet", "/var/snap/microk8s/common/var/lib/kubelet"];
@@ -56,14 +57,12 @@ impl Config {
 
 impl KubeletProcess {
     pub fn find() -> Option<Self> {
-        procfs::process::all_processes().ok()?.flatten().find_map(|process| Self::from_process(&process))
+        processes::named(|name| ["kubelet", "kubelite", "k3s-server", "k3s-agent"].contains(&name))
+            .find_map(|process| Self::from_process(&process))
     }
 
     fn from_process(process: &Process) -> Option<Self> {
-        let stat = process
-            .stat()
-            .ok()
-            .filter(|stat| ["kubelet", "kubelite", "k3s-server", "k3s-agent"].contains(&&*stat.comm))?;
+        let stat = process.stat().ok()?;
         // Anyone can name a process so, and a pod can run a cluster of its own.
         let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
         if process.uid().ok()? != 0

@@ -17,9 +17,10 @@ mod state_file;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use allocguard_core::model::{
-    CpuLedger, CpuSet, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Roster, Workload,
+    CpuLedger, CpuSet, DeviceLedger, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Roster, Workload,
 };
 use anyhow::{Result, ensure};
 
@@ -49,10 +50,10 @@ pub struct Kubelet {
     process: Option<KubeletProcess>,
     /// Of the last kubelet seen.
     config: Config,
-    cpu_file: StateFile,
-    memory_file: StateFile,
-    device_file: StateFile,
-    dra_file: StateFile,
+    cpu_file: StateFile<CpuState>,
+    memory_file: StateFile<MemoryState>,
+    device_file: StateFile<DeviceState>,
+    dra_file: StateFile<DraState>,
     last_cpus: Option<CpuLedger>,
     /// Saves of the CPU file since `last_cpus`, or `None` if they could not be counted.
     cpu_saves: Option<u64>,
@@ -77,16 +78,22 @@ pub struct Kubelet {
     pub api: Option<Api>,
     koordinator: Option<Koordinator>,
     resolver: Resolver,
+    /// The device file as it was last looked up on the host, and the result.
+    resolved: Option<(Arc<DeviceState>, DeviceLedger)>,
+    /// The next reading may take that result over.
+    pub is_urgent: bool,
+    /// The runtime's socket and the folders for plugins, kept from one container to the next.
+    landmarks: Option<(Option<PathBuf>, Vec<PathBuf>)>,
     stock: allocations::Stock,
     sharing: sharing::Sharing,
     pub readiness: readiness::Readiness,
 }
 
 struct Files {
-    cpus: Part<CpuState>,
-    mems: Part<MemoryState>,
-    devices: Part<DeviceState>,
-    claims: Part<DraState>,
+    cpus: Part<Arc<CpuState>>,
+    mems: Part<Arc<MemoryState>>,
+    devices: Part<Arc<DeviceState>>,
+    claims: Part<Arc<DraState>>,
 }
 
 impl Kubelet {
@@ -119,6 +126,9 @@ impl Kubelet {
             answers: None,
             containers: BTreeMap::new(),
             resolver: Resolver::new(settings.cdi_dirs()),
+            resolved: None,
+            is_urgent: false,
+            landmarks: None,
             stock: Default::default(),
             sharing: Default::default(),
             readiness: Default::default(),
@@ -180,6 +190,7 @@ impl Kubelet {
     }
 
     pub fn locate(&mut self) -> Vec<PathBuf> {
+        self.landmarks = None;
         if !self.process.as_ref().is_some_and(KubeletProcess::is_alive) {
             let restarted = self.process.is_some();
             self.process = KubeletProcess::find();
@@ -209,9 +220,10 @@ impl Kubelet {
         match &self.process {
             Some(process) => Ok(format!("kubelet, pid {}, in {root}{also}", process.pid)),
             None => {
-                let found = [&self.cpu_file, &self.memory_file, &self.device_file, &self.dra_file]
-                    .iter()
-                    .any(|file| file.exists);
+                let found = self.cpu_file.exists
+                    || self.memory_file.exists
+                    || self.device_file.exists
+                    || self.dra_file.exists;
                 ensure!(
                     found || !also.is_empty(),
                     "no kubelet runs, {root} holds no state and no Nomad client runs; give --kubelet-root, NOMAD_ADDR or --ledger"
@@ -223,13 +235,15 @@ impl Kubelet {
 
     pub async fn recognise(&mut self, cgroup_path: &str, ask_runtime: bool) -> Recognition {
         let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else { return Recognition::NotAWorkload };
-        let socket = self.runtime_socket();
-        let workload = match (cgroup.read_bundle(socket.as_deref(), &self.plugin_dirs()), socket) {
+        let (socket, folders) =
+            self.landmarks.take().unwrap_or_else(|| (self.runtime_socket(), self.plugin_dirs()));
+        let workload = match (cgroup.read_bundle(socket.as_deref(), &folders), &socket) {
             (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
-                cgroup.ask_runtime(&socket, &self.plugin_dirs()).await.map(|found| (found, Vec::new()))
+                cgroup.ask_runtime(socket, &folders).await.map(|found| (found, Vec::new()))
             }
             (workload, _) => workload,
         };
+        self.landmarks = workload.is_some().then_some((socket, folders));
         let Some((workload, mounts)) = workload else { return Recognition::Unnamed };
         // This shows it even while the API is down.
         if let (Some(koordinator), Some(namespace), Some(pod)) =
@@ -301,7 +315,7 @@ impl Kubelet {
         let setup = self.setup(&files, health.1.as_ref());
         let answers = pods.as_deref().map(|pods| recheck::Answers::of(pods, health.1.as_ref()));
         let mut ledger = Ledger {
-            other_placer: files.claims.value.as_ref().and_then(allocations::cpu_driver),
+            other_placer: files.claims.value.as_deref().and_then(allocations::cpu_driver),
             api: None,
             cpus: self.cpu_part(files.cpus, pods.as_deref()),
             mems: self.memory_part(files.mems),
@@ -401,7 +415,7 @@ impl Kubelet {
         })
     }
 
-    fn cpu_part(&mut self, file: Part<CpuState>, pods: Option<&[Pod]>) -> Part<CpuLedger> {
+    fn cpu_part(&mut self, file: Part<Arc<CpuState>>, pods: Option<&[Pod]>) -> Part<CpuLedger> {
         let Some(state) = file.value else { return Part { value: None, doubt: file.doubt } };
         self.cpu_file.expected = state.policy == "static";
         if !self.cpu_file.expected {
@@ -419,7 +433,7 @@ impl Kubelet {
         };
         let exclusive: BTreeMap<_, _> =
             state.entries.iter().map(|entry| (holder(entry), entry.cpus.clone())).collect();
-        let mut cpus = CpuLedger { pool: state.shared_cpus, exclusive, ..CpuLedger::default() };
+        let mut cpus = CpuLedger { pool: state.shared_cpus.clone(), exclusive, ..CpuLedger::default() };
         let last = self.last_cpus.take();
         let is_new = last.as_ref().is_some_and(|last| !cpus.allocates_as(last));
         cpus.follow(&last.unwrap_or_default(), self.cpu_saves.replace(0), self.cpu_file.modified);
@@ -459,11 +473,11 @@ impl Kubelet {
         Part { value: Some(cpus), doubt }
     }
 
-    fn memory_part(&mut self, file: Part<MemoryState>) -> Part<BTreeMap<Holder, CpuSet>> {
+    fn memory_part(&mut self, file: Part<Arc<MemoryState>>) -> Part<BTreeMap<Holder, CpuSet>> {
         let value = file.value.map(|state| {
             self.memory_file.expected = !state.entries.is_empty();
-            let placed = state.entries.into_iter().filter(|entry| !entry.mems.is_empty());
-            placed.map(|entry| (Holder::new(&entry.pod_uid, &entry.container), entry.mems)).collect()
+            let placed = state.entries.iter().filter(|entry| !entry.mems.is_empty());
+            placed.map(|entry| (Holder::new(&entry.pod_uid, &entry.container), entry.mems.clone())).collect()
         });
         Part { value, doubt: file.doubt }
     }
