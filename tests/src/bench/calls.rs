@@ -9,7 +9,7 @@ use std::thread;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
-use super::counting::{elapsed, undisturbed};
+use super::counting::{elapsed, in_new_thread, undisturbed};
 use super::report;
 use super::watchers::Watcher;
 use crate::harness::{Cgroup, NRI_SOCKET, Plugin, sh};
@@ -22,7 +22,6 @@ pub struct Calls {
     sockets: (UnixStream, UnixStream),
     /// The first inotify watch on a file system adds to all of its calls. On a node, systemd has some already.
     _watcher: Inotify,
-    bare: [i64; 5],
 }
 
 /// The least of many tries, since interrupts and the allocator's slow paths only add.
@@ -59,13 +58,14 @@ impl Calls {
         let watcher = Inotify::init(InitFlags::IN_CLOEXEC).unwrap();
         watcher.add_watch("/etc", AddWatchFlags::IN_DELETE_SELF).unwrap();
         let file = File::options().read(true).write(true).open(FILE).unwrap();
-        let mut calls = Self { file, sockets: UnixStream::pair().unwrap(), _watcher: watcher, bare: [0; 5] };
-        calls.bare = calls.count();
-        CALLS.iter().zip(calls.bare).for_each(|(call, count)| report(&format!("call {call}"), column, count));
+        let calls = Self { file, sockets: UnixStream::pair().unwrap(), _watcher: watcher };
+        CALLS
+            .iter()
+            .zip(calls.count())
+            .for_each(|(call, count)| report(&format!("call {call}"), column, count));
         calls
     }
 
-    /// In a new thread, since auditing leaves alone those that are older than it.
     fn count(&self) -> [i64; 5] {
         let (file, (mut near, mut far)) = (&self.file, (&self.sockets.0, &self.sockets.1));
         let count = move || {
@@ -77,13 +77,16 @@ impl Calls {
                 least(|| near.write_all(&[0]).unwrap(), || far.read_exact(&mut [0]).unwrap()),
             ]
         };
-        thread::scope(|scope| scope.spawn(count).join().unwrap())
+        in_new_thread(count)
     }
 
-    pub fn compare(&self, case: &str, column: &str) {
-        for ((call, count), bare) in CALLS.iter().zip(self.count()).zip(self.bare) {
-            report(&format!("{case} {call}"), column, count - bare);
+    /// The bare calls are counted anew, since a controller that runc turns on adds to them.
+    pub fn compare(&self, case: &str, start: impl FnOnce() -> Watcher) -> Watcher {
+        let (bare, watcher) = (self.count(), start());
+        for ((call, count), bare) in CALLS.iter().zip(self.count()).zip(bare) {
+            report(&format!("{case} {call}"), watcher.column, count - bare);
         }
+        watcher
     }
 
     pub fn compare_modes(&self) {
@@ -93,12 +96,12 @@ impl Calls {
             [("call", "repair", false), ("enforce", "enforce", false), ("nri", "audit", true)]
         {
             let _runtime = has_nri.then(|| Plugin::start(&service, &format!("runtime {NRI_SOCKET}")));
-            let agent = Watcher::allocguard("allocguard", mode);
+            let agent = self.compare(case, || Watcher::allocguard("allocguard", mode));
             agent
                 .agent()
                 .record(&[("coverage.nri-registrations.status", if has_nri { "proven" } else { "" })]);
-            self.compare(case, agent.column);
             agent.stop();
         }
+        sh("rm -r /run/nri");
     }
 }

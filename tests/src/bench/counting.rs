@@ -33,6 +33,11 @@ pub fn undisturbed<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Auditing leaves alone the threads that are older than it.
+pub fn in_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
+
 fn read(clock: ClockId) -> u64 {
     clock_gettime(clock).unwrap().num_nanoseconds() as u64
 }
@@ -86,7 +91,7 @@ pub fn profiled<T>(measure: &str, work: impl FnOnce() -> T) -> T {
     let mut perf =
         uncovered("perf").args(record.split(' ')).args(target).stdout(Stdio::null()).spawn().unwrap();
     wait_until("perf", || std::fs::exists("/tmp/perf.data").unwrap());
-    pass(if agent.code == 0 { 3000 } else { 500 });
+    pass(3000);
     let result = work();
     kill(Pid::from_raw(perf.id().cast_signed()), Signal::SIGINT).unwrap();
     perf.wait().unwrap();

@@ -14,7 +14,7 @@ use super::watchers::Watcher;
 use crate::harness::sh;
 
 /// The longest of the agent's periods.
-const IDLE_SECONDS: u64 = 1200;
+const IDLE_SECONDS: u64 = 3600;
 const DEFAULT_LEASE: u64 = 3600 * 1_000_000_000;
 
 /// As the agent's debug log has it.
@@ -67,7 +67,7 @@ pub fn interrupts(crowd: &Crowd, agent: &Watcher) {
         || [Signal::SIGSTOP, Signal::SIGCONT].into_iter().for_each(|signal| kill(owner, signal).unwrap());
     assert!(interrupts_from(std::process::id(), wake_owner) > 0, "the trace shows nothing");
     let count = interrupts_from(agent.pids[0], || {
-        pass(180_000);
+        pass(310_000);
         agent.agent().wait_for_sockets();
     });
     report("interrupts", agent.column, count);

@@ -39,9 +39,9 @@ fn build(size: Size) -> Crowd {
 
 fn measure_agent(crowd: &Crowd, column: &'static str) {
     lifecycle::check(column);
-    let agent = lifecycle::start(column, "audit");
+    let (bare_write, agent) = (writes::unwatched(crowd), lifecycle::start(column, "audit"));
     writes::to_record(crowd, &agent);
-    writes::throughput(crowd, &agent);
+    writes::throughput(crowd, &agent, bare_write);
     agent.stop();
 
     let agent = Watcher::allocguard(column, "repair");
@@ -61,16 +61,15 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
 pub fn usual() {
     let crowd = build(Size::USUAL);
     let bare = calls::Calls::measure("bare");
-    measure_agent(&crowd, "allocguard");
     bare.compare_modes();
+    measure_agent(&crowd, "allocguard");
     // Once auditing has been on, new processes pay for it, so that comes last.
     for start in [Watcher::poller, Watcher::bpftrace, Watcher::auditd] {
-        let peer = start();
-        bare.compare("call", peer.column);
+        let (bare_write, peer) = (writes::unwatched(&crowd), bare.compare("call", start));
         lifecycle::idle(&peer);
         writes::to_record(&crowd, &peer);
         if peer.sees_each_write {
-            writes::throughput(&crowd, &peer);
+            writes::throughput(&crowd, &peer, bare_write);
         }
         lifecycle::memory(&peer);
         peer.stop();

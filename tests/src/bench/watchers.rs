@@ -2,8 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
+use std::os::fd::AsFd;
 use std::process::{Child, Command};
 
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 use super::counting::{pass, run_by};
@@ -63,6 +65,8 @@ impl Watcher {
 
     pub fn bpftrace() -> Self {
         let mut command = uncovered("bpftrace");
+        // Short strings are cheaper, and the buffer is then as large as allocguard's.
+        command.envs([("BPFTRACE_MAX_STRLEN", "64"), ("BPFTRACE_PERF_RB_PAGES", "256")]);
         Self::peer("bpftrace", command.args(["-B", "line", "-e", SCRIPT]), ("ready", "write "))
     }
 
@@ -126,6 +130,8 @@ impl Output {
     /// Returns when the text was written.
     pub fn wait_for(&mut self, mark: &str) -> u64 {
         loop {
+            let mut wanted = [PollFd::new(self.changes.as_fd(), PollFlags::POLLIN)];
+            assert_eq!(poll(&mut wanted, 60_000_u16), Ok(1), "no line has {mark}");
             self.changes.read_events().unwrap();
             let at = super::counting::since_boot();
             if self.take().contains(mark) {

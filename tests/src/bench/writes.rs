@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::counting::{elapsed, pass, percentile, profiled, since_boot, undisturbed};
+use super::counting::{elapsed, in_new_thread, pass, percentile, profiled, since_boot, undisturbed};
 use super::crowd::{Crowd, POOL, SAMPLES};
 use super::report;
 use super::watchers::Watcher;
@@ -14,7 +14,7 @@ const BURST: u64 = 250;
 const BURSTS: u64 = 40;
 
 /// From the return of each bad write to the line that has the `mark`, each time in another container.
-fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&Cgroup)) -> Vec<u64> {
+fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&Cgroup) + Sync) -> Vec<u64> {
     let mut output = watcher.output();
     let once = |cgroup: &Cgroup| {
         // An odd pause, so that the writes fall on all parts of a watcher's own period.
@@ -31,7 +31,7 @@ fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&
     };
     // A poller takes seconds, each of which costs a pass over the node.
     let samples = if watcher.sees_each_write { SAMPLES } else { 20 };
-    crowd.shared[..samples].iter().map(once).collect()
+    in_new_thread(|| crowd.shared[..samples].iter().map(once).collect())
 }
 
 fn report_latencies(measure: &str, watcher: &Watcher, samples: Vec<u64>) {
@@ -64,21 +64,20 @@ fn write_bursts(cgroup: &Cgroup, bursts: u64) -> u64 {
         pass(100);
         count / BURST
     };
-    // In a new thread, since auditing leaves alone those that are older than it.
-    let all = || percentile((0..bursts).map(burst).collect(), 50);
-    std::thread::scope(|scope| scope.spawn(all).join().unwrap())
+    in_new_thread(|| percentile((0..bursts).map(burst).collect(), 50))
 }
 
+/// What a write takes while nothing watches.
 pub fn unwatched(crowd: &Crowd) -> u64 {
     write_bursts(&crowd.shared[0], 5)
 }
 
 /// Legitimate writes, each of which is to be logged.
-pub fn throughput(crowd: &Crowd, watcher: &Watcher) {
+pub fn throughput(crowd: &Crowd, watcher: &Watcher, bare_write: u64) {
     let (mut output, before) = (watcher.output(), watcher.instructions());
     let writer = profiled("event", || write_bursts(&crowd.shared[0], BURSTS));
     let (generated, own) = (BURST * BURSTS, watcher.instructions() - before);
-    let cost = (own / generated) + writer.saturating_sub(crowd.bare_write);
+    let cost = (own / generated) + writer.saturating_sub(bare_write);
     report("event", watcher.column, cost);
     report("events a second", watcher.column, 1_000_000_000 / cost);
     let delivered = output.take().matches(watcher.marks.1).count() as u64;

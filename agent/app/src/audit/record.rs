@@ -36,6 +36,10 @@ impl Record<'_> {
         let mut line = Vec::with_capacity(1000);
         serde_json::to_writer(&mut line, self).ok()?;
         line.push(b'\n');
+        // Without an early end, this loop takes many bytes at a time.
+        if line.iter().fold(0, |most, byte| most.max(*byte)) < 0x7f {
+            return Some(line.into());
+        }
         Some(inert_json(String::from_utf8(line).ok()?).as_bytes().into())
     }
 }

@@ -26,7 +26,7 @@ use self::label::DisarmLabel;
 use crate::audit::journal::make_folder;
 use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
-use crate::host::{clock, container};
+use crate::host::{clock, container, processes};
 use crate::settings::Settings;
 
 pub const RUN_DIR: &str = "/run/allocguard";
@@ -76,6 +76,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     }
 
     let mut daemon = Daemon { flags, wakers: wakers(&guard)?, guard, audit, label, successor: None };
+    processes::return_free_memory();
     let mut watchdog = systemd::Watchdog::from_environment();
     while daemon.successor.is_none() {
         let monitor = &mut daemon.guard.monitor;
@@ -188,6 +189,7 @@ impl Daemon {
         self.guard = Guard::start(settings, &mut self.audit, Some(&self.guard)).await?;
         self.label = DisarmLabel::follow(&self.guard.settings);
         self.audit.configure(&self.guard.settings);
+        processes::return_free_memory();
         // The new configuration is in force by now, so this is no failure of the reload.
         self.wakers = wakers(&self.guard)
             .inspect_err(|error| tracing::error!("until a restart, changes are found only by scans: {error}"))

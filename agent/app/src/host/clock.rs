@@ -6,6 +6,11 @@ use std::time::SystemTime;
 use allocguard_core::model::Time;
 use nix::time::{ClockId, clock_gettime};
 
+/// How long this thread has run.
+pub fn worked() -> Time {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Time::from).unwrap_or_default()
+}
+
 pub fn now() -> Time {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map(Time::from).unwrap_or_default()
 }

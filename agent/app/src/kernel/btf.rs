@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const CONSTANT: u32 = 10;
 const FUNCTION: u32 = 12;
 /// A type's record begins with its name, its kind and count, and its size. A member's is name, type, offset.
 const RECORD: usize = 12;
@@ -14,6 +15,8 @@ const RECORD: usize = 12;
 const MAX_NESTING: u32 = 8;
 
 pub struct Types<'a> {
+    whole: &'a [u8],
+    types_at: usize,
     types: &'a [u8],
     strings: &'a [u8],
     /// By type id, less one.
@@ -30,6 +33,8 @@ impl<'a> Types<'a> {
         let body = btf.get(word(btf, 4)? as usize..)?;
         let section = |at| body.get(word(btf, at)? as usize..)?.get(..word(btf, at + 4)? as usize);
         let mut all = Self {
+            whole: btf,
+            types_at: word(btf, 4)? as usize + word(btf, 8)? as usize,
             types: section(8)?,
             strings: section(16)?,
             positions: Vec::new(),
@@ -98,9 +103,28 @@ impl<'a> Types<'a> {
         })
     }
 
+    fn functions(&self) -> impl Iterator<Item = usize> {
+        self.positions
+            .iter()
+            .copied()
+            .filter(|at| self.kind_and_count(*at).is_some_and(|(kind, _)| kind == FUNCTION))
+    }
+
     pub fn has_function(&self, name: &str) -> bool {
-        let is_function = |at: &&usize| self.kind_and_count(**at).is_some_and(|(kind, _)| kind == FUNCTION);
-        self.positions.iter().filter(is_function).any(|at| self.name(*at) == Some(name.as_bytes()))
+        self.functions().any(|at| self.name(at) == Some(name.as_bytes()))
+    }
+
+    /// A copy in which the other functions are of another kind, and all ids are the same. To find one
+    /// function, aya decodes the name of each of some 50,000.
+    pub fn with_only(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Vec<u8> {
+        let mut copy = self.whole.to_vec();
+        for at in self.functions().filter(|at| !self.name(*at).is_some_and(&is_wanted)) {
+            if let Some(info) = copy.get_mut(self.types_at + at + 4..).and_then(|rest| rest.first_chunk_mut())
+            {
+                *info = (CONSTANT << 24).to_ne_bytes();
+            }
+        }
+        copy
     }
 }
 

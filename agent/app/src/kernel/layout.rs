@@ -22,9 +22,7 @@ fn registers_in_stack(types: &Types) -> Result<u32> {
     Ok(STACK_BYTES.saturating_sub(types.size("pt_regs").context("it has no struct pt_regs")?))
 }
 
-pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
-    let btf = std::fs::read(btf_path)?;
-    let types = Types::parse(&btf).context("its BTF is of an unknown form")?;
+pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
     let at = |structure, member| {
         types.offset(structure, member).with_context(|| format!("its struct {structure} has no {member}"))
     };
@@ -39,7 +37,7 @@ pub fn read(btf_path: &str, hierarchy: &Hierarchy) -> Result<Layout> {
         cpuset_device: device_number(major(device).try_into()?, minor(device).try_into()?),
         cpuset_hierarchy: hierarchy.id,
         cpu_count: cpusets::cpu_count(),
-        registers_in_stack: registers_in_stack(&types)?,
+        registers_in_stack: registers_in_stack(types)?,
         registers_syscall,
         registers_arguments,
         buffer_syscalls: [libc::SYS_write, libc::SYS_pwrite64].map(|number| number as u32),

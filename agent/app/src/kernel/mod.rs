@@ -69,13 +69,16 @@ impl Kernel {
             nix::unistd::geteuid().is_root(),
             "this process is not root; run it as root, or in a privileged container"
         );
-        let btf = Btf::from_sys_fs().with_context(|| {
+        let btf = std::fs::read(BTF_PATH).with_context(|| {
             format!(
                 "cannot read {BTF_PATH}; use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted"
             )
         })?;
-        let layout = layout::read(BTF_PATH, hierarchy)
-            .context("this kernel is not supported; Linux 5.10 or later is needed")?;
+        let unsupported = "this kernel is not supported; Linux 5.10 or later is needed";
+        let types = btf::Types::parse(&btf).context("its BTF is of an unknown form").context(unsupported)?;
+        let layout = layout::read(&types, hierarchy).context(unsupported)?;
+        let btf =
+            Btf::parse(&types.with_only(programs::is_hooked()), Default::default()).context(unsupported)?;
         // Before Linux 5.11, maps count as locked memory.
         let _ =
             nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);

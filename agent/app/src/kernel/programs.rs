@@ -1,5 +1,6 @@
 //! Which program hooks what, and attaching each on its own.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -58,6 +59,15 @@ pub type Dormant = Vec<(&'static str, Capability, Result<OwnedFd>)>;
 
 pub fn names_of(capability: Capability) -> impl Iterator<Item = &'static str> {
     PROGRAMS.iter().filter(move |(_, _, own)| *own == capability).map(|(name, ..)| *name)
+}
+
+/// Whether a program hooks the function of this name, in any of the ways.
+pub fn is_hooked() -> impl Fn(&[u8]) -> bool {
+    let names = PROGRAMS
+        .iter()
+        .flat_map(|(_, hook, _)| ["", "bpf_lsm_", "security_"].map(|way| [way, hook].concat()));
+    let names: HashSet<_> = names.map(String::into_bytes).collect();
+    move |name| names.contains(name)
 }
 
 pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &Settings) -> Loaded {

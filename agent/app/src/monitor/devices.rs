@@ -31,9 +31,9 @@ impl Monitor {
         let (mut inputs, mut spent) = (Vec::new(), Duration::ZERO);
         for id in if all_descriptors { self.workloads.keys().copied().collect() } else { due.clone() } {
             if all_descriptors || self.engine.watches_descriptors(id) {
-                let began = clock::now();
+                let began = clock::worked();
                 inputs.push(Input::Descriptors(id, self.descriptors(id)));
-                spent += clock::now() - began;
+                spent += clock::worked().saturating_sub(began);
             }
             let nodes = self.engine.nodes_to_inspect(id);
             if due.contains(&id) && (!nodes.is_empty() || self.engine.watches_reach(id)) {

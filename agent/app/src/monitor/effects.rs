@@ -94,6 +94,7 @@ impl Monitor {
             return Input::Wrote { cgroup, resource, state: None };
         };
         let (hierarchy, directory) = (&self.hierarchy, self.hierarchy.directory(&path));
+        self.has_written = true;
         let needed = self.engine.needed_of(cgroup, resource, value);
         let written = match purpose {
             Purpose::FollowPool => repair::set_cpuset(hierarchy, &directory, resource, value),

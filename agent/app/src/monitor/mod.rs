@@ -22,7 +22,7 @@ use self::patrol::Look;
 use crate::audit::Body;
 use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
-use crate::host::{clock, cpusets};
+use crate::host::{clock, cpusets, processes};
 use crate::kernel::{Kernel, KernelEvent};
 use crate::repair::narrowed::Narrowed;
 use crate::repair::units::Units;
@@ -53,6 +53,8 @@ pub struct Monitor {
     unnamed: BTreeSet<CgroupId>,
     /// As last saved.
     narrowed: Narrowed,
+    /// To a cpuset, in this round.
+    has_written: bool,
     /// Events from an earlier agent's programs, to be fed once the first scan is in.
     inherited: Vec<KernelEvent>,
     inherited_holds: Vec<Input>,
@@ -106,6 +108,7 @@ impl Monitor {
             workloads: BTreeMap::new(),
             unnamed: BTreeSet::new(),
             narrowed: Narrowed::new(),
+            has_written: false,
             inherited: Vec::new(),
             inherited_holds: Vec::new(),
             schedule: Default::default(),
@@ -255,8 +258,12 @@ impl Monitor {
         self.settle();
 
         self.look_at_devices(look, &due);
-        if scans || !self.narrowed.is_empty() {
+        // An entry that is no longer needed does no harm until the next look.
+        if std::mem::take(&mut self.has_written) || look != Look::Events {
             self.save_narrowed(&[]);
+        }
+        if look == Look::Patrol && must_read {
+            processes::return_free_memory();
         }
         self.schedule.finish(look);
         Ok(std::mem::take(&mut self.records))

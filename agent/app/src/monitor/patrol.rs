@@ -16,10 +16,10 @@ use crate::kernel::{Capability, Status};
 const INTERVAL: Duration = Duration::from_secs(5);
 /// With no more workloads than this, each look is a scan.
 const FEW_WORKLOADS: usize = 20;
-const CONTAINERS_PER_PATROL: usize = 10;
-const SCAN_INTERVAL: Duration = Duration::from_secs(20 * 60);
+const CONTAINERS_PER_PATROL: usize = 5;
+const SCAN_INTERVAL: Duration = Duration::from_secs(3600);
 /// A read also looks the allocated devices up on the host.
-pub const READ_INTERVAL: Duration = Duration::from_secs(120);
+pub const READ_INTERVAL: Duration = Duration::from_secs(300);
 const HOOKS: [Capability; 3] = [Capability::CgroupEvents, Capability::TaskMoves, Capability::CpusetWrites];
 
 #[derive(Clone, Copy, PartialEq)]

@@ -40,8 +40,6 @@ pub struct Crowd {
     pods: Vec<Pod>,
     pub shared: Vec<Cgroup>,
     pub exclusive: Vec<Cgroup>,
-    /// What a write to a cpuset takes while nothing watches.
-    pub bare_write: u64,
 }
 
 fn cover(path: &str, content: &str) {
@@ -96,13 +94,8 @@ impl Crowd {
             device: (number < size.devices).then(|| format!("card{number}")),
         };
         let pods: Vec<_> = (0..size.pods).map(pod).collect();
-        let mut crowd = Self {
-            kubelet: FakeKubelet::default(),
-            pods,
-            shared: Vec::new(),
-            exclusive: Vec::new(),
-            bare_write: 0,
-        };
+        let mut crowd =
+            Self { kubelet: FakeKubelet::default(), pods, shared: Vec::new(), exclusive: Vec::new() };
         cover(ONLINE, &format!("0-{}", size.cpus - 1));
         crowd.start_stand_ins();
         crowd.allocate(false);
@@ -115,7 +108,6 @@ impl Crowd {
             if pod.cpus.is_some() { &mut crowd.exclusive } else { &mut crowd.shared }.push(main);
         }
         super::counting::pass(60_000);
-        crowd.bare_write = super::writes::unwatched(&crowd);
         crowd
     }
 

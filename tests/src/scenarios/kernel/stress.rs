@@ -218,7 +218,7 @@ fn no_file_in_place_of_a_state_file_hangs_the_agent() {
     }
 }
 
-/// None of these faults has an event, and the next scan is twenty minutes away.
+/// None of these faults has an event, and the next scan is an hour away.
 fn a_busy_node_is_patrolled() {
     let (mut kubelet, a, _s) = FakeKubelet::start();
     let many: Vec<_> =

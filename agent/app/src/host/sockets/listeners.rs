@@ -66,11 +66,11 @@ impl Listeners {
                 .iter()
                 .any(|(_, file)| !has_listener(self, file) && !self.dead.contains_key(&stamp(file)))
         {
-            let began = clock::now();
+            let began = clock::worked();
             self.search(processes::all());
             tracing::debug!(
                 "the scan of open descriptors for sockets took {} ns",
-                (clock::now() - began).as_nanos()
+                clock::worked().saturating_sub(began).as_nanos()
             );
         }
         let now = clock::now();
