@@ -33,11 +33,11 @@ fn a_huge_file_a_deep_one_and_an_alias_bomb() {
         ("inspect", "huge", " ".repeat(17 << 20), "16 MiB"),
         ("inspect", "deep.json", format!(r#"{{"defaultCpuSet": {deep}}}"#), "recursion limit"),
         ("inspect", "deep.yaml", format!("{spec}x: {deep}"), "limit"),
-        ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "alias"),
+        ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "budget"),
         ("inspect", "many.yaml", many, "100000 nodes"),
         ("inspect", "cpus.toml", "[[workload]]\ncgroup = '/a'\ncpus = '0-99999999999'".to_owned(), "8191"),
         ("check --config", "deep.toml", format!("mode = {deep}"), "recurs"),
-        ("check --config", "bomb.yaml", alias_bomb("mode"), "alias"),
+        ("check --config", "bomb.yaml", alias_bomb("mode"), "bomb`"),
     ] {
         let error = refusal(command, name, |path| fs::write(path, content).unwrap());
         assert!(error.contains(cause), "{error}");
