@@ -90,8 +90,10 @@ fn a_crash_and_a_power_cut_lose_no_record_and_no_id() {
     let shown = journal("");
     expect_whole(&shown);
     // What the device has, without the page cache, is what a power cut would leave.
-    sh("dd if=/dev/ram1 of=/dev/ram0 bs=1M iflag=direct");
+    sh("dd if=/dev/ram1 of=/tmp/image bs=1M iflag=direct");
     agent.kill();
+    // Not before: this is A's device, so the open would add a record in the middle of the copy.
+    sh("dd if=/tmp/image of=/dev/ram0 bs=1M; rm /tmp/image");
     drop(disk);
     sh(&format!(
         "rm -r /run/allocguard; mkdir -p /cut; mount -t ext4 -o ro /dev/ram0 /cut; cp -r /cut/journal {STATE}; umount /cut"
