@@ -235,13 +235,25 @@ impl Node {
     /// Runs `device-plugin` on the host, and waits until the kubelet has saved its list anew.
     pub fn run_plugin(arguments: &str) {
         let kind = arguments.split(' ').next().unwrap();
+        let command =
+            format!("systemd-run --collect --unit plugin-{kind} /usr/local/bin/device-plugin {arguments}");
+        Self::register_by(&command, kind);
+    }
+
+    /// Returns once the plugin is back. Until then the kubelet would turn away a pod with a device.
+    pub fn restart_under_plugin() {
+        sh("systemctl stop kubelet && systemctl restart containerd");
+        Self::register_by("systemctl start kubelet", "accel");
+    }
+
+    fn register_by(command: &str, kind: &str) {
         let saved = || {
             fs::metadata(format!("{PLUGINS}/kubelet_internal_checkpoint"))
                 .and_then(|file| file.modified())
                 .ok()
         };
         let before = saved();
-        sh(&format!("systemd-run --collect --unit plugin-{kind} /usr/local/bin/device-plugin {arguments}"));
+        sh(command);
         wait_until("the plugin to register", || {
             saved() != before && Self::checkpoint().contains(&format!("{kind}1"))
         });

@@ -145,7 +145,7 @@ impl Machine {
     /// Four CPUs on two NUMA nodes. A small guest also has two PCI functions that no driver claims.
     pub(super) fn hardware(&self) -> Vec<String> {
         if self.special == Some(Special::Counting) {
-            return ["-smp", "4", "-m", "3072", "-icount", "shift=0,sleep=off"].map(str::to_owned).into();
+            return ["-smp", "4", "-m", "8192", "-icount", "shift=0,sleep=off"].map(str::to_owned).into();
         }
         let megabytes = if self.node.is_some() { 768 } else { 384 };
         let mut args = format!("-smp 4,sockets=2,cores=2 -m {}", 2 * megabytes);

@@ -3,7 +3,7 @@
 use crate::harness::{Agent, Api, Container, Pod, sh};
 
 scenarios![
-    a_plugin_that_cannot_bind_for_lack_of_a_mount[UsualNode],
+    a_plugin_that_cannot_bind_for_lack_of_a_mount[UsualNode, Long],
     a_mount_that_only_the_pods_spec_has[UsualNode, Long],
 ];
 

@@ -3,8 +3,8 @@
 use crate::harness::{Agent, Node, Pod, check, sh, write_cdi_spec};
 
 scenarios![
-    a_device_that_systemd_does_not_know_of_is_revoked_and_restored[UsualNode],
-    a_cdi_device_is_checked_inside_its_container[UsualNode]
+    a_device_that_systemd_does_not_know_of_is_revoked_and_restored[UsualNode, Long],
+    a_cdi_device_is_checked_inside_its_container[UsualNode, Long]
 ];
 
 fn a_device_that_systemd_does_not_know_of_is_revoked_and_restored() {

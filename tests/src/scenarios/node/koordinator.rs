@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::harness::{Agent, Api, Container, Gpus, Pod, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
-    cpus_and_gpus_by_class_and_share[UsualNode],
+    cpus_and_gpus_by_class_and_share[UsualNode, Long],
     a_disagreement_with_the_kubelet_is_one_conflict[UsualNode, Long],
     a_failing_api_server_makes_the_ledger_stale[UsualNode, Long],
 ];

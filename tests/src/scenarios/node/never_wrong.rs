@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::harness::{Agent, Cgroup, Container, Node, Pod, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
-    restarts_reloads_and_init_containers[Node],
+    restarts_reloads_and_init_containers[Node, Long],
     a_stopped_or_dead_agent_blocks_nothing[Node, Long],
     a_starved_agent_blocks_nothing[UsualNode, Long],
     a_full_disk_under_the_checkpoint[UsualNode, Long],

@@ -4,7 +4,7 @@ use crate::harness::{Agent, Cgroup, Container, Node, Plugin, Pod, check, sh, try
 
 scenarios![
     a_duplicate_fails_every_container_until_enforce_keeps_one[Node],
-    real_plugins_outlast_restarts[UsualNode]
+    real_plugins_outlast_restarts[UsualNode, Long]
 ];
 
 fn a_duplicate_fails_every_container_until_enforce_keeps_one() {
@@ -41,7 +41,7 @@ fn a_duplicate_fails_every_container_until_enforce_keeps_one() {
 fn real_plugins_outlast_restarts() {
     let devices = Node::start_device_plugin();
     let agent = Agent::start("--mode enforce --refuse-takeover true --plugin-grace 30s");
-    sh("systemctl restart containerd kubelet");
+    Node::restart_under_plugin();
     Pod::shared("owner").with_device().start();
     assert_eq!(check("").0, 0);
     agent.expect_silence();

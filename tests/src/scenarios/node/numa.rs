@@ -2,7 +2,7 @@
 
 use crate::harness::{Agent, Node, Pod, check, make_devices, sh, wait_until};
 
-scenarios![memory_and_devices_are_judged_by_the_policy_in_force[UsualNode]];
+scenarios![memory_and_devices_are_judged_by_the_policy_in_force[UsualNode, Long]];
 
 fn memory_and_devices_are_judged_by_the_policy_in_force() {
     Node::configure("memoryManagerPolicy: Static\nreservedMemory: [{numaNode: 0, limits: {memory: 10Mi}}]");

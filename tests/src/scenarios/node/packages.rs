@@ -6,7 +6,7 @@ use crate::harness::{Agent, Container, Node, Pod, dist, is_refused, sh, try_sh, 
 
 scenarios![
     the_deb_guards_across_a_reboot_and_is_removed[UsualNode, Packages],
-    the_tarballs_unit_is_watched_and_blocks_no_start[UsualNode, Packages]
+    the_tarballs_unit_is_watched_and_blocks_no_start[UsualNode, Packages, Long]
 ];
 
 fn the_deb_guards_across_a_reboot_and_is_removed() {

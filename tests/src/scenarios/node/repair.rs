@@ -2,7 +2,7 @@
 
 use crate::harness::{Agent, Node, Pod, sh, try_sh, wait_until};
 
-scenarios![a_repair_outlasts_a_reload[UsualNode], exclusive_from_the_first_instruction[Node]];
+scenarios![a_repair_outlasts_a_reload[UsualNode, Long], exclusive_from_the_first_instruction[Node]];
 
 fn a_repair_outlasts_a_reload() {
     Node::start_device_plugin();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::harness::{Agent, Api, Container, Node, Pod, check, is_refused, make_devices, sh, wait_until};
 
 scenarios![
-    a_change_of_scope_is_followed_to_a_rejected_pod[UsualNode],
+    a_change_of_scope_is_followed_to_a_rejected_pod[UsualNode, Long],
     the_agent_guards_without_the_api_and_says_what_it_cannot_do[UsualNode, Long],
     pod_specs_show_a_missing_device_and_a_late_plugin[UsualNode, Long],
     a_late_agent_asks_the_kubelet_if_it_may[UsualNode, Long],

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::harness::{Job, Nomad, Task, check, is_refused, is_v1, try_sh, wait_until};
 
 scenarios![
-    placement_updates_a_restart_and_a_drain_are_silent[Nomad],
+    placement_updates_a_restart_and_a_drain_are_silent[Nomad, Long],
     a_widened_pool_is_reported_repaired_and_refused[Nomad],
     cores_given_to_two_allocations_are_a_conflict[OldNomad],
     an_update_in_place_that_moves_only_the_record[OldNomad],

@@ -8,8 +8,8 @@ use crate::harness::{Job, Nomad, check, is_v1, sh, wait_until};
 
 scenarios![
     a_plugin_restarted_without_its_mounts[UsualNomad],
-    a_plugin_that_runs_without_a_mount[Nomad],
-    two_plugins_of_one_allocation[UsualNomad],
+    a_plugin_that_runs_without_a_mount[Nomad, Long],
+    two_plugins_of_one_allocation[UsualNomad, Long],
     two_allocations_on_one_socket[NewNomad],
 ];
 

@@ -2,7 +2,7 @@
 
 use crate::harness::{Gpus, Job, Nomad, check, make_devices, sh, wait_until};
 
-scenarios![devices_by_id_and_by_bundle[UsualNomad]];
+scenarios![devices_by_id_and_by_bundle[UsualNomad, Long]];
 
 fn healthy_devices() -> usize {
     let node = Nomad::get(&format!("node/{}", Nomad::node_id()));

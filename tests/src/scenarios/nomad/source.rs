@@ -6,8 +6,8 @@ use crate::harness::{Agent, Job, Nomad, check, is_v1, sh, try_sh, wait_until};
 
 scenarios![
     a_record_that_cannot_be_read_is_stale[UsualNomad, Long],
-    a_task_outside_its_cgroup_is_unchecked[Nomad],
-    an_early_agent_finds_a_client_with_tls[UsualNomad],
+    a_task_outside_its_cgroup_is_unchecked[Nomad, Long],
+    an_early_agent_finds_a_client_with_tls[UsualNomad, Long],
 ];
 
 fn a_record_that_cannot_be_read_is_stale() {
