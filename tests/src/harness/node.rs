@@ -282,6 +282,12 @@ impl Node {
         println!("@@reboot");
     }
 
+    /// Until then, a shared container may rightly be given an earlier pool.
+    pub fn wait_out_grace() {
+        let saved = || fs::metadata("/var/lib/kubelet/cpu_manager_state").unwrap().modified().unwrap();
+        wait_until("the grace to end", || saved().elapsed().is_ok_and(|age| age.as_secs() > 30));
+    }
+
     /// The shared pool, by the kubelet's checkpoint.
     pub fn pool() -> String {
         let state: Value =

@@ -38,6 +38,7 @@ fn the_chart_is_installed_upgraded_and_removed() {
     agent.expect_silence();
     assert!(pod["status"]["qosClass"] == "Burstable" && dist::loaded_programs() > 0);
 
+    Node::wait_out_grace();
     web.cgroup.set_cpus("0-3").unwrap();
     let finding = agent.finding("cpu-double-pin", &web.name());
     finding.expect(&[("other.name", &dpdk.name()), ("actor.name", "scenarios"), ("node", "lab")]);
@@ -101,6 +102,7 @@ fn pools_restarts_and_a_pod_that_cannot_start() {
     assert_eq!(pod["metadata"]["labels"]["allocguard/pool"], "canary");
     sh("systemctl restart containerd kubelet");
     let late = cluster.api.run(&Pod::shared("late"));
+    Node::wait_out_grace();
     agent.expect_refusal(|| is_refused(late.cgroup.set_cpus("0-3")));
     agent.finding("cpu-double-pin", &late.name()).expect(&[("other.name", &dpdk.name())]);
     agent.expect_refusal(|| web.open_device(&owner.host_device()).was_refused());

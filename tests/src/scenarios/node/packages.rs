@@ -19,14 +19,14 @@ fn the_deb_guards_across_a_reboot_and_is_removed() {
         let agent = Agent::installed();
         let (dpdk, web) = (Pod::exclusive("dpdk", 2).start(), Pod::shared("web").start());
         agent.expect_silence();
-        // All four were the pool until a moment ago.
+        // Not all four, which were the pool until a moment ago.
         web.cgroup.set_cpus("1-3").unwrap();
         agent.finding("cpu-double-pin", &web.name()).expect(&[("other.name", &dpdk.name())]);
         sh("sed -i '/^mode/s/audit/enforce/' /etc/allocguard/config.toml && systemctl reload allocguard");
         web.cgroup.wait_for_cpus(&Node::pool());
         return Node::reboot();
     }
-    let (web, _dpdk) = (Container::wait_for("web"), Container::wait_for("dpdk"));
+    let (_web, dpdk) = (Container::wait_for("web"), Container::wait_for("dpdk"));
     let [ready, kubelet] =
         [("allocguard", "ActiveEnter"), ("kubelet", "InactiveExit")].map(|(unit, moment)| {
             sh(&format!("systemctl show --value --property {moment}TimestampMonotonic {unit}"))
@@ -37,12 +37,12 @@ fn the_deb_guards_across_a_reboot_and_is_removed() {
     Agent::forget_earlier_runs();
     let agent = Agent::installed();
     assert_eq!(agent.all(&[("status", "ready")]).len(), 2);
-    agent.expect_refusal(|| is_refused(web.cgroup.set_cpus("0-3")));
+    agent.expect_refusal(|| is_refused(dpdk.cgroup.set_cpus("0-3")));
 
     agent.kill();
     sh("dpkg --remove allocguard");
     wait_until("the programs to go", || dist::loaded_programs() == 0);
-    web.cgroup.set_cpus("0-3").unwrap();
+    dpdk.cgroup.set_cpus("0-3").unwrap();
     sh("dpkg --purge allocguard && grep -q cpu-double-pin /var/lib/allocguard/journal/findings-*");
     let left = sh("find /etc /usr /var/lib/systemd -name '*allocguard*'");
     assert_eq!((dist::traces(), left), ("/var/lib/allocguard".into(), String::new()));
