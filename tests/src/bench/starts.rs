@@ -36,7 +36,7 @@ pub fn container(crowd: &Crowd, agent: &Watcher) {
     let runtime: u64 = profiled("container", || (0..STARTS).map(start).sum());
     let (hooks, own) = (run_by_hooks() - hooks, agent.instructions() - own);
     fs::write("/proc/sys/kernel/bpf_stats_enabled", "0").unwrap();
-    report("container", "bare", (runtime - hooks) / STARTS);
+    report("container", agent.column, (runtime - hooks) / STARTS);
     report("container hooks", agent.column, 100.0 * hooks as f64 / (runtime - hooks) as f64);
     report("container agent", agent.column, own / STARTS);
 }

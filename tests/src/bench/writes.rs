@@ -17,7 +17,7 @@ const BURSTS: u64 = 40;
 fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&Cgroup) + Sync) -> Vec<u64> {
     let mut output = watcher.output();
     let once = |cgroup: &Cgroup| {
-        // An odd pause, so that the writes fall on all parts of a watcher's own period.
+        // An odd pause, so that the writes fall on all parts of the agent's period.
         pass(731);
         output.take();
         let latency = undisturbed(|| {

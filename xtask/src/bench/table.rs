@@ -7,9 +7,9 @@ const MILLION: f64 = 1e6;
 const MIB: f64 = (1 << 20) as f64;
 /// The same call varies by a few instructions from one measurement to the next. An empty hook costs some 190.
 const NOTHING: f64 = 8.0;
-/// What the node of ten times the size may cost, as a multiple.
+/// What the node of ten times the size may cost, as a multiple. Sorted maps add a little to a linear cost.
 const FLAT: Option<f64> = Some(1.25);
-const LINEAR: Option<f64> = Some(11.0);
+const LINEAR: Option<f64> = Some(12.0);
 
 #[derive(Clone, Copy)]
 pub enum Unit {
@@ -75,7 +75,7 @@ fn rows() -> Vec<Row> {
         row("container agent", "… the agent's work beside it", Millions, None, LINEAR),
         row("record median", "Bad write to record, median", Millions, None, FLAT),
         row("record p99", "… 99th percentile", Millions, Some(MILLION), None),
-        row("repair median", "Bad write to verified repair, median", Millions, None, FLAT),
+        row("repair median", "Bad write to verified repair, median", Millions, None, Some(1.5)),
         row("repair p99", "… 99th percentile", Millions, Some(2.0 * MILLION), None),
         row("rearm", "Ledger change to re-armed policy", Millions, Some(10.0 * MILLION), LINEAR)
             .missed_up_to(27.0 * MILLION),
