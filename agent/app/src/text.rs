@@ -119,9 +119,14 @@ fn is_active(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Whether [`inert_json`] has nothing to do. Without an early end, the loop takes many bytes at a time.
+pub fn is_plain_json(json: &[u8]) -> bool {
+    json.iter().fold(0, |most, byte| most.max(*byte)) < 0x7f
+}
+
 /// JSON lets some control characters stand, which a terminal would obey.
 pub fn inert_json(json: String) -> String {
-    if json.is_ascii() && !json.contains('\x7f') {
+    if is_plain_json(json.as_bytes()) {
         return json;
     }
     let escaped =

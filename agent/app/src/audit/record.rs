@@ -11,7 +11,7 @@ use super::journal::Series;
 use super::losses::Stage;
 use super::silences::Silence;
 use crate::kernel::Coverage;
-use crate::text::{inert, inert_json};
+use crate::text::{inert, inert_json, is_plain_json};
 
 pub const SCHEMA: u32 = 1;
 
@@ -36,8 +36,7 @@ impl Record<'_> {
         let mut line = Vec::with_capacity(1000);
         serde_json::to_writer(&mut line, self).ok()?;
         line.push(b'\n');
-        // Without an early end, this loop takes many bytes at a time.
-        if line.iter().fold(0, |most, byte| most.max(*byte)) < 0x7f {
+        if is_plain_json(&line) {
             return Some(line.into());
         }
         Some(inert_json(String::from_utf8(line).ok()?).as_bytes().into())

@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use crate::audit::journal::Journal;
+use crate::audit::journal::{Entry, Journal};
 use crate::audit::{Audit, Silence};
 use crate::clients::in_time;
 
@@ -149,9 +149,7 @@ impl Server {
         let _ = tokio::time::timeout(REQUEST_TIME / 2, tail.reach(newest)).await;
         loop {
             let batch = tail.take(BATCH_BYTES);
-            stream
-                .write_all(&batch.iter().flat_map(|entry| &*entry.line).copied().collect::<Vec<_>>())
-                .await?;
+            stream.write_all(&Entry::join(&batch)).await?;
             match batch.last() {
                 Some(last) if follow || last.seq < newest => tokio::task::yield_now().await,
                 _ if !follow => return Ok(stream.write_all(b"\n").await?),

@@ -15,7 +15,7 @@ pub fn all() -> impl Iterator<Item = i32> {
     numbers_in("/proc")
 }
 
-/// Reading only the name costs a third of reading `stat`.
+/// Reading only the name is cheaper than reading `stat`.
 pub fn named(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Process> {
     let table = Folder::open(Path::new("/proc"));
     let name = move |pid: &i32| table.as_ref()?.read(&format!("{pid}/comm"));
@@ -145,7 +145,7 @@ pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&C
     (CpuSet::union_of(&masks) == inherited).then_some(inherited)
 }
 
-/// The allocator keeps what was freed, such as the 15 MiB that reading the kernel's types takes.
+/// The allocator keeps what was freed, such as all that reading the kernel's types took.
 pub fn return_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes only a number, and locks what it works on.

@@ -35,8 +35,11 @@ impl Monitor {
                 inputs.push(Input::Descriptors(id, self.descriptors(id)));
                 spent += clock::worked().saturating_sub(began);
             }
+            if !due.contains(&id) {
+                continue;
+            }
             let nodes = self.engine.nodes_to_inspect(id);
-            if due.contains(&id) && (!nodes.is_empty() || self.engine.watches_reach(id)) {
+            if !nodes.is_empty() || self.engine.watches_reach(id) {
                 inputs.push(Input::Inspected(id, self.inspect(id, nodes)));
             }
         }

@@ -30,6 +30,10 @@ fn resident_kib(agent: &Agent) -> u64 {
     sh(&format!("awk '/RssAnon/ {{print $2}}' /proc/{}/status", agent.pid())).parse().unwrap()
 }
 
+fn descriptors(agent: &Agent) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", agent.pid())).unwrap().count()
+}
+
 fn workloads_map() -> HashMap<MapData, u64, [u8; size_of::<Workload>()]> {
     let newest = loaded_maps().flatten().filter(|map| map.name() == b"WORKLOADS").last().unwrap();
     Map::HashMap(MapData::from_id(newest.id()).unwrap()).try_into().unwrap()
@@ -118,15 +122,14 @@ fn churn(total: usize) {
         }
         agent.catch_up();
     };
-    let descriptors = || fs::read_dir(format!("/proc/{}/fd", agent.pid())).unwrap().count();
     // The last 1,024 are remembered on purpose.
     come_and_go(6);
-    let (memory, open) = (resident_kib(&agent), descriptors());
+    let (memory, open) = (resident_kib(&agent), descriptors(&agent));
     come_and_go(total / BATCH);
     println!("{memory} KiB before, {} KiB after", resident_kib(&agent));
     // The allocator touches pages again that it gave back after the start. In the long run this is 40 bytes a cgroup.
     assert!(resident_kib(&agent) < memory + 4096);
-    wait_until("the descriptors", || descriptors() <= open);
+    wait_until("the descriptors", || descriptors(&agent) <= open);
     assert!(agent.get("/metrics").contains("allocguard_workloads 2\n"));
     agent.expect_silence();
 }
@@ -186,8 +189,7 @@ fn an_api_a_sink_and_clients_that_hang_hold_nothing_up() {
     let agent =
         Agent::start(&format!("--mode enforce --kubeconfig /tmp/kubeconfig --webhook-url http://{address}"));
     agent.wait_until_armed();
-    let descriptors = || fs::read_dir(format!("/proc/{}/fd", agent.pid())).unwrap().count();
-    let before = descriptors();
+    let before = descriptors(&agent);
     let clients: Vec<_> = (0..100)
         .map(|_| {
             let control = std::os::unix::net::UnixStream::connect("/run/allocguard/control.sock").unwrap();
@@ -196,7 +198,7 @@ fn an_api_a_sink_and_clients_that_hang_hold_nothing_up() {
         .collect();
     assert!(is_refused(s.set_cpus("0-3")));
     agent.finding("cpu-double-pin", "lab/s/main").expect(&[("action", "refused")]);
-    assert!(descriptors() <= before + 2 * 32 + 8);
+    assert!(descriptors(&agent) <= before + 2 * 32 + 8);
     drop(clients);
     wait_until("the sink to be reported", || try_sh("allocguard status").stdout.contains("records behind"));
 }

@@ -32,6 +32,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Their lines, one after the other.
+    pub fn join<'a>(entries: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
+        entries.into_iter().map(|entry| &*entry.line).collect::<Vec<_>>().concat()
+    }
+
     /// `None` for a line that is torn or damaged.
     pub fn parse(line: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]

@@ -111,7 +111,7 @@ impl Writer {
 
     fn write(&mut self, series: Series, run: &[Entry]) -> Result<()> {
         let limits = self.shared.state().limits;
-        let bytes = run.iter().map(|entry| &*entry.line).collect::<Vec<_>>().concat();
+        let bytes = Entry::join(run);
         let has_room = |segment: &Segment| {
             segment.bytes + bytes.len() as u64 <= limits.segment_bytes()
                 && clock::now() < segment.began + limits.segment_age()
@@ -157,8 +157,7 @@ impl Writer {
         for series in Series::BOTH.into_iter().filter(|_| self.lock.is_some()) {
             let expired = series.expired(folder, limits);
             if series == Series::Findings && !expired.is_empty() {
-                let open: Vec<u8> =
-                    self.shared.state().open.values().flat_map(|entry| &*entry.line).copied().collect();
+                let open = Entry::join(self.shared.state().open.values());
                 if replace_file(&folder.join(OPEN_FILE), &open).is_err() {
                     continue;
                 }
