@@ -10,6 +10,7 @@ mod daemon;
 mod fuzz;
 mod host;
 mod kernel;
+mod memory;
 mod monitor;
 mod repair;
 mod settings;

@@ -101,6 +101,11 @@ pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
 
 /// For a tab, the parser names the line of the value before it.
 pub fn yaml_error(error: &serde_saphyr::Error, text: &str) -> String {
+    use serde_saphyr::Error::{AliasReplayLimitExceeded, Budget};
+    if matches!(error.original_error(), Budget { .. } | AliasReplayLimitExceeded { .. }) {
+        let line = error.location().map(|at| format!(", at line {}", at.line())).unwrap_or_default();
+        return format!("it is past the limit of size or depth once its aliases are expanded{line}");
+    }
     let message = error.without_snippet().to_string();
     match text.lines().position(|line| line.trim_start_matches(' ').starts_with('\t')) {
         Some(index) if message.contains("found a tab") => {
@@ -119,14 +124,10 @@ fn is_active(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Whether [`inert_json`] has nothing to do. Without an early end, the loop takes many bytes at a time.
-pub fn is_plain_json(json: &[u8]) -> bool {
-    json.iter().fold(0, |most, byte| most.max(*byte)) < 0x7f
-}
-
 /// JSON lets some control characters stand, which a terminal would obey.
 pub fn inert_json(json: String) -> String {
-    if is_plain_json(json.as_bytes()) {
+    // Without an early end, the loop takes many bytes at a time.
+    if json.bytes().fold(0, u8::max) < 0x7f {
         return json;
     }
     let escaped =

@@ -1,18 +1,37 @@
 //! Input past a limit is refused, by a process that has little memory and little processor time to do it in.
 
 use std::fs;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
+use std::thread::spawn;
+
+use http::Response;
+use http_body_util::Full;
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::net::UnixListener;
+
+/// All that is printed by a command that must fail.
+fn capped(dir: &TempDir, variables: &str, arguments: &str) -> String {
+    let script =
+        format!("ulimit -d 131072; ulimit -t 10; exec env {variables} timeout 120 \"$0\" {arguments} 2>&1");
+    let mut shell = Command::new("sh");
+    let output =
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_allocguard")]).current_dir(dir).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout).into_owned();
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{arguments}: {}: {said:.300}", output.status);
+    said
+}
 
 /// Returns what the command says of the file, which `make` has made under this name.
 fn refusal(command: &str, name: &str, make: impl FnOnce(&std::path::Path)) -> String {
     let dir = tempfile::tempdir().unwrap();
     make(&dir.path().join(name));
-    let script = format!("ulimit -d 131072; ulimit -t 10; exec timeout 120 \"$0\" {command} {name}");
-    let mut shell = Command::new("sh");
-    let output =
-        shell.args(["-c", &script, env!("CARGO_BIN_EXE_allocguard")]).current_dir(&dir).output().unwrap();
-    let error = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert!(matches!(output.status.code(), Some(1 | 2)), "{name}: {}: {error:.300}", output.status);
+    let error = capped(&dir, "", &format!("{command} {name}"));
     assert!(error.contains(name) && error.len() < 2000, "{error:.300}");
     error
 }
@@ -33,7 +52,7 @@ fn a_huge_file_a_deep_one_and_an_alias_bomb() {
         ("inspect", "huge", " ".repeat(17 << 20), "16 MiB"),
         ("inspect", "deep.json", format!(r#"{{"defaultCpuSet": {deep}}}"#), "recursion limit"),
         ("inspect", "deep.yaml", format!("{spec}x: {deep}"), "limit"),
-        ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "budget"),
+        ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "once its aliases are expanded"),
         ("inspect", "many.yaml", many, "100000 nodes"),
         ("inspect", "cpus.toml", "[[workload]]\ncgroup = '/a'\ncpus = '0-99999999999'".to_owned(), "8191"),
         ("check --config", "deep.toml", format!("mode = {deep}"), "recurs"),
@@ -51,4 +70,54 @@ fn an_endless_file_and_a_fifo() {
     assert!(refusal("check --config", "endless", endless).contains("not a regular file"));
     assert!(refusal("check --config", "fifo", fifo).contains("not a regular file"));
     refusal("inspect", "endless", endless);
+}
+
+/// The address of a server whose answers never end.
+fn endless_server() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    let answer = |mut client: TcpStream| {
+        BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
+        client.write_all(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n")?;
+        std::iter::repeat_with(|| client.write_all(&[b' '; 1 << 16])).collect::<io::Result<()>>()
+    };
+    spawn(move || listener.incoming().flatten().for_each(|client| drop(spawn(move || answer(client)))));
+    address
+}
+
+#[test]
+fn an_endless_reply_of_nomad() {
+    let dir = tempfile::tempdir().unwrap();
+    let said = capped(&dir, &format!("NOMAD_ADDR={}", endless_server()), "check --nomad true");
+    assert!(said.contains("larger than 64 MiB"), "{said}");
+}
+
+#[test]
+fn an_endless_list_of_pods() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = json!({
+        "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": endless_server()}}],
+    });
+    fs::write(dir.path().join("kubeconfig"), config.to_string()).unwrap();
+    let said = capped(&dir, "", "check --kubelet-root . --kubeconfig kubeconfig --node-name n");
+    assert!(said.contains("larger than 32 MiB"), "{said}");
+}
+
+#[tokio::test]
+async fn a_huge_reply_of_the_kubelet() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::create_dir(dir.path().join("pod-resources")).unwrap();
+    let listener = UnixListener::bind(dir.path().join("pod-resources/kubelet.sock")).unwrap();
+    // A message begins with a flag and its length.
+    let reply = service_fn(|_| async { Response::builder().body(Full::new(&[0, 0x7f, 0, 0, 0][..])) });
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(
+                http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(client), reply),
+            );
+        }
+    });
+    let said = tokio::task::spawn_blocking(move || capped(&dir, "", "check --kubelet-root .")).await.unwrap();
+    assert!(said.contains("kubelet.sock") && said.contains("too large"), "{said}");
 }

@@ -7,6 +7,7 @@ pub mod crowd;
 mod lifecycle;
 pub mod poller;
 mod starts;
+pub mod units;
 mod watchers;
 mod writes;
 

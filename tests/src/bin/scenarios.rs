@@ -19,6 +19,7 @@ fn main() -> ExitCode {
         }
         ["bench", "usual"] => Some(bench::usual as fn()),
         ["bench", "large"] => Some(bench::large as fn()),
+        ["bench", "systemd"] => Some(bench::units::tell_systemd as fn()),
         ["poller"] => Some(bench::poller::run as fn()),
         // Its arguments are a kubelet's.
         ["--config", _] => Some(bench::crowd::stand_ins::run as fn()),
@@ -26,7 +27,7 @@ fn main() -> ExitCode {
         ["picture"] => Some(demo::picture as fn()),
         _ => None,
     };
-    let job = job.expect("usage: scenarios list | run NAME | demo | picture | bench SIZE");
+    let job = job.expect("usage: scenarios list | run NAME | demo | picture | bench PART");
     assert!(
         harness::in_guest(),
         "scenarios load eBPF programs and change cgroups, so they run only in a lab guest"

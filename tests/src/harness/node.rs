@@ -282,10 +282,15 @@ impl Node {
         println!("@@reboot");
     }
 
-    /// Until then, a shared container may rightly be given an earlier pool.
+    /// Until then, a shared container may rightly be given an earlier pool. A kubelet that has just started lists
+    /// no pods, as if it had released their CPUs.
     pub fn wait_out_grace() {
-        let saved = || fs::metadata("/var/lib/kubelet/cpu_manager_state").unwrap().modified().unwrap();
-        wait_until("the grace to end", || saved().elapsed().is_ok_and(|age| age.as_secs() > 30));
+        let age =
+            |name| fs::metadata(format!("/var/lib/kubelet/{name}")).ok()?.modified().ok()?.elapsed().ok();
+        let is_older = |name, seconds| age(name).is_some_and(|age| age.as_secs() > seconds);
+        wait_until("the grace to end", || {
+            is_older("cpu_manager_state", 30) && is_older("pod-resources/kubelet.sock", 45)
+        });
     }
 
     /// The shared pool, by the kubelet's checkpoint.

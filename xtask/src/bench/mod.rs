@@ -5,6 +5,7 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,17 +16,20 @@ use crate::setup;
 use crate::shell::{step, workspace};
 
 const LIMIT: Duration = Duration::from_secs(60 * 60);
-const PARTS: [&str; 2] = ["usual", "large"];
+const PARTS: [&str; 3] = ["usual", "large", "systemd"];
 const TABLE_MARK: &str = "<!-- cargo xtask bench --write -->\n";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Measure only the node of this size
+    /// Measure only the node of this size, or telling systemd of a repair
     #[arg(long, value_parser = PARTS)]
     only: Option<String>,
     /// Show where the agent's instructions go in these measures, such as "idle,rearm". The figures are then too high
     #[arg(long, value_name = "MEASURES")]
     profile: Option<String>,
+    /// Measure this static binary, and build none
+    #[arg(long, value_name = "FILE")]
+    agent: Option<PathBuf>,
     /// Put the table and the chart into the docs
     #[arg(long, conflicts_with_all = ["only", "profile"])]
     write: bool,
@@ -48,7 +52,8 @@ impl Figures {
 }
 
 fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
-    let mut guest = Machine { special: Some(Special::Counting), ..Machine::SMALL }.start(payload)?;
+    let machine = if part == "systemd" { Machine::NODE } else { Machine::SMALL };
+    let mut guest = Machine { special: Some(Special::Counting), ..machine }.start(payload)?;
     let mut figures = Figures::default();
     let passed = guest.run(&format!("PROFILE='{profile}' scenarios bench {part}"), LIMIT, |line| {
         eprintln!("    {line}");
@@ -61,7 +66,9 @@ fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
 pub fn run(options: &Options) -> Result<()> {
     setup::run()?;
     lab::prepare()?;
-    let payload = Payload::with_agent(&binary::build(Arch::Amd64, options.profile.is_some())?)?;
+    let agent =
+        options.agent.clone().map_or_else(|| binary::build(Arch::Amd64, options.profile.is_some()), Ok)?;
+    let payload = Payload::with_agent(&agent)?;
     Machine { special: Some(Special::Counting), ..Machine::SMALL }.prepare(&payload)?;
     step("Measuring");
     let parts = PARTS.into_iter().filter(|part| options.only.as_ref().is_none_or(|only| only == part));

@@ -77,6 +77,7 @@ fn rows() -> Vec<Row> {
         row("record p99", "… 99th percentile", Millions, Some(MILLION), None),
         row("repair median", "Bad write to verified repair, median", Millions, None, Some(1.5)),
         row("repair p99", "… 99th percentile", Millions, Some(2.0 * MILLION), None),
+        row("systemd", "… telling systemd afterwards", Millions, None, None),
         row("rearm", "Ledger change to re-armed policy", Millions, Some(10.0 * MILLION), LINEAR)
             .missed_up_to(27.0 * MILLION),
         row("event", "One event, from the kernel to the log", Count, Some(10_000.0), FLAT)

@@ -22,7 +22,8 @@ const ALL_OPTIONS: &str = "privileged=false,namespace.create=true,secrets={a},im
     metrics.podMonitor.enabled=true,metrics.alerts.enabled=true,metrics.dashboard.enabled=true,\
     pools[0].name=a,pools[0].label=b,pools[0].values={c},pools[0].mode=enforce";
 /// Each of these must be refused.
-const WRONG_VALUES: [&str; 5] = [
+const WRONG_VALUES: [&str; 6] = [
+    "mode=null",
     "mode=enforse",
     "mod=enforce",
     "config.mode=enforce",

@@ -57,12 +57,13 @@ impl Node {
         Self { orchestrator: Orchestrator::Nomad(conda::NOMAD_NEW.version), ..Self::USUAL };
 }
 
-/// What only a few scenarios want of a small guest. They name it as one of their needs.
+/// What only a few scenarios want of a guest. They name it as one of their needs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Special {
     Iommu,
     BootedDisarmed,
-    /// A nanosecond is an instruction, of any of its CPUs. The benchmark's peers are on a second disk.
+    /// A nanosecond is an instruction, of any of its CPUs. A small guest has the benchmark's peers on a second
+    /// disk, and a node starts nothing but systemd.
     Counting,
 }
 
@@ -89,18 +90,25 @@ impl Machine {
     }
 
     fn peers_disk(&self) -> Result<Option<PathBuf>> {
-        (self.special == Some(Special::Counting)).then(debian_system::peers_disk).transpose()
+        (self.is_counting() && self.node.is_none()).then(debian_system::peers_disk).transpose()
+    }
+
+    pub(super) fn is_counting(&self) -> bool {
+        self.special == Some(Special::Counting)
     }
 
     /// Brings a guest up, with the payload's binaries on its `PATH`.
     pub fn start(&self, payload: &Payload) -> Result<Guest> {
         let accelerator = qemu::accelerator(payload.disk())?;
-        let saved = self.node.map(|_| self.saved_node(accelerator, payload.disk())).transpose()?;
+        let saved = self.node.filter(|_| !self.is_counting());
+        let saved = saved.map(|_| self.saved_node(accelerator, payload.disk())).transpose()?;
         with_retries(|| {
             let mut qemu = qemu::command(self, accelerator, payload.disk())?;
             if let Some(saved) = &saved {
                 qemu::add_disk(&mut qemu, &saved.join("disk"), "snapshot=on");
                 qemu.current_dir(saved).args(["-incoming", "exec:cat memory"]);
+            } else if self.node.is_some() {
+                qemu::add_disk(&mut qemu, &node_disk::build()?, "snapshot=on");
             }
             if let Some(disk) = self.peers_disk()? {
                 qemu::add_disk(&mut qemu, &disk, "readonly=on");
@@ -144,8 +152,10 @@ impl Machine {
 
     /// Four CPUs on two NUMA nodes. A small guest also has two PCI functions that no driver claims.
     pub(super) fn hardware(&self) -> Vec<String> {
-        if self.special == Some(Special::Counting) {
-            return ["-smp", "4", "-m", "8192", "-icount", "shift=0,sleep=off"].map(str::to_owned).into();
+        if self.is_counting() {
+            // systemd would time out if the clock raced ahead of the disk.
+            let icount = if self.node.is_some() { "shift=0" } else { "shift=0,sleep=off" };
+            return ["-smp", "4", "-m", "8192", "-icount", icount].map(str::to_owned).into();
         }
         let megabytes = if self.node.is_some() { 768 } else { 384 };
         let mut args = format!("-smp 4,sockets=2,cores=2 -m {}", 2 * megabytes);
@@ -172,7 +182,9 @@ impl Machine {
         args += match self.special {
             Some(Special::Iommu) => " intel_iommu=on",
             Some(Special::BootedDisarmed) => " allocguard.disarm",
-            Some(Special::Counting) => " tsc=reliable nowatchdog",
+            Some(Special::Counting) => {
+                " tsc=reliable nowatchdog systemd.unit=lab.service systemd.cpu_affinity=0"
+            }
             None => "",
         };
         if self.cgroups == Cgroups::V1 {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Guest, Machine, Special, initramfs};
+use super::{Guest, Machine, initramfs};
 use crate::shell::{Run, cached, keyed, program, step};
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -53,11 +53,11 @@ pub fn command(machine: &Machine, accelerator: Accelerator, payload: &Path) -> R
     let mut qemu = program(QEMU);
     qemu.args(["-machine", "q35", "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
         .args(match accelerator {
-            Accelerator::Kvm if machine.special != Some(Special::Counting) => {
-                ["-accel", "kvm", "-cpu", "host"]
-            }
+            Accelerator::Kvm if !machine.is_counting() => ["-accel", "kvm", "-cpu", "host"],
             // Small guests attach programs all the time, which is what `Guest::hit_emulator_bug` needs.
-            _ if machine.node.is_none() => ["-accel", "tcg,thread=single", "-cpu", "Nehalem"],
+            _ if machine.node.is_none() || machine.is_counting() => {
+                ["-accel", "tcg,thread=single", "-cpu", "Nehalem"]
+            }
             _ => ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"],
         })
         .args(machine.hardware())

@@ -5,6 +5,7 @@ mod cluster;
 pub mod journal;
 mod losses;
 mod metrics;
+mod plain_line;
 mod record;
 mod silences;
 mod sinks;
@@ -141,7 +142,7 @@ impl Audit {
         }
         let time =
             humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
-        let mut lines = Vec::with_capacity(records.len());
+        let (mut lines, mut buffer) = (Vec::with_capacity(records.len()), Vec::with_capacity(2048));
         for mut body in records {
             match &mut body {
                 Body::Agent { message, .. } => tracing::info!("{}", text::inert(message)),
@@ -158,7 +159,7 @@ impl Audit {
             self.metrics.count(&body);
             self.seq += 1;
             let record = Record { schema: SCHEMA, seq: self.seq, time: &time, node: &self.node, body: &body };
-            match record.to_line() {
+            match record.to_line(&mut buffer) {
                 Some(line) => {
                     self.journal.append(body.series(), Entry { seq: self.seq, line: line.clone() });
                     lines.push((body.series(), line));

@@ -9,9 +9,10 @@ use serde::Serialize;
 
 use super::journal::Series;
 use super::losses::Stage;
+use super::plain_line;
 use super::silences::Silence;
 use crate::kernel::Coverage;
-use crate::text::{inert, inert_json, is_plain_json};
+use crate::text::{inert, inert_json};
 
 pub const SCHEMA: u32 = 1;
 
@@ -32,14 +33,12 @@ pub struct Record<'a> {
 
 impl Record<'_> {
     /// With its line end.
-    pub fn to_line(&self) -> Option<Arc<[u8]>> {
-        let mut line = Vec::with_capacity(1000);
-        serde_json::to_writer(&mut line, self).ok()?;
-        line.push(b'\n');
-        if is_plain_json(&line) {
-            return Some(line.into());
+    pub fn to_line(&self, buffer: &mut Vec<u8>) -> Option<Arc<[u8]>> {
+        if !plain_line::write(self, buffer) {
+            *buffer = inert_json(serde_json::to_string(self).ok()?).into();
         }
-        Some(inert_json(String::from_utf8(line).ok()?).as_bytes().into())
+        buffer.push(b'\n');
+        Some(buffer[..].into())
     }
 }
 

@@ -9,7 +9,7 @@ use crate::daemon::switch;
 use crate::host::cgroups::Hierarchy;
 use crate::kernel::{Kernel, Status, pins};
 use crate::settings::Settings;
-use crate::sources::{Source, Watch};
+use crate::sources::{Pace, Source, Watch};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -74,7 +74,7 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
     }
     source.locate();
     source.wait_for_api().await;
-    let reading = source.read(&mut Watch::new()?).await;
+    let reading = source.read(&mut Watch::new()?, Pace::Thorough).await;
     let ledger = reading.ledger;
     match (source.describe(), ledger.cpus.doubt.or(ledger.mems.doubt).or(ledger.devices.doubt)) {
         (Err(missing), _) => note("ledger", Status::Waiting(missing.to_string())),

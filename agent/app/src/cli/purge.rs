@@ -5,7 +5,6 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
 
 use super::{print, switch};
 use crate::audit::{self, Cluster, Metrics};
@@ -44,10 +43,9 @@ fn remove_own(folder: &Path, names: &[impl AsRef<Path>]) -> Result<()> {
 pub async fn run(options: Options) -> Result<u8> {
     // A configuration on which the agent cannot start must not keep it from being removed.
     let settings = options.settings.load_what_is_valid();
-    let pinned = switch::pinned_programs;
-    pinned()?;
+    switch::require_root()?;
     let lock = succession::take_node().context("stop the agent first")?;
-    switch::remove_all(&pinned()?)?;
+    switch::remove_all(&switch::pinned_programs()?)?;
     crate::repair::narrowed::undo(&settings).await?;
     if !options.keep_journal {
         remove_own(&settings.state_dir(), &audit::STATE_ENTRIES)?;
@@ -64,10 +62,7 @@ pub async fn run(options: Options) -> Result<u8> {
     }
     print("allocguard has been purged from this node.\n")?;
     if options.stay {
-        let address = settings.listen();
-        let listener =
-            TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-        http::serve(listener, Metrics::new().into()).await;
+        http::serve(http::bind(settings.listen()).await?, Metrics::new().into()).await;
     }
     Ok(0)
 }

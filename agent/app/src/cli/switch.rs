@@ -24,8 +24,13 @@ struct Report {
     restored: usize,
 }
 
-pub fn pinned_programs() -> Result<Vec<Pinned>> {
+pub fn require_root() -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), "this command needs root");
+    Ok(())
+}
+
+pub fn pinned_programs() -> Result<Vec<Pinned>> {
+    require_root()?;
     pins::all()
 }
 

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use http::{Request, Response};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::{Bytes, Incoming};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::{Body, Bytes, Incoming};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -16,6 +16,8 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 
 use crate::host::container;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 pub enum Place {
     Unix(PathBuf),
@@ -58,8 +60,16 @@ impl Reply {
 
     pub async fn bytes(self, limit: usize) -> Result<Bytes> {
         let Self { response, _connection } = self;
-        let body = Limited::new(response.into_body(), limit).collect().await;
-        let cut_off = |error| anyhow!("the answer is cut off, or larger than {} MiB: {error}", limit >> 20);
-        Ok(body.map_err(cut_off)?.to_bytes())
+        collect(response.into_body(), limit).await
+    }
+}
+
+pub async fn collect(body: impl Body<Error: Into<BoxError>>, limit: usize) -> Result<Bytes> {
+    match Limited::new(body, limit).collect().await {
+        Ok(whole) => Ok(whole.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => {
+            bail!("the answer is larger than {} MiB", limit >> 20)
+        }
+        Err(error) => bail!("the answer is cut off: {error}"),
     }
 }

@@ -1,9 +1,11 @@
 //! `/readyz`, `/healthz` and `/metrics`. The port serves nothing else.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use http::{Request, Response, StatusCode, header};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
@@ -18,6 +20,10 @@ use crate::audit::Metrics;
 const MAX_CLIENTS: usize = 32;
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; see --listen"))
+}
 
 /// Starts once the agent is ready, and runs on the main loop's thread. So any answer shows both that the agent
 /// is ready and that the loop is not stuck.

@@ -17,7 +17,6 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::control::Request;
@@ -26,7 +25,8 @@ use self::label::DisarmLabel;
 use crate::audit::journal::make_folder;
 use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
-use crate::host::{clock, container, processes};
+use crate::host::{clock, container};
+use crate::memory;
 use crate::settings::Settings;
 
 pub const RUN_DIR: &str = "/run/allocguard";
@@ -59,10 +59,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     let _lock = std::mem::ManuallyDrop::new(is_root.then(succession::take_node).transpose()?);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
-    let (address, state_dir) = (settings.listen(), settings.state_dir());
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address}; see --listen"))?;
+    let (listener, state_dir) = (http::bind(settings.listen()).await?, settings.state_dir());
     let run_dir = if is_root { RUN_DIR.into() } else { state_dir.clone() };
     let _ = make_folder(&run_dir);
     let mut audit = Audit::start(&settings, &run_dir)?;
@@ -76,7 +73,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     }
 
     let mut daemon = Daemon { flags, wakers: wakers(&guard)?, guard, audit, label, successor: None };
-    processes::return_free_memory();
+    memory::return_free();
     let mut watchdog = systemd::Watchdog::from_environment();
     while daemon.successor.is_none() {
         let monitor = &mut daemon.guard.monitor;
@@ -189,7 +186,7 @@ impl Daemon {
         self.guard = Guard::start(settings, &mut self.audit, Some(&self.guard)).await?;
         self.label = DisarmLabel::follow(&self.guard.settings);
         self.audit.configure(&self.guard.settings);
-        processes::return_free_memory();
+        memory::return_free();
         // The new configuration is in force by now, so this is no failure of the reload.
         self.wakers = wakers(&self.guard)
             .inspect_err(|error| tracing::error!("until a restart, changes are found only by scans: {error}"))

@@ -150,7 +150,11 @@ impl Tree {
 
 /// A cgroup that vanishes meanwhile has none.
 pub fn children(directory: &Path) -> Vec<(CgroupId, PathBuf)> {
-    if Folder::open(directory).is_none_or(|cgroup| cgroup.is_leaf()) {
+    Folder::open(directory).map(|cgroup| children_of(&cgroup, directory)).unwrap_or_default()
+}
+
+fn children_of(cgroup: &Folder, directory: &Path) -> Vec<(CgroupId, PathBuf)> {
+    if cgroup.is_leaf() {
         return Vec::new();
     }
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
@@ -164,9 +168,7 @@ pub fn processes(directory: &Path) -> Vec<i32> {
     while let Some(directory) = pending.pop() {
         let Some(cgroup) = Folder::open(&directory) else { continue };
         pids.extend(own_processes(&cgroup));
-        if !cgroup.is_leaf() {
-            pending.extend(children(&directory).into_iter().map(|(_, child)| child));
-        }
+        pending.extend(children_of(&cgroup, &directory).into_iter().map(|(_, child)| child));
     }
     pids
 }

@@ -41,7 +41,7 @@ pub fn cores(cpus: &CpuSet) -> Vec<CpuSet> {
 /// One more than the highest CPU that can ever be online.
 pub fn cpu_count() -> u32 {
     read_list("/sys/devices/system/cpu/possible")
-        .and_then(|cpus| cpus.iter().last())
+        .and_then(|cpus| cpus.last())
         .map_or(CpuSet::LIMIT, |last| last + 1)
 }
 

@@ -145,15 +145,6 @@ pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&C
     (CpuSet::union_of(&masks) == inherited).then_some(inherited)
 }
 
-/// The allocator keeps what was freed, such as all that reading the kernel's types took.
-pub fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call takes only a number, and locks what it works on.
-    unsafe {
-        nix::libc::malloc_trim(0);
-    }
-}
-
 /// Keeps this process's threads, and so its children, on `cpus`.
 pub fn confine_self(cpus: &CpuSet) -> nix::Result<()> {
     for thread in threads(std::process::id().cast_signed()) {

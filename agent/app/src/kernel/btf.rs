@@ -4,6 +4,7 @@
 //! agent's start-up time. This only notes where each type begins.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -15,8 +16,8 @@ const RECORD: usize = 12;
 const MAX_NESTING: u32 = 8;
 
 pub struct Types<'a> {
-    whole: &'a [u8],
-    types_at: usize,
+    /// With the version and the flags.
+    magic: u32,
     types: &'a [u8],
     strings: &'a [u8],
     /// By type id, less one.
@@ -33,8 +34,7 @@ impl<'a> Types<'a> {
         let body = btf.get(word(btf, 4)? as usize..)?;
         let section = |at| body.get(word(btf, at)? as usize..)?.get(..word(btf, at + 4)? as usize);
         let mut all = Self {
-            whole: btf,
-            types_at: word(btf, 4)? as usize + word(btf, 8)? as usize,
+            magic: word(btf, 0)?,
             types: section(8)?,
             strings: section(16)?,
             positions: Vec::new(),
@@ -74,7 +74,7 @@ impl<'a> Types<'a> {
     }
 
     fn name(&self, at: usize) -> Option<&'a [u8]> {
-        self.strings.get(word(self.types, at)? as usize..)?.split(|byte| *byte == 0).next()
+        Some(CStr::from_bytes_until_nul(self.strings.get(word(self.types, at)? as usize..)?).ok()?.to_bytes())
     }
 
     pub fn size(&self, structure: &str) -> Option<u32> {
@@ -114,17 +114,21 @@ impl<'a> Types<'a> {
         self.functions().any(|at| self.name(at) == Some(name.as_bytes()))
     }
 
-    /// A copy in which the other functions are of another kind, and all ids are the same. To find one
-    /// function, aya decodes the name of each of some 50,000.
+    /// BTF with nothing but these functions, under the same ids. That is all that aya needs of it, and to find one
+    /// function it decodes the name of each.
     pub fn with_only(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Vec<u8> {
-        let mut copy = self.whole.to_vec();
-        for at in self.functions().filter(|at| !self.name(*at).is_some_and(&is_wanted)) {
-            if let Some(info) = copy.get_mut(self.types_at + at + 4..).and_then(|rest| rest.first_chunk_mut())
-            {
-                *info = (CONSTANT << 24).to_ne_bytes();
+        let (mut records, mut strings) = (Vec::new(), vec![0]);
+        for (index, at) in self.positions.iter().copied().enumerate() {
+            let is_function = self.kind_and_count(at).is_some_and(|(kind, _)| kind == FUNCTION);
+            if let Some(name) = is_function.then(|| self.name(at)).flatten().filter(|name| is_wanted(name)) {
+                records.resize(index, [0, CONSTANT << 24, 0]);
+                records.push([strings.len() as u32, FUNCTION << 24, 0]);
+                strings.extend(name.iter().chain([&0]));
             }
         }
-        copy
+        let length = (records.len() * RECORD) as u32;
+        let header = [self.magic, 24, 0, length, length, strings.len() as u32];
+        [bytemuck::cast_slice(&header), bytemuck::cast_slice(&records), &strings[..]].concat()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reading the ring buffer.
 
 use std::collections::VecDeque;
+use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use allocguard_abi::cpulist::{Masks, Parser};
@@ -165,12 +166,15 @@ impl AsFd for Events {
 }
 
 fn until_zero(bytes: &[u8]) -> &[u8] {
-    bytes.split(|byte| *byte == 0).next().unwrap_or_default()
+    CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
+}
+
+fn lossy(bytes: Vec<u8>) -> String {
+    String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
 fn text(bytes: &[u8]) -> String {
-    let bytes = until_zero(bytes);
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned)
+    lossy(until_zero(bytes).to_vec())
 }
 
 /// The kernel's own parser takes a few thousand instructions to set up, which the usual spelling can do without.
@@ -178,7 +182,7 @@ fn parse_list(bytes: &[u8], bits: u32) -> Option<CpuSet> {
     let plain = bytes.strip_suffix(b"\n").unwrap_or(bytes);
     let is_plain = plain.iter().all(|byte| byte.is_ascii_digit() || b",-".contains(byte));
     let set = str::from_utf8(plain).ok().filter(|_| is_plain).and_then(|text| text.parse::<CpuSet>().ok());
-    set.filter(|set| set.iter().all(|member| member < bits)).or_else(|| parse_any_list(bytes, bits))
+    set.filter(|set| set.last() < Some(bits)).or_else(|| parse_any_list(bytes, bits))
 }
 
 #[inline(never)]
@@ -191,7 +195,7 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
         let bytes = until_zero(&raw.text);
         Happening::Write {
             resource,
-            text: text(bytes).trim().to_owned(),
+            text: lossy(bytes.trim_ascii().to_vec()),
             value: parse_list(bytes, bits).filter(|_| bytes.len() < TEXT_LEN - 1),
         }
     };
@@ -256,15 +260,15 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
 }
 
 fn actor(raw: &event::Actor) -> Actor {
-    let components = raw.path.get(..raw.path_len as usize).unwrap_or_default().split(|byte| *byte == 0);
+    let names = raw.path.get(..raw.path_len as usize).unwrap_or_default();
     // The root of a file system that is mounted nowhere is itself named "/".
-    let components = components.rev().filter(|name| !name.is_empty() && *name != b"/");
-    let mut path = Vec::with_capacity(raw.path.len());
+    let components = names.rsplit(|byte| *byte == 0).filter(|name| !name.is_empty() && *name != b"/");
+    let mut path = Vec::with_capacity(names.len());
     for name in components {
         path.push(b'/');
         path.extend_from_slice(name);
     }
-    let path = text(&path);
+    let path = lossy(path);
     Actor {
         pid: raw.pid,
         name: text(&raw.name),

@@ -19,6 +19,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
+use allocguard_abi::layout::Layout;
 use allocguard_core::model::Time;
 use anyhow::{Context, Result, ensure};
 use aya::{Btf, EbpfLoader};
@@ -34,6 +35,7 @@ pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
 use crate::host::cgroups::Hierarchy;
 use crate::host::{clock, sockets};
+use crate::memory;
 use crate::settings::Settings;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs.o"));
@@ -62,6 +64,19 @@ enum Link {
     Pinned(PathBuf),
 }
 
+/// Where the programs find struct members, and the functions that they hook.
+fn read_types(hierarchy: &Hierarchy) -> Result<(Layout, Btf)> {
+    let btf = std::fs::read(BTF_PATH).with_context(|| {
+        format!("cannot read {BTF_PATH}; use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted")
+    })?;
+    let read = || {
+        let types = btf::Types::parse(&btf).context("its BTF is of an unknown form")?;
+        let functions = Btf::parse(&types.with_only(programs::is_hooked()), Default::default())?;
+        anyhow::Ok((layout::read(&types, hierarchy)?, functions))
+    };
+    read().context("this kernel is not supported; Linux 5.10 or later is needed")
+}
+
 impl Kernel {
     /// Attaches what the settings need, and tries each capability. Fails only if nothing at all can be loaded.
     pub fn start(hierarchy: &Hierarchy, settings: &Settings) -> Result<Self> {
@@ -69,21 +84,15 @@ impl Kernel {
             nix::unistd::geteuid().is_root(),
             "this process is not root; run it as root, or in a privileged container"
         );
-        let btf = std::fs::read(BTF_PATH).with_context(|| {
-            format!(
-                "cannot read {BTF_PATH}; use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted"
-            )
-        })?;
-        let unsupported = "this kernel is not supported; Linux 5.10 or later is needed";
-        let types = btf::Types::parse(&btf).context("its BTF is of an unknown form").context(unsupported)?;
-        let layout = layout::read(&types, hierarchy).context(unsupported)?;
-        let btf =
-            Btf::parse(&types.with_only(programs::is_hooked()), Default::default()).context(unsupported)?;
+        // A new loader parses all the kernel's types, for relocations of which the programs have none.
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
+        memory::return_free();
+        let (layout, btf) = read_types(hierarchy)?;
         // Before Linux 5.11, maps count as locked memory.
         let _ =
             nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
-        let mut ebpf = EbpfLoader::new()
-            .btf(Some(&btf))
+        let mut ebpf = loader
             .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
             .load(OBJECT)
             .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;

@@ -16,23 +16,19 @@ const MAX_TICKS: usize = 3;
 
 impl Monitor {
     pub fn feed_all(&mut self, inputs: impl IntoIterator<Item = Input>) {
-        let mut inputs = VecDeque::from_iter(inputs);
-        while let Some(input) = inputs.pop_front() {
+        let (mut inputs, mut answers) = (inputs.into_iter().fuse(), VecDeque::new());
+        while let Some(input) = inputs.next().or_else(|| answers.pop_front()) {
             let now = clock::now();
             self.recording.iter_mut().for_each(|recording| recording.push((now, input.clone())));
-            let mut effects = self.engine.step(input, now);
-            // The policy comes first, and need not wait for the save.
-            for change in effects.extract_if(.., |effect| matches!(effect, Effect::Policy(_))) {
-                self.carry_out(change);
-            }
-            if effects
-                .iter()
-                .any(|effect| matches!(effect, Effect::Write { purpose: Purpose::FollowPool, .. }))
-            {
-                self.save_narrowed(&effects);
-            }
-            for effect in effects {
-                inputs.extend(self.carry_out(effect));
+            let (mut effects, mut is_saved) = (self.engine.step(input, now).into_iter(), false);
+            loop {
+                let coming = effects.as_slice();
+                if !is_saved && matches!(coming, [Effect::Write { purpose: Purpose::FollowPool, .. }, ..]) {
+                    self.save_narrowed(coming);
+                    is_saved = true;
+                }
+                let Some(effect) = effects.next() else { break };
+                answers.extend(self.carry_out(effect));
             }
         }
     }
@@ -94,7 +90,6 @@ impl Monitor {
             return Input::Wrote { cgroup, resource, state: None };
         };
         let (hierarchy, directory) = (&self.hierarchy, self.hierarchy.directory(&path));
-        self.has_written = true;
         let needed = self.engine.needed_of(cgroup, resource, value);
         let written = match purpose {
             Purpose::FollowPool => repair::set_cpuset(hierarchy, &directory, resource, value),
@@ -112,6 +107,12 @@ impl Monitor {
             self.timings.repairs.push(clock::now().saturating_sub(at));
         }
         Input::Wrote { cgroup, resource, state }
+    }
+
+    pub(super) fn has_unsaved_narrowing(&self) -> bool {
+        self.engine
+            .narrowed()
+            .any(|(id, cpus)| self.narrowed.get(&id).is_none_or(|saved| saved.cpus != *cpus))
     }
 
     /// Saves the list before the `coming` writes are made, so that a crash between the two loses nothing.

@@ -22,13 +22,14 @@ use self::patrol::Look;
 use crate::audit::Body;
 use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
-use crate::host::{clock, cpusets, processes};
+use crate::host::{clock, cpusets};
 use crate::kernel::{Kernel, KernelEvent};
+use crate::memory;
 use crate::repair::narrowed::Narrowed;
 use crate::repair::units::Units;
 use crate::settings::Settings;
 use crate::sources::devices::declared_stock;
-use crate::sources::{Reading, Source, Watch};
+use crate::sources::{Pace, Reading, Source, Watch};
 
 /// The kubelet's rate limit is shared with every other client of PodResources.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
@@ -53,8 +54,6 @@ pub struct Monitor {
     unnamed: BTreeSet<CgroupId>,
     /// As last saved.
     narrowed: Narrowed,
-    /// To a cpuset, in this round.
-    has_written: bool,
     /// Events from an earlier agent's programs, to be fed once the first scan is in.
     inherited: Vec<KernelEvent>,
     inherited_holds: Vec<Input>,
@@ -108,7 +107,6 @@ impl Monitor {
             workloads: BTreeMap::new(),
             unnamed: BTreeSet::new(),
             narrowed: Narrowed::new(),
-            has_written: false,
             inherited: Vec::new(),
             inherited_holds: Vec::new(),
             schedule: Default::default(),
@@ -197,7 +195,7 @@ impl Monitor {
             self.plugins.search_all();
         }
         if is_first || (scans && self.source.names_by_ledger()) {
-            self.read_ledger().await;
+            self.read_ledger(Pace::Thorough).await;
         }
 
         let mut gathered = Gathered::default();
@@ -230,12 +228,11 @@ impl Monitor {
             || self.ledger_due.is_some_and(|due| due <= started)
             || (look == Look::Patrol && !self.reconfirm_ledger().await)
             || self.watch.has_changed();
-        if must_read && let Some(kubelet) = self.source.kubelet() {
-            // Refusals wait for this reading, and a device that goes brings a scan of its own.
-            kubelet.is_urgent =
-                look == Look::Events && self.watch.has_changed() && !self.engine.suspects_a_device();
-        }
-        let reading = if must_read { Some(self.read_ledger().await) } else { None };
+        // A device that goes brings a scan of its own.
+        let is_urgent =
+            must_read && look == Look::Events && self.watch.has_changed() && !self.engine.suspects_a_device();
+        let pace = if is_urgent { Pace::Urgent } else { Pace::Thorough };
+        let reading = if must_read { Some(self.read_ledger(pace).await) } else { None };
         let changed_at = reading.map(|(reading, confirmed)| {
             self.feed_all([Input::Ledger(reading.ledger.into()), confirmed]);
             self.feed_all(reading.setup.map(|setup| Input::Setup(setup.into())));
@@ -259,11 +256,11 @@ impl Monitor {
 
         self.look_at_devices(look, &due);
         // An entry that is no longer needed does no harm until the next look.
-        if std::mem::take(&mut self.has_written) || look != Look::Events {
+        if look != Look::Events || self.has_unsaved_narrowing() {
             self.save_narrowed(&[]);
         }
         if look == Look::Patrol && must_read {
-            processes::return_free_memory();
+            memory::return_free();
         }
         self.schedule.finish(look);
         Ok(std::mem::take(&mut self.records))
@@ -286,7 +283,7 @@ impl Monitor {
 
     /// The kernel learns which files to watch, and its generation is noted, before they are read. A change
     /// at any later moment then leaves the policy stale.
-    async fn read_ledger(&mut self) -> (Reading, Input) {
+    async fn read_ledger(&mut self, pace: Pace) -> (Reading, Input) {
         self.source.reconsider(&self.settings);
         let files = self.watch.follow(&self.source.locate());
         let generation = self.kernel.as_mut().and_then(|kernel| {
@@ -294,7 +291,7 @@ impl Monitor {
             kernel.policy.generation()
         });
         let at = clock::now();
-        let mut reading = self.source.read(&mut self.watch).await;
+        let mut reading = self.source.read(&mut self.watch, pace).await;
         if let Some(devices) = &mut reading.ledger.devices.value {
             devices.stock.extend(declared_stock(&self.settings.managed_devices));
         }

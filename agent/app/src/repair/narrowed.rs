@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::daemon::handover;
 use crate::host::cgroups::Hierarchy;
 use crate::settings::Settings;
-use crate::sources::{Source, Watch};
+use crate::sources::{Pace, Source, Watch};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -41,7 +41,13 @@ pub async fn undo(settings: &Settings) -> Result<usize> {
     }
     let (hierarchy, mut source) = (Hierarchy::find()?, Source::new(settings)?);
     source.locate();
-    let pool = source.read(&mut Watch::new()?).await.ledger.cpus.usable().map(|cpus| cpus.pool.clone());
+    let pool = source
+        .read(&mut Watch::new()?, Pace::Thorough)
+        .await
+        .ledger
+        .cpus
+        .usable()
+        .map(|cpus| cpus.pool.clone());
     let mut changed = 0;
     for (id, Entry { path, cpus }) in narrowed {
         let directory = hierarchy.directory(&path);

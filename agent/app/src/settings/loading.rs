@@ -222,6 +222,12 @@ mod tests {
     }
 
     #[test]
+    fn an_empty_node_name_is_the_hosts() {
+        let settings = load("a.toml", "node_name = ''", Settings::default()).unwrap();
+        assert_eq!(nix::unistd::gethostname().unwrap(), *settings.node_name());
+    }
+
+    #[test]
     fn overrides_only_make_milder() {
         let yaml =
             "mode: repair\noverride:\n- {namespace: test, mode: audit}\n- {subject: device, mode: enforce}\n";

@@ -330,7 +330,7 @@ impl Settings {
 
     pub fn node_name(&self) -> String {
         let host = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        self.node_name.clone().unwrap_or_else(host)
+        self.node_name.clone().filter(|name| !name.is_empty()).unwrap_or_else(host)
     }
 
     pub fn is_infrastructure(&self, name: &WorkloadName) -> bool {

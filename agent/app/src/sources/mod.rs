@@ -36,6 +36,13 @@ pub enum Recognition {
     Workload(Box<Workload>),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pace {
+    Thorough,
+    /// Refusals wait for the reading, so what no changed file concerns may be taken over from the last.
+    Urgent,
+}
+
 pub struct Reading {
     pub ledger: Ledger,
     pub setup: Option<Setup>,
@@ -84,9 +91,9 @@ impl Source {
         }
     }
 
-    pub async fn read(&mut self, watch: &mut Watch) -> Reading {
+    pub async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
         match self {
-            Self::Kubelet(kubelet) => kubelet.read(watch).await,
+            Self::Kubelet(kubelet) => kubelet.read(watch, pace).await,
             Self::Nomad(nomad) => nomad.read().await,
             Self::File(file) => file.read(watch),
         }

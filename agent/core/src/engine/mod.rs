@@ -81,6 +81,8 @@ pub struct Engine {
     entitled: BTreeMap<Holder, CpuSet>,
     /// When the findings of an earlier run that were not found again are resolved.
     carried_until: Option<Time>,
+    /// All workloads that hold a value of allocguard's, and until the next tick some that no longer do.
+    narrowed: BTreeSet<CgroupId>,
     breaker: Breaker,
     disarmed: bool,
     /// Workloads to judge at the next tick. Only a change of the ledger or its owners concerns them all.
@@ -117,6 +119,7 @@ impl Engine {
             moves: BTreeMap::new(),
             entitled: BTreeMap::new(),
             carried_until: None,
+            narrowed: BTreeSet::new(),
             breaker: Breaker::default(),
             disarmed: false,
             dirty: BTreeSet::new(),
@@ -264,10 +267,7 @@ impl Engine {
 
     /// Cgroups that hold a value of allocguard's which the orchestrator does not know of.
     pub fn narrowed(&self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
-        self.node
-            .workloads
-            .iter()
-            .filter_map(|(id, tracked)| Some((*id, tracked.placement(Resource::Cpus).ours.as_ref()?)))
+        self.narrowed.iter().filter_map(|id| Some((*id, self.node.narrowed_to(*id)?)))
     }
 
     fn is_suspended(&self) -> bool {
@@ -365,6 +365,7 @@ impl Engine {
             self.report_passing_write(cgroup, resource, now);
         }
         let Some(tracked) = self.node.remove(cgroup) else { return };
+        self.narrowed.remove(&cgroup);
         Scope::all_of(cgroup).into_iter().for_each(|scope| self.findings.close(scope));
         self.set_window(cgroup, Vec::new(), now);
         if tracked.guard.is_some() {
@@ -423,6 +424,11 @@ impl Engine {
             self.judge_cpusets(*cgroup, now);
             self.judge_descriptors(*cgroup, now);
             self.judge_start(*cgroup, now);
+        }
+        for cgroup in dirty.intersection(&self.narrowed).copied().collect::<Vec<_>>() {
+            if self.node.narrowed_to(cgroup).is_none() {
+                self.narrowed.remove(&cgroup);
+            }
         }
         self.update_kernel(&dirty, sweep, now);
         self.judge_carried(now);

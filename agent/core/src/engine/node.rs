@@ -154,6 +154,10 @@ impl Node {
         self.groups.get(group).into_iter().flatten().filter_map(|id| Some((*id, self.workloads.get(id)?)))
     }
 
+    pub fn narrowed_to(&self, cgroup: CgroupId) -> Option<&CpuSet> {
+        self.workloads.get(&cgroup)?.placement(Resource::Cpus).ours.as_ref()
+    }
+
     pub fn group_runs(&self, group: &str) -> bool {
         self.members(group).any(|(_, member)| member.state.running)
     }

@@ -40,14 +40,16 @@ impl Engine {
         let name =
             workload.and_then(|workload| self.node.workloads.get(&workload)).map(|tracked| tracked.name());
         let (file, target) = (resource.file_name(), name.map_or(&cgroup_path, |name| &name.name));
-        let verb = if outcome == Outcome::Done { "wrote" } else { "failed to write" };
-        let message = format!("{actor} {verb} {text:?} to {file} of {target}.");
+        let verb = if outcome == Outcome::Done { " wrote " } else { " failed to write " };
+        let is_list = !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b',' | b'-'));
+        let shown: &str = if is_list { &text } else { &format!("{text:?}") };
+        let message = [&actor.to_string(), verb, shown, " to ", file, " of ", target, "."].concat();
         self.effects.push(Effect::Event(Event {
             actor: Some(actor),
             file: Some(file.to_owned()),
             observed: Some(value.map_or(text, |value| value.to_string())),
             errno: Some(outcome.errno()),
-            cgroup: Some(cgroup_path.clone()),
+            cgroup: Some(cgroup_path),
             ..Event::new(EventKind::CpusetWrite, message, name)
         }));
     }
@@ -95,6 +97,7 @@ impl Engine {
             let overwritten =
                 placement.own_write.as_ref().filter(|(at, _)| write.at <= *at).map(|(_, own)| own.clone());
             placement.ours = overwritten.or(placement.ours.take()).filter(|ours| ours != value);
+            self.narrowed.extend(placement.ours.is_some().then_some(write.cgroup));
             return false;
         }
         if !is_judged || in_doubt {

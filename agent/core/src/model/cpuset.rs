@@ -45,11 +45,14 @@ impl CpuSet {
     pub const LIMIT: u32 = 8192;
 
     pub fn from_words(words: impl IntoIterator<Item = u64>) -> Self {
-        let mut words: Vec<u64> = words.into_iter().collect();
-        while words.last() == Some(&0) {
-            words.pop();
-        }
-        Self(words.into())
+        let words: Vec<u64> = words.into_iter().collect();
+        Self::from_fn(words.len(), |index| words[index])
+    }
+
+    /// Takes one allocation at most.
+    fn from_fn(length: usize, word: impl Fn(usize) -> u64) -> Self {
+        let last = (0..length).rfind(|index| word(*index) != 0);
+        last.map_or_else(Self::default, |last| Self((0..last + 1).map(word).collect()))
     }
 
     pub fn from_members(members: impl IntoIterator<Item = u64>) -> Result<Self, CpuSetError> {
@@ -78,6 +81,19 @@ impl CpuSet {
             let without_lowest = |rest: &u64| Some(rest & (rest - 1)).filter(|rest| *rest != 0);
             std::iter::successors(Some(*word), without_lowest)
                 .map(move |rest| index * 64 + rest.trailing_zeros())
+        })
+    }
+
+    pub fn last(&self) -> Option<u32> {
+        Some((self.0.len() as u32).checked_sub(1)? * 64 + self.0.last()?.checked_ilog2()?)
+    }
+
+    /// The lowest number from `start` on that is a member, or that is none.
+    fn next_from(&self, start: u32, is_member: bool) -> Option<u32> {
+        (start / 64..=self.0.len() as u32).find_map(|index| {
+            let word = if is_member { self.word(index as usize) } else { !self.word(index as usize) };
+            let rest = word & (u64::MAX << start.saturating_sub(index * 64));
+            (rest != 0).then(|| index * 64 + rest.trailing_zeros())
         })
     }
 
@@ -117,7 +133,10 @@ impl BitOr for &CpuSet {
     type Output = CpuSet;
 
     fn bitor(self, other: Self) -> CpuSet {
-        CpuSet::union_of([self, other])
+        if other.is_subset(self) {
+            return self.clone();
+        }
+        CpuSet::from_fn(self.0.len().max(other.0.len()), |index| self.word(index) | other.word(index))
     }
 }
 
@@ -125,7 +144,10 @@ impl BitAnd for &CpuSet {
     type Output = CpuSet;
 
     fn bitand(self, other: Self) -> CpuSet {
-        CpuSet::from_words(self.0.iter().zip(other.0.iter()).map(|(left, right)| left & right))
+        if self.is_subset(other) {
+            return self.clone();
+        }
+        CpuSet::from_fn(self.0.len().min(other.0.len()), |index| self.word(index) & other.word(index))
     }
 }
 
@@ -137,7 +159,7 @@ impl Sub for &CpuSet {
         if !self.intersects(other) {
             return self.clone();
         }
-        CpuSet::from_words(self.0.iter().enumerate().map(|(index, word)| word & !other.word(index)))
+        CpuSet::from_fn(self.0.len(), |index| self.word(index) & !other.word(index))
     }
 }
 
@@ -171,18 +193,13 @@ impl FromStr for CpuSet {
 /// The kernel's list form.
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut members = self.iter().peekable();
-        let mut separator = "";
-        while let Some(first) = members.next() {
-            let mut last = first;
-            while let Some(next) = members.next_if_eq(&(last + 1)) {
-                last = next;
+        let mut end = 0;
+        while let Some(first) = self.next_from(end, true) {
+            if end > 0 {
+                f.write_str(",")?;
             }
-            write!(f, "{separator}{first}")?;
-            if last != first {
-                write!(f, "-{last}")?;
-            }
-            separator = ",";
+            end = self.next_from(first, false).unwrap_or(Self::LIMIT);
+            if end - first == 1 { write!(f, "{first}") } else { write!(f, "{first}-{}", end - 1) }?;
         }
         Ok(())
     }
@@ -247,7 +264,7 @@ mod tests {
 
     #[test]
     fn prints_in_the_kernels_form() {
-        for (text, printed) in [("", ""), ("3 0 1\n", "0-1,3"), ("13,4-12,0", "0,4-13"), ("60-130", "60-130")]
+        for (text, printed) in [("", ""), ("3 0 1\n", "0-1,3"), ("13,4-12,0", "0,4-13"), ("60-127", "60-127")]
         {
             assert_eq!(text.parse::<CpuSet>().unwrap().to_string(), printed);
         }
@@ -280,6 +297,7 @@ mod tests {
             prop_assert_eq!(&set(&left) & &set(&right), set(&(&left & &right)));
             prop_assert_eq!(&set(&left) - &set(&right), set(&(&left - &right)));
             prop_assert_eq!(set(&left).is_subset(&set(&right)), left.is_subset(&right));
+            prop_assert_eq!(set(&left).last().map(u64::from), left.last().copied());
             prop_assert_eq!(set(&left).to_string().parse(), Ok(set(&left)));
         }
     }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use http::{Method, Request, StatusCode, header};
-use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
@@ -13,6 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::clients::http::collect;
 use crate::clients::in_time;
 use crate::host::container;
 
@@ -98,8 +98,7 @@ pub fn is_name(text: &str) -> bool {
 }
 
 async fn read<T: DeserializeOwned>(body: Body) -> Result<T> {
-    let bytes = Limited::new(body, MAX_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes();
-    Ok(serde_json::from_slice(&bytes)?)
+    Ok(serde_json::from_slice(&collect(body, MAX_BYTES).await?)?)
 }
 
 impl Connection {

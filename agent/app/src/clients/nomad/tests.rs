@@ -110,3 +110,16 @@ fn unusable_variables_are_named_and_not_repeated() {
         );
     }
 }
+
+#[test]
+fn fuzz_nomads_answers() {
+    let task = json!({"Name": "t", "Driver": "docker", "Lifecycle": {"Hook": "prestart"}, "CSIPluginConfig": {"ID": "p"}});
+    let mut whole = allocation("a", "running");
+    whole["Job"] = json!({"TaskGroups": [{"Name": "g", "Tasks": [task]}]});
+    let node = json!({"ID": "n", "Attributes": {"nomad.version": "1.6.3+ent"}, "NodeResources": {
+        "Cpu": {"ReservableCpuCores": [0, 63, 64]}, "Devices": [{"Vendor": "v", "Instances": [{"ID": "d"}]}]}});
+    crate::fuzz::text(&[&whole.to_string(), &node.to_string()], |text| {
+        serde_json::from_str::<Allocation>(text).is_ok()
+            || serde_json::from_str::<Node>(text).is_ok_and(|node| node.is_older_than([1, 7]))
+    });
+}

@@ -171,3 +171,22 @@ pub fn is_koordlet(namespace: &str, pod: &str) -> bool {
 pub fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.containers.iter().chain(&pod.spec.init_containers).chain(&pod.spec.ephemeral_containers)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_koordinators_annotations() {
+        let cpus = r#"{"cpuset":"2-3,66","numaNodeResources":[{"node":1,"resources":{"cpu":"3"}}]}"#;
+        let devices = r#"{"gpu":[{"minor":1,"resources":{"koordinator.sh/gpu-core":"100"},
+            "extension":{"vfs":[{"busID":"0000:01:00.2"}]}}]}"#;
+        crate::fuzz::text(&[cpus, devices], |text| {
+            let pod = json!({"metadata": {"annotations": {RESOURCE_STATUS: text, DEVICE_ALLOCATED: text}}});
+            let allocation = Allocation::of(&serde_json::from_value(pod).unwrap());
+            allocation.cpus.is_some() || allocation.devices.iter().any(Device::is_whole)
+        });
+    }
+}

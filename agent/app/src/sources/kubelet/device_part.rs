@@ -10,6 +10,7 @@ use super::readiness::{Healthy, Moment};
 use super::{Kubelet, agreement, allocations};
 use crate::clients::pod_resources::{self, Allocatable, Pod};
 use crate::host::clock;
+use crate::sources::Pace;
 
 fn healthy(allocatable: Allocatable) -> Healthy {
     let mut healthy = Healthy::new();
@@ -61,14 +62,16 @@ impl Kubelet {
         (plugins, claims): (Part<Arc<DeviceState>>, Part<Arc<DraState>>),
         pods: Option<&[Pod]>,
         (at, allocatable): (Time, Option<Allocatable>),
+        pace: Pace,
     ) -> Part<DeviceLedger> {
-        let (healthy, is_urgent) = (allocatable.map(healthy), std::mem::take(&mut self.is_urgent));
+        let healthy = allocatable.map(healthy);
         let mut doubt = plugins.doubt.or(claims.doubt);
         if doubt.is_some() || (plugins.value.is_none() && claims.value.is_none()) {
             return Part { value: None, doubt };
         }
         let is_new = |file| self.resolved.as_ref().is_none_or(|(known, _)| !Arc::ptr_eq(known, file));
-        let is_urgent = is_urgent && claims.value.is_none() && !plugins.value.as_ref().is_some_and(is_new);
+        let is_urgent =
+            pace == Pace::Urgent && claims.value.is_none() && !plugins.value.as_ref().is_some_and(is_new);
         if !is_urgent {
             self.resolver.begin_pass();
         }

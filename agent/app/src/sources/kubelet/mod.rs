@@ -32,12 +32,13 @@ pub use self::setup::SetupMemory;
 use self::state_file::StateFile;
 use super::devices::Resolver;
 use super::koordinator::{self, Koordinator, is_koordlet};
-use super::{Reading, Recognition, TEMPORARIES, Watch};
+use super::{Pace, Reading, Recognition, TEMPORARIES, Watch};
 use crate::clients::cri;
 use crate::clients::kubernetes::{Api, Server};
 use crate::clients::pod_resources::{self, Pod};
 use crate::host::clock;
 use crate::settings::Settings;
+use crate::text;
 
 /// How often a read starts again because a file changed in the middle of it.
 const READ_ATTEMPTS: u32 = 4;
@@ -63,6 +64,8 @@ pub struct Kubelet {
     save_failed: bool,
     /// By the kubelet's last answer: the CPUs that are returning, and how the file differs. Silence changes neither.
     last_word: (CpuSet, Option<String>),
+    /// The last question to it failed, which has been logged.
+    is_silent: bool,
     allocatable: Option<CpuSet>,
     roster: Option<Roster>,
     reconciler: Option<Reconciler>,
@@ -80,8 +83,6 @@ pub struct Kubelet {
     resolver: Resolver,
     /// The device file as it was last looked up on the host, and the result.
     resolved: Option<(Arc<DeviceState>, DeviceLedger)>,
-    /// The next reading may take that result over.
-    pub is_urgent: bool,
     /// The runtime's socket and the folders for plugins, kept from one container to the next.
     landmarks: Option<(Option<PathBuf>, Vec<PathBuf>)>,
     stock: allocations::Stock,
@@ -120,6 +121,7 @@ impl Kubelet {
             tampered: false,
             save_failed: false,
             last_word: Default::default(),
+            is_silent: false,
             allocatable: None,
             roster: None,
             reconciler: None,
@@ -127,7 +129,6 @@ impl Kubelet {
             containers: BTreeMap::new(),
             resolver: Resolver::new(settings.cdi_dirs()),
             resolved: None,
-            is_urgent: false,
             landmarks: None,
             stock: Default::default(),
             sharing: Default::default(),
@@ -283,7 +284,7 @@ impl Kubelet {
 
     /// Asks the kubelet first: its answer waits for a save that is under way. If no file changes between
     /// that question and the end of the reading, both describe the same moment.
-    pub async fn read(&mut self, watch: &mut Watch) -> Reading {
+    pub async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
         // Only a node whose allocations are in the API has to wait for it.
         if let Some(api) =
             self.api.as_mut().filter(|_| self.koordinator.as_ref().is_some_and(|one| one.is_in_use))
@@ -319,7 +320,7 @@ impl Kubelet {
             api: None,
             cpus: self.cpu_part(files.cpus, pods.as_deref()),
             mems: self.memory_part(files.mems),
-            devices: self.device_part((files.devices, files.claims), pods.as_deref(), health),
+            devices: self.device_part((files.devices, files.claims), pods.as_deref(), health, pace),
             roster: self.roster.clone(),
             reconciler: self.reconciler.unwrap_or_default(),
             grace: 2 * self.config.reconcile_period(),
@@ -345,8 +346,11 @@ impl Kubelet {
 
     async fn ask(&mut self) -> Option<Vec<Pod>> {
         let socket = Some(self.socket()).filter(|socket| socket.exists())?;
-        let pods =
-            pod_resources::list(&socket).await.inspect_err(|error| tracing::debug!("{error:#}")).ok()?;
+        let answer = pod_resources::list(&socket).await;
+        if let (Err(error), false) = (&answer, std::mem::replace(&mut self.is_silent, answer.is_err())) {
+            tracing::warn!("{}", text::inert(&format!("{error:#}")));
+        }
+        let pods = answer.ok()?;
         if self.allocatable.as_ref().is_none_or(|cpus| cpus.is_empty() && self.config.static_cpu_policy) {
             self.allocatable = pod_resources::allocatable(&socket)
                 .await

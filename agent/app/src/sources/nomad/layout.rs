@@ -82,6 +82,13 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_nomads_cgroups() {
+        let paths =
+            ["/nomad.slice/share.slice/A.db.scope", "/nomad/reserved/A-db"].map(|path| path.replace('A', ID));
+        crate::fuzz::text(&[&paths[0], &paths[1]], |path| place(path, Some("/own")).is_some());
+    }
+
+    #[test]
     fn containers_are_found_under_either_driver_and_nothing_nested_is() {
         let id = "0a".repeat(32);
         for (path, role) in [

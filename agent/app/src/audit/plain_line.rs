@@ -1,0 +1,156 @@
+//! The short way to an event's line. Only events come by the thousand, and serde looks at each byte of each key
+//! and value. This copies them as they are, and then checks the whole line at once.
+
+use allocguard_core::model::{Actor, Event, WorkloadName};
+use serde::Serialize;
+
+use super::record::{Body, Record};
+
+struct Line<'a> {
+    bytes: &'a mut Vec<u8>,
+    /// How many of them are syntax.
+    quotes: usize,
+}
+
+impl Line<'_> {
+    #[inline(always)]
+    fn syntax(&mut self, text: &str, quotes: usize) {
+        self.bytes.extend_from_slice(text.as_bytes());
+        self.quotes += quotes;
+    }
+
+    /// `lead` is what comes before the value: a comma or a brace, and the key.
+    #[inline(always)]
+    fn text(&mut self, lead: &str, value: Option<&str>) {
+        if let Some(value) = value {
+            self.syntax(lead, 4);
+            self.bytes.push(b'"');
+            self.bytes.extend_from_slice(value.as_bytes());
+            self.bytes.push(b'"');
+        }
+    }
+
+    #[inline(always)]
+    fn number(&mut self, lead: &str, value: Option<impl Serialize>) {
+        if let Some(value) = value {
+            self.syntax(lead, 2);
+            let _ = serde_json::to_writer(&mut *self.bytes, &value);
+        }
+    }
+
+    fn workload(&mut self, workload: Option<&WorkloadName>) {
+        self.syntax(r#","workload":"#, 2);
+        let Some(workload) = workload else { return self.syntax("null", 0) };
+        let WorkloadName {
+            name,
+            namespace,
+            pod,
+            container,
+            pod_uid,
+            job,
+            group,
+            task,
+            allocation,
+            container_id,
+            cgroup,
+        } = workload;
+        self.text(r#"{"name":"#, Some(name));
+        self.text(r#","namespace":"#, namespace.as_deref());
+        self.text(r#","pod":"#, pod.as_deref());
+        self.text(r#","container":"#, container.as_deref());
+        self.text(r#","pod_uid":"#, pod_uid.as_deref());
+        self.text(r#","job":"#, job.as_deref());
+        self.text(r#","group":"#, group.as_deref());
+        self.text(r#","task":"#, task.as_deref());
+        self.text(r#","allocation":"#, allocation.as_deref());
+        self.text(r#","container_id":"#, container_id.as_deref());
+        self.text(r#","cgroup":"#, cgroup.as_deref());
+        self.syntax("}", 0);
+    }
+
+    fn actor(&mut self, actor: Option<&Actor>) {
+        self.syntax(r#","actor":"#, 2);
+        let Some(Actor { pid, name, executable, parent, parent_pid, cgroup }) = actor else {
+            return self.syntax("null", 0);
+        };
+        self.number(r#"{"pid":"#, Some(pid));
+        self.text(r#","name":"#, Some(name));
+        self.text(r#","executable":"#, Some(executable));
+        self.text(r#","parent":"#, Some(parent));
+        self.number(r#","parent_pid":"#, Some(parent_pid));
+        self.text(r#","cgroup":"#, Some(cgroup));
+        self.syntax("}", 0);
+    }
+
+    /// Whether no value needed escaping. With no branch for a byte, the loop takes many at a time.
+    fn is_plain(&self) -> bool {
+        const LANES: usize = 16;
+        let (chunks, rest) = self.bytes.as_chunks::<LANES>();
+        let mut last = [b' '; LANES];
+        last.iter_mut().zip(rest).for_each(|(slot, byte)| *slot = *byte);
+        let (mut quotes, mut odd) = ([0u8; LANES], [0u8; LANES]);
+        let mut take = |chunk: &[u8; LANES]| {
+            for ((quotes, odd), byte) in quotes.iter_mut().zip(&mut odd).zip(chunk) {
+                // A count that is stuck at its top is still far too high.
+                *quotes = quotes.saturating_add(u8::from(*byte == b'"'));
+                *odd |= u8::from(!(b' '..=b'~').contains(byte)) | u8::from(*byte == b'\\');
+            }
+        };
+        chunks.iter().for_each(&mut take);
+        take(&last);
+        odd == [0; LANES] && quotes.into_iter().map(usize::from).sum::<usize>() == self.quotes
+    }
+}
+
+/// Returns whether `bytes` now holds what serde would have made of the record.
+pub fn write(record: &Record, bytes: &mut Vec<u8>) -> bool {
+    let Record { schema, seq, time, node, body: Body::Event(event) } = record else { return false };
+    let Event { event, message, workload, actor, cgroup, file, observed, errno, duration_ms } = &**event;
+    bytes.clear();
+    let mut line = Line { bytes, quotes: 0 };
+    line.number(r#"{"schema":"#, Some(schema));
+    line.number(r#","seq":"#, Some(seq));
+    line.text(r#","time":"#, Some(time));
+    line.text(r#","node":"#, Some(node));
+    line.syntax(r#","type":"event","event":"#, 8);
+    let _ = serde_json::to_writer(&mut *line.bytes, event);
+    line.text(r#","message":"#, Some(message));
+    line.workload(workload.as_deref());
+    line.actor(actor.as_ref());
+    line.text(r#","cgroup":"#, cgroup.as_deref());
+    line.text(r#","file":"#, file.as_deref());
+    line.text(r#","observed":"#, observed.as_deref());
+    line.number(r#","errno":"#, *errno);
+    line.number(r#","duration_ms":"#, *duration_ms);
+    line.syntax("}", 0);
+    line.is_plain()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_the_short_way_to_a_line() {
+        let full = r#"{"event":"task-move","message":"m","workload":{"name":"a","namespace":"b","pod":"c",
+            "container":"d","pod_uid":"e","job":"f","group":"g","task":"h","allocation":"i","container_id":"j",
+            "cgroup":"k"},"actor":{"pid":1,"name":"l","executable":"n","parent":"o","parent_pid":2,"cgroup":"p"},
+            "cgroup":"q","file":"r","observed":"s","errno":-3,"duration_ms":4}"#;
+        let bare = r#"{"event":"cpuset-write","message":"m"}"#;
+        crate::fuzz::bytes(&[full.as_bytes(), bare.as_bytes()], |json| {
+            serde_json::from_slice(json).is_ok_and(is_written)
+        });
+        let quotes = "\"".repeat(256 * 16);
+        for text in ["\"", r#"x","seq":"7"#, "\\", "\n", "\x7f", "\u{202e}", &quotes] {
+            assert!(!is_written(Event { file: Some(text.into()), ..serde_json::from_str(bare).unwrap() }));
+        }
+    }
+
+    fn is_written(event: Event) -> bool {
+        let record = Record { schema: 1, seq: 7, time: "t", node: "n", body: &Body::Event(event.into()) };
+        let (mut line, by_serde) = (Vec::new(), serde_json::to_vec(&record).unwrap());
+        let is_plain = by_serde.iter().all(|byte| *byte < 0x7f && *byte != b'\\');
+        assert_eq!(write(&record, &mut line).then_some(line), is_plain.then_some(by_serde));
+        is_plain
+    }
+}
