@@ -4,9 +4,10 @@ use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_json::error::Category;
 
 /// Far above any real state file, configuration or container bundle.
@@ -80,6 +81,11 @@ pub fn parse_document<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T>
             line.map(|line| format!(" at line {line}")).unwrap_or_default()
         )
     })
+}
+
+/// By the name that records have for it.
+pub fn parse_name<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
+    T::deserialize(text.into_deserializer())
 }
 
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
@@ -156,6 +162,14 @@ pub fn inert(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     text.chars().for_each(|c| if is_active(c) { shown.extend(c.escape_default()) } else { shown.push(c) });
     shown
+}
+
+pub fn date(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 /// Lays rows out in columns.

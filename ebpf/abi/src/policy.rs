@@ -143,19 +143,20 @@ pub struct Grant {
     pub device: u64,
 }
 
-/// The key of the `LEDGER_FILES` map.
+/// A file, as the key of a map.
 ///
-/// There is no device number, since `stat` and the kernel disagree about it on btrfs and overlayfs.
-/// A match on the wrong file system only suspends refusals until the agent has looked.
+/// There is no device number, since `stat` and the kernel disagree about it on btrfs and overlayfs. For a ledger
+/// file, a match on the wrong file system only suspends refusals until the agent has looked. A socket's refusal
+/// rests on more than this key.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
-pub struct LedgerFile {
+pub struct FileKey {
     pub directory_inode: u64,
     /// The start of the name, padded with zero bytes, of which there is at least one.
     pub name: [u8; 48],
 }
 
-impl LedgerFile {
+impl FileKey {
     /// Stands for the kubelet's temporary files: every name that starts with a dot.
     pub const TEMPORARY: &[u8] = b".";
 

@@ -1,6 +1,6 @@
 //! Writes to `cpuset.cpus` and `cpuset.mems`: all are reported, and bad ones can be refused.
 
-use allocguard_abi::cpulist::{CPU_MASKS, MEMORY_MASKS};
+use allocguard_abi::cpulist::{CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
 use allocguard_abi::event::{counter, kind};
 use allocguard_abi::policy::SetRule;
 use allocguard_abi::writer;
@@ -16,7 +16,6 @@ use crate::{events, ledger};
 const MAY_WRITE: u64 = 2;
 const ALLOW: i32 = 0;
 const REFUSE: i32 = -1;
-const MAX_MEMORY_NODES: u32 = 1024;
 
 /// The kind of event that a write to this cgroup file is, if any.
 #[inline(always)]

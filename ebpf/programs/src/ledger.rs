@@ -4,7 +4,7 @@
 //! change cannot act on it before refusals are suspended.
 
 use allocguard_abi::event::{counter, kind};
-use allocguard_abi::policy::LedgerFile;
+use allocguard_abi::policy::FileKey;
 use aya_ebpf::macros::{fentry, fexit, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{FEntryContext, FExitContext};
@@ -14,7 +14,7 @@ use crate::kernel::{Address, layout, now_ns};
 use crate::maps::{self, CONTROL, COUNTERS};
 
 #[map]
-static LEDGER_FILES: HashMap<LedgerFile, u32> = HashMap::with_max_entries(64, 0);
+static LEDGER_FILES: HashMap<FileKey, u32> = HashMap::with_max_entries(64, 0);
 
 /// Ask this before reading the policy. The agent arms last, so what is read afterwards is current.
 #[inline(always)]
@@ -26,9 +26,9 @@ pub fn policy_is_current() -> bool {
 }
 
 #[inline(always)]
-pub fn key_of(dentry: Address) -> LedgerFile {
+pub fn key_of(dentry: Address) -> FileKey {
     let directory = dentry.follow(layout!(dentry_parent)).follow(layout!(dentry_inode));
-    let mut key = LedgerFile { directory_inode: directory.u64(layout!(inode_ino)), name: [0; 48] };
+    let mut key = FileKey { directory_inode: directory.u64(layout!(inode_ino)), name: [0; 48] };
     dentry.follow(layout!(dentry_name)).copy_string(&mut key.name);
     key
 }

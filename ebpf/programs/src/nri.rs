@@ -3,7 +3,7 @@
 //! A plugin sends its name straight after `connect`, so the hook on sends has to stand ready.
 
 use allocguard_abi::event::{TEXT_LEN, kind};
-use allocguard_abi::policy::LedgerFile;
+use allocguard_abi::policy::FileKey;
 use allocguard_abi::socket::{CAPTURE_SLOTS, Capture, Claim, MAX_GUARDS, MAX_NRI_SOCKETS};
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::helpers::generated;
@@ -21,7 +21,7 @@ const MAX_BUFFERS: u32 = 3;
 const IOVEC_BYTES: u32 = 16;
 
 #[map]
-static NRI_SOCKETS: HashMap<LedgerFile, u32> = HashMap::with_max_entries(MAX_NRI_SOCKETS, 0);
+static NRI_SOCKETS: HashMap<FileKey, u32> = HashMap::with_max_entries(MAX_NRI_SOCKETS, 0);
 
 #[map]
 static CAPTURES: Array<Capture> = Array::with_max_entries(CAPTURE_SLOTS, 0);

@@ -1,7 +1,7 @@
 //! Plugins' socket files: who binds and removes them, and refusing to remove one that has a listener.
 
 use allocguard_abi::event::{counter, kind};
-use allocguard_abi::policy::LedgerFile;
+use allocguard_abi::policy::FileKey;
 use allocguard_abi::socket::{Claim, MAX_FOLDERS, MAX_GUARDS, SocketGuard};
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::{fentry, fexit, lsm, map};
@@ -23,7 +23,7 @@ const SOCKET: u32 = 0o140_000;
 static SOCKET_FOLDERS: HashMap<u64, u32> = HashMap::with_max_entries(MAX_FOLDERS, BPF_F_NO_PREALLOC);
 
 #[map]
-static SOCKET_GUARDS: HashMap<LedgerFile, SocketGuard> =
+static SOCKET_GUARDS: HashMap<FileKey, SocketGuard> =
     HashMap::with_max_entries(MAX_GUARDS, BPF_F_NO_PREALLOC);
 
 /// The sockets that claims rest on. The agent adds one before it makes sure that it is open.

@@ -39,7 +39,7 @@ pub fn tell_systemd() {
     set_each("0-1");
 
     let agent = Agent::start("--mode repair --action-limit 10000 --ledger /run/ledger.toml");
-    agent.expect_silence();
+    agent.catch_up();
     let total = || run_by(&[1]) + run_with_children(agent.pid());
     let before = total();
     set_each("0-3");

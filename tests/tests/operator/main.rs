@@ -145,7 +145,9 @@ fn the_manual_and_the_completions_know_the_commands() {
             && manual.contains(r"\-\-after\-seq")
             && !manual.contains("TRIAL")
     );
-    host.write("completions", &host.run("completions bash"));
+    let completions = host.run("completions bash");
+    assert!(!completions.contains("trial-open"));
+    host.write("completions", &completions);
     let complete = "source completions; COMP_WORDS=(allocguard events --aft); COMP_CWORD=2; _allocguard allocguard --aft events; echo $COMPREPLY";
     assert_eq!(
         Command::new("bash").args(["-c", complete]).current_dir(&host.dir).output().unwrap().stdout,

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use super::journal::{make_folder, replace_file};
 use super::stored::names;
+use crate::host::files::{make_folder, replace_file};
 use crate::text;
 
 pub const FILE: &str = "silences.json";

@@ -10,12 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{FAILED, FOUND, Output, report};
 use crate::audit::{Silence, Silences, summary};
-use crate::daemon::handover::{self, Starts};
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock;
 use crate::host::reach::{self, Intruder};
-use crate::monitor::Monitor;
 use crate::monitor::overview::OpenFinding;
+use crate::monitor::{Monitor, Starts};
 use crate::settings::Settings;
 use crate::text;
 
@@ -93,7 +92,7 @@ fn only_reporting(settings: &Settings) -> engine::Settings {
 pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
     let mut monitor = Monitor::new(settings, only_reporting(settings), Hierarchy::find()?, None)?;
     monitor.recording = records.then(Vec::new);
-    monitor.recall(&Starts { held_since: Default::default(), ..handover::load(Starts::FILE) });
+    monitor.recall(&Starts { held_since: Default::default(), ..Starts::load() });
     monitor.source.wait_for_api().await;
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
     monitor.round().await?;

@@ -6,11 +6,13 @@ use allocguard_core::model::Rule;
 use anyhow::{Context, Result, ensure};
 use clap::ArgGroup;
 
-use super::{Output, agent, parse_name};
+use super::Output;
 use crate::audit::Silence;
+use crate::daemon::client;
 use crate::daemon::control::Request;
 use crate::settings::StateDir;
 use crate::text;
+use crate::text::parse_name;
 
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 const MAX_REASON_BYTES: usize = 1024;
@@ -42,7 +44,7 @@ pub struct SilenceOptions {
     /// All findings of this rule
     #[arg(long, value_parser = parse_name::<Rule>)]
     rule: Option<Rule>,
-    /// All findings about this workload, pod or namespace; a final * matches any ending
+    /// All findings whose `workload` is this workload, pod or namespace, and not those where it is the `other`; a final * matches any ending
     #[arg(long, value_name = "NAME")]
     workload: Option<String>,
     /// End the silence with this id
@@ -85,7 +87,7 @@ impl Terms {
 impl Common {
     fn send(&self, request: Request) -> Result<u8> {
         let id = if let Request::Silence(silence, _) = &request { Some(silence.id.clone()) } else { None };
-        let message: String = agent::ask(&self.place.settings()?, request)?.context("no agent runs")?;
+        let message: String = client::ask(&self.place.settings()?, request)?.context("no agent runs")?;
         self.output
             .print(&serde_json::json!({"id": id, "message": message}), || text::inert(&message) + "\n")?;
         Ok(0)

@@ -4,12 +4,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{FOUND, Output};
-use crate::daemon::handover::{self, Starts};
-use crate::daemon::switch;
 use crate::host::cgroups::Hierarchy;
+use crate::host::switch;
+use crate::host::watch::Watch;
 use crate::kernel::{Kernel, Status, pins};
+use crate::monitor::Starts;
 use crate::settings::Settings;
-use crate::sources::{Pace, Source, Watch};
+use crate::sources::{Pace, Source};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -70,7 +71,7 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
 
     let mut source = Source::new(settings)?;
     if let Some(kubelet) = source.kubelet() {
-        kubelet.recall_setup(handover::load::<Starts>(Starts::FILE).setup);
+        kubelet.recall_setup(Starts::load().setup);
     }
     source.locate();
     source.wait_for_api().await;

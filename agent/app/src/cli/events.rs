@@ -7,11 +7,13 @@ use allocguard_core::model::{Rule, Severity};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::{Format, agent, complain, parse_name, parse_time};
+use super::{Format, complain, parse_time};
 use crate::audit::journal::{self, Entry, Series};
 use crate::audit::{Stored, names};
+use crate::daemon::client;
 use crate::settings::{Settings, StateDir};
 use crate::text;
+use crate::text::parse_name;
 
 const RECONNECT: Duration = Duration::from_millis(250);
 
@@ -114,7 +116,7 @@ impl Printer<'_> {
     }
 
     fn print_stored(&mut self, settings: &Settings) -> Result<()> {
-        agent::stored_records(settings, &Series::BOTH, self.last, |entry| self.print(entry))
+        client::stored_records(settings, &Series::BOTH, self.last, |entry| self.print(entry))
     }
 }
 
@@ -131,7 +133,7 @@ pub fn run(options: &Options) -> Result<u8> {
     let (folder, mut read_at) = (journal::folder(&settings.state_dir()), None);
     loop {
         let before = printer.last;
-        if let Some(live) = agent::live_records(&settings, printer.last, options.follow)? {
+        if let Some(live) = client::live_records(&settings, printer.last, options.follow)? {
             let newest = live.newest;
             if newest < printer.last {
                 complain(&format!(

@@ -7,17 +7,18 @@ use allocguard_core::model::{CpuSet, WorkloadName};
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Output, agent, status};
+use super::{Output, status};
 use crate::audit::journal::{self, Series};
 use crate::audit::{Stored, names};
+use crate::daemon::client;
 use crate::host::devices::number_of;
 use crate::monitor::overview::{Device, OpenFinding, Overview};
 use crate::settings::Settings;
 use crate::text;
 
 const MOST_CHANGES: usize = 10;
-/// Of the journal's files of events, how many are searched.
-const RECENT_FILES: usize = 4;
+/// Of the journal's events, how much is searched.
+const RECENT_BYTES: u64 = 16 << 20;
 const WIDTH: usize = 100;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -179,9 +180,9 @@ pub async fn run(Options { kind, name, output, settings }: Options) -> Result<u8
         changes.drain(..changes.len().saturating_sub(MOST_CHANGES));
         true
     };
-    let after = journal::recent(&settings.state_dir(), RECENT_FILES);
-    if !agent::live_records(&settings, after, false)?.is_some_and(|live| live.each(&mut keep)) {
-        explanation.no_history = agent::stored_records(&settings, &Series::BOTH, after, keep)
+    let after = journal::recent(&settings.state_dir(), RECENT_BYTES);
+    if !client::live_records(&settings, after, false)?.is_some_and(|live| live.each(&mut keep)) {
+        explanation.no_history = client::stored_records(&settings, &Series::BOTH, after, keep)
             .err()
             .map(|error| format!("{error:#}"));
     }

@@ -1,6 +1,5 @@
 //! The command line, one module per command.
 
-pub mod agent;
 mod check;
 mod control;
 mod doctor;
@@ -21,7 +20,6 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, ValueEnum};
 use serde::Serialize;
-use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
@@ -142,11 +140,6 @@ fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "allocguard: {}", text::inert(message));
 }
 
-/// By the name that records have for it.
-fn parse_name<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
-    T::deserialize(text.into_deserializer())
-}
-
 fn parse_time(text: &str) -> Result<SystemTime, String> {
     let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
     let utc = text.strip_suffix("+00:00").unwrap_or(text);
@@ -182,7 +175,11 @@ fn manual() -> Result<String> {
 
 fn completions(shell: clap_complete::Shell) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "allocguard", &mut script);
+    let whole = Command::command();
+    let offered = whole.get_subcommands().filter(|own| !own.is_hide_set()).cloned();
+    let mut command =
+        clap::Command::new("allocguard").version(env!("CARGO_PKG_VERSION")).subcommands(offered);
+    clap_complete::generate(shell, &mut command, "allocguard", &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }
 

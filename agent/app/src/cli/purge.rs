@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use super::{print, switch};
 use crate::audit::{self, Cluster, Metrics};
 use crate::clients::kubernetes::Server;
-use crate::daemon::{RUN_DIR, host_copy, http, succession};
+use crate::daemon::{host_copy, http, succession};
+use crate::host::run_dir::RUN_DIR;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]

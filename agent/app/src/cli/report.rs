@@ -14,9 +14,10 @@ use flate2::write::GzEncoder;
 use serde::Serialize;
 
 use super::check::{self, Recording};
-use super::{Output, agent, doctor};
+use super::{Output, doctor};
 use crate::audit::Silences;
-use crate::audit::journal::{self, Series};
+use crate::audit::journal::{self, Entry, Series};
+use crate::daemon::client;
 use crate::settings::Settings;
 use crate::sources::kubelet::checkpoint::Checkpoint;
 use crate::text;
@@ -26,6 +27,7 @@ const RECORDING: &str = "scan.cbor";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Of each series.
 const MOST_RECORDS: usize = 5000;
+const RECENT_BYTES: u64 = 8 << 20;
 const MAX_UNPACKED_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
@@ -62,12 +64,12 @@ fn state_file(path: &Path) -> Option<Result<(String, Vec<u8>)>> {
 
 fn recent_records(settings: &Settings) -> Vec<u8> {
     let mut all = Vec::new();
-    let _ = agent::wait_for_journal(settings);
+    let _ = client::wait_for_journal(settings);
     for (series, after) in
-        [(Series::Findings, 0), (Series::Events, journal::recent(&settings.state_dir(), 2))]
+        [(Series::Findings, 0), (Series::Events, journal::recent(&settings.state_dir(), RECENT_BYTES))]
     {
         let mut last = VecDeque::new();
-        let _ = agent::stored_records(settings, &[series], after, |entry| {
+        let _ = client::stored_records(settings, &[series], after, |entry| {
             last.drain(..(last.len() + 1).saturating_sub(MOST_RECORDS));
             last.push_back(entry);
             true
@@ -75,7 +77,7 @@ fn recent_records(settings: &Settings) -> Vec<u8> {
         all.extend(last);
     }
     all.sort_by_key(|entry| entry.seq);
-    all.iter().flat_map(|entry| &*entry.line).copied().collect()
+    Entry::join(&all)
 }
 
 fn pack(path: &Path, files: &[(String, Vec<u8>)]) -> Result<()> {

@@ -7,13 +7,14 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{FOUND, Output, agent, parse_time};
+use super::{FOUND, Output, parse_time};
 use crate::audit::Stored;
 use crate::audit::journal::{self, Series};
+use crate::daemon::client;
 use crate::daemon::control::Request;
 use crate::monitor::overview::Overview;
 use crate::settings::StateDir;
-use crate::text;
+use crate::text::{self, date};
 
 /// An upgrade or a restart takes less.
 const NOTABLE_ABSENCE: Duration = Duration::from_secs(60);
@@ -55,10 +56,6 @@ struct Summary {
     gaps: Vec<String>,
     /// For the configuration file, in TOML.
     exemptions: String,
-}
-
-fn date(time: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
 /// What the journal says of one period.
@@ -165,8 +162,10 @@ fn exemptions<'a>(findings: impl Iterator<Item = &'a Stored>) -> String {
             infrastructure.insert(quoted(&format!("{namespace}/{}{job}", without_hashes(pod))));
             continue;
         }
-        let place =
-            if namespace.is_empty() { String::new() } else { format!("namespace = {}\n", quoted(namespace)) };
+        let place = match namespace {
+            "" => "# This is for all workloads: the one concerned has no namespace.\n".to_owned(),
+            _ => format!("namespace = {}\n", quoted(namespace)),
+        };
         overrides.insert(format!("\n[[override]]\nrule = {}\n{place}mode = \"audit\"\n", quoted(rule)));
     }
     let infrastructure = (!infrastructure.is_empty())
@@ -176,18 +175,18 @@ fn exemptions<'a>(findings: impl Iterator<Item = &'a Stored>) -> String {
 
 pub fn run(Options { since, output, place }: &Options) -> Result<u8> {
     let (settings, mut tally) = (place.settings()?, Tally::default());
-    agent::wait_for_journal(&settings)?;
+    client::wait_for_journal(&settings)?;
     // A finding can outlive the file that has its record.
     let open = journal::open_findings(&settings.state_dir())
         .into_iter()
         .filter_map(|entry| Stored::parse(&entry.line));
     tally.findings.extend(open.map(|record| (record.text("id").to_owned(), record)));
-    agent::stored_records(&settings, &[Series::Findings], 0, |entry| {
+    client::stored_records(&settings, &[Series::Findings], 0, |entry| {
         Stored::parse(&entry.line).into_iter().for_each(|record| tally.take(record, *since));
         true
     })?;
     // An open finding's record has only its first count and action.
-    let overview: Option<Overview> = agent::ask(&settings, Request::Overview { with_users: false })?;
+    let overview: Option<Overview> = client::ask(&settings, Request::Overview { with_users: false })?;
     for open in overview.iter().flat_map(|overview| &overview.findings) {
         let record = tally.findings.entry(open.finding.id.clone()).or_insert(Stored(serde_json::json!({})));
         if let (Some(known), Ok(Value::Object(now))) = (record.0.as_object_mut(), serde_json::to_value(open))

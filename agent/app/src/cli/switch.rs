@@ -4,7 +4,8 @@ use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::Output;
-use crate::daemon::switch;
+use crate::audit::Silences;
+use crate::host::switch;
 use crate::kernel::pins::{self, Pinned};
 use crate::repair::narrowed;
 use crate::settings::Settings;
@@ -60,6 +61,10 @@ pub fn arm(options: &Options) -> Result<u8> {
     switch::set_disarmed(false)?;
     if let Some(reason) = switch::reason_disarmed() {
         bail!("the node stays disarmed by {reason}");
+    }
+    if let Some(silence) = Silences::load(&Settings::default().load_what_is_valid().state_dir()).maintenance()
+    {
+        bail!("the node stays in maintenance until {}; see `allocguard maintenance --end`", silence.until);
     }
     pinned.iter().try_for_each(|programs| programs.set_disarmed(false))?;
     let report = Report { state: "armed", programs: pinned.len(), restored: 0 };

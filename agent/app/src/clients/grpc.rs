@@ -31,6 +31,6 @@ where
         );
         anyhow::Ok(reply.await?.into_inner())
     };
-    let result = tokio::time::timeout(TIMEOUT, exchange).await.context("no answer").flatten();
+    let result = super::in_time(TIMEOUT, exchange).await;
     result.with_context(|| format!("cannot call {method} on {}", socket.display()))
 }

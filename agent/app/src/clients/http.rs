@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Bytes, Incoming};
 use hyper_util::rt::TokioIo;
@@ -22,6 +22,14 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub enum Place {
     Unix(PathBuf),
     Tcp { host: String, port: u16, tls: Option<(Arc<ClientConfig>, ServerName<'static>)> },
+}
+
+/// A port that is no number must not turn into the usual one.
+pub fn host_and_port(url: &Uri) -> Option<(String, u16)> {
+    let (host, authority) = (url.host().filter(|host| !host.is_empty())?, url.authority()?);
+    let usual = if url.scheme_str() == Some("https") { 443 } else { 80 };
+    let port = if authority.as_str().rsplit('@').next() == Some(host) { usual } else { url.port_u16()? };
+    Some((host.trim_matches(['[', ']']).to_owned(), port))
 }
 
 pub struct Reply {
@@ -71,5 +79,23 @@ pub async fn collect(body: impl Body<Error: Into<BoxError>>, limit: usize) -> Re
             bail!("the answer is larger than {} MiB", limit >> 20)
         }
         Err(error) => bail!("the answer is cut off: {error}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_given_or_usual_and_never_guessed() {
+        let port = |url: &str| host_and_port(&url.parse().ok()?).map(|(_, port)| port);
+        assert_eq!(
+            ["http://a/", "https://u:p@[::1]", "http://10.0.0.1:81"].map(port),
+            [Some(80), Some(443), Some(81)]
+        );
+        assert_eq!(
+            ["http://a:88080/", "http://a:x", "http://a:a", "http://1:999991", "http://:1"].map(port),
+            [None; 5]
+        );
     }
 }

@@ -8,15 +8,14 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::time::Duration;
 
-use allocguard_core::model::{CpuSet, DeviceKind, Permissions, Resource};
+use allocguard_core::model::{CpuSet, DeviceKind, Resource};
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 use tokio::time::{Interval, MissedTickBehavior};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+use crate::host::devices::filter::DeviceRule;
 
-/// The kind, the major, the minor unless it is any, and the access.
-pub type DeviceRule = (DeviceKind, u32, Option<u32>, Permissions);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The unit whose cgroup this is, if systemd manages it.
 pub fn unit_of(cgroup_path: &str) -> Option<&str> {

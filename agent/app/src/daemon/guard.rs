@@ -6,18 +6,17 @@ use allocguard_core::engine::Input;
 use allocguard_core::model::{Action, CpuSet, Event, EventKind, Mode};
 use anyhow::{Context, Result};
 
-use super::handover::{self, Starts};
-use super::switch;
 use crate::audit::{Audit, Body, Cluster, Stage, Status};
 use crate::host::cgroups::Hierarchy;
-use crate::host::{clock, container, processes};
+use crate::host::watch::Watch;
+use crate::host::{clock, container, processes, switch};
 use crate::kernel::pins::{self, Pinned};
 use crate::kernel::{self, Kernel};
-use crate::monitor::Monitor;
 use crate::monitor::overview::Overview;
+use crate::monitor::{Monitor, Starts};
 use crate::repair::narrowed;
 use crate::settings::Settings;
-use crate::sources::{Source, Watch};
+use crate::sources::Source;
 
 pub struct Guard {
     pub settings: Settings,
@@ -57,7 +56,7 @@ impl Guard {
                 .filter(|guard| guard.monitor.engine.has_reached_action_limit())
                 .map(|_| Input::StillLimited),
         );
-        let starts = handover::load(Starts::FILE);
+        let starts = Starts::load();
         monitor.recall(&starts);
         monitor.feed_all([Input::Carried(audit.open_findings())]);
         let pinned = monitor.kernel.as_mut().and_then(|kernel| {
@@ -89,8 +88,11 @@ impl Guard {
             .cluster
             .take()
             .filter(|_| before.is_some_and(|old| old.settings.kubeconfig == guard.settings.kubeconfig));
-        let server = server.filter(|_| guard.settings.report_to_cluster != Some(false));
-        audit.cluster = server.map(|server| kept.unwrap_or_else(|| Cluster::start(server)));
+        if guard.settings.report_to_cluster != Some(false) {
+            audit.cluster = server.map(|server| kept.unwrap_or_else(|| Cluster::start(server)));
+        } else if let Some(cluster) = kept {
+            tokio::spawn(cluster.withdraw());
+        }
         audit.publish(records);
         guard.follow_nri_socket();
         // Only now, with the new policy armed, do the earlier programs go.
@@ -170,7 +172,7 @@ impl Guard {
         }
         let starts = self.monitor.starts();
         if starts != self.starts {
-            let _ = handover::save(Starts::FILE, &starts).inspect_err(|error| tracing::warn!("{error:#}"));
+            let _ = starts.save().inspect_err(|error| tracing::warn!("{error:#}"));
             self.starts = starts;
         }
         if let Some(cluster) = &mut audit.cluster {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::task::JoinSet;
 
-use super::switch;
 use crate::clients::kubernetes::{KnownLabels, NodeLabels, Server};
+use crate::host::switch;
 use crate::settings::Settings;
 
 const FIRST_ANSWER: Duration = Duration::from_secs(5);

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::{Context, Result};
 
-use super::{create_run_dir, run_file};
+use crate::host::run_dir::{create_run_dir, run_file};
 
 /// The kernel releases it when the process ends, however it ends.
 pub struct Lock(#[expect(dead_code, reason = "held for its lock")] File);

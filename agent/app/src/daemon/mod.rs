@@ -1,17 +1,15 @@
 //! The agent: starting, waiting for something to happen, making a round, and stopping.
 
+pub mod client;
 pub mod control;
 mod guard;
-pub mod handover;
 pub mod host_copy;
 pub mod http;
 mod label;
 pub mod lock;
 pub mod succession;
-pub mod switch;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
@@ -22,23 +20,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::control::Request;
 use self::guard::Guard;
 use self::label::DisarmLabel;
-use crate::audit::journal::make_folder;
 use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
+use crate::host::files::make_folder;
+use crate::host::run_dir::RUN_DIR;
 use crate::host::{clock, container};
 use crate::memory;
 use crate::settings::Settings;
-
-pub const RUN_DIR: &str = "/run/allocguard";
-
-/// A file that lasts until the next boot.
-pub fn run_file(name: &str) -> PathBuf {
-    Path::new(RUN_DIR).join(name)
-}
-
-fn create_run_dir() -> Result<()> {
-    make_folder(Path::new(RUN_DIR))
-}
 
 struct Daemon {
     /// Without the configuration file, which a reload reads again.

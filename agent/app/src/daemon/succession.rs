@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::client;
 use super::control::Request;
 use super::lock::{self, Lock};
-use crate::cli::agent;
 use crate::host::container;
 use crate::settings::Settings;
 
@@ -31,7 +31,7 @@ pub fn take_node() -> Result<Lock> {
                 if Instant::now() >= next_request {
                     let request = Request::HandOver { successor: std::process::id() };
                     // No answer comes from one that is starting or stopping.
-                    let is_willing = agent::ask(&Settings::default(), request).ok().flatten();
+                    let is_willing = client::ask(&Settings::default(), request).ok().flatten();
                     ensure!(
                         is_willing != Some(false),
                         "{error}. It runs on the host, so it does not hand over"

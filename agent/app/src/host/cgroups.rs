@@ -1,12 +1,16 @@
 //! The cgroup hierarchy that has the cpuset controller, and the cgroups in it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use allocguard_core::model::CgroupId;
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use procfs::process::Process;
 
 use super::folder::Folder;
@@ -123,6 +127,17 @@ impl Tree {
         true
     }
 
+    /// Gives a workload that was named late the cgroups that were made inside it meanwhile.
+    pub fn adopt_descendants(&mut self, workload: CgroupId) {
+        let mut family = vec![workload];
+        for (id, cgroup) in self.live.range_mut(workload..) {
+            if cgroup.parent.is_some_and(|parent| family.contains(&parent)) {
+                cgroup.workload.get_or_insert(workload);
+                family.push(*id);
+            }
+        }
+    }
+
     pub fn remove(&mut self, id: CgroupId) {
         self.removed.extend(self.live.remove_entry(&id));
         if self.removed.len() > REMEMBERED {
@@ -175,4 +190,49 @@ pub fn processes(directory: &Path) -> Vec<i32> {
 
 pub fn own_processes(cgroup: &Folder) -> Vec<i32> {
     cgroup.read("cgroup.procs").unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
+}
+
+/// Calls `probe` in a child that has joined these cgroups.
+///
+/// # Safety
+/// `probe` runs after a fork, so it must neither allocate nor take a lock.
+pub unsafe fn probe_from<'a>(
+    directories: impl IntoIterator<Item = &'a PathBuf>,
+    probe: impl Fn() -> nix::Result<()> + Send + Sync + 'static,
+) -> io::Result<()> {
+    let open = |directory: &PathBuf| File::options().write(true).open(directory.join("cgroup.procs"));
+    let mut doors = directories.into_iter().map(open).collect::<io::Result<Vec<_>>>()?;
+    let mut child = Command::new("/");
+    // SAFETY: `write` is as harmless as the caller has promised of `probe`.
+    unsafe {
+        child.pre_exec(move || {
+            doors.iter_mut().try_for_each(|door| door.write_all(b"0"))?;
+            probe()?;
+            // There is nothing to execute. This is how the child says that it got through.
+            Err(Errno::ECANCELED.into())
+        })
+    };
+    match child.status() {
+        Err(error) if error.raw_os_error() != Some(Errno::ECANCELED as i32) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_workload_that_is_named_late_has_the_cgroups_inside_it() {
+        let mut tree = Tree::default();
+        tree.live.insert(CgroupId(1), Cgroup { path: "/".into(), parent: None, workload: None });
+        for (id, parent) in [(2, 1), (3, 2), (4, 1), (5, 3)] {
+            tree.add(CgroupId(id), CgroupId(parent), "a");
+        }
+        tree.adopt_descendants(CgroupId(2));
+        assert_eq!(
+            [3, 4, 5].map(|id| tree.workload(CgroupId(id))),
+            [Some(CgroupId(2)), None, Some(CgroupId(2))]
+        );
+    }
 }

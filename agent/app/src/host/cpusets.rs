@@ -17,6 +17,10 @@ pub fn online_cpus() -> Option<CpuSet> {
     read_list("/sys/devices/system/cpu/online")
 }
 
+pub fn memory_nodes() -> Option<CpuSet> {
+    read_list("/sys/devices/system/node/has_memory")
+}
+
 /// The online CPUs of each NUMA node. Empty on a kernel without NUMA.
 pub fn numa_nodes() -> BTreeMap<u32, CpuSet> {
     let online = online_cpus().unwrap_or_default();

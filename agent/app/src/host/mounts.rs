@@ -12,6 +12,7 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use procfs::process::Process;
 
 use super::sockets::file_id;
+use crate::host::processes::namespace;
 
 /// The first process has the host's view, also when the agent runs in a container.
 const HOST: i32 = 1;
@@ -27,13 +28,13 @@ pub fn open_in(root: &File, path: &Path) -> nix::Result<File> {
         .map(File::from)
 }
 
-pub struct Folder {
+pub struct SeenFolder {
     viewer: i32,
     file: File,
     id: (u64, u64),
 }
 
-impl Folder {
+impl SeenFolder {
     pub fn of(viewer: i32, path: &Path) -> Option<Self> {
         let file = open_in(&root_of(viewer).ok()?, path).ok()?;
         Some(Self { viewer, id: file_id(&file.metadata().ok().filter(fs::Metadata::is_dir)?), file })
@@ -54,8 +55,7 @@ impl Folder {
 }
 
 pub fn shares_hosts_mounts(pid: i32) -> bool {
-    let [theirs, hosts] = [pid, HOST].map(|pid| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok());
-    theirs == hosts
+    namespace(pid, "mnt") == namespace(HOST, "mnt")
 }
 
 /// One process's file system.
@@ -76,7 +76,7 @@ impl View {
 
     /// Never true of a folder that the host does not have either.
     pub fn lacks(&self, mount: &Mount) -> bool {
-        Folder::on_host(&mount.source).is_some_and(|source| match open_in(&self.0, &mount.destination) {
+        SeenFolder::on_host(&mount.source).is_some_and(|source| match open_in(&self.0, &mount.destination) {
             Ok(found) => found.metadata().is_ok_and(|found| file_id(&found) != source.id),
             Err(error) => matches!(error, Errno::ENOENT | Errno::ENOTDIR),
         })

@@ -1,8 +1,9 @@
 //! What processes are, hold and may run on. Any of them may exit in the middle of a look.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
 use nix::sched::sched_getaffinity;
@@ -61,6 +62,11 @@ pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
         parent_pid: stat.ppid.try_into().ok()?,
         cgroup: cgroup.to_owned(),
     })
+}
+
+/// `process` is a number or `self`, and `kind` such as `mnt`.
+pub fn namespace(process: impl Display, kind: &str) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{process}/ns/{kind}")).ok()
 }
 
 pub fn command_hash(pid: i32) -> u32 {

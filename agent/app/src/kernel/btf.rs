@@ -8,6 +8,7 @@ use std::ffi::CStr;
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const TYPEDEF: u32 = 8;
 const CONSTANT: u32 = 10;
 const FUNCTION: u32 = 12;
 /// A type's record begins with its name, its kind and count, and its size. A member's is name, type, offset.
@@ -114,15 +115,16 @@ impl<'a> Types<'a> {
         self.functions().any(|at| self.name(at) == Some(name.as_bytes()))
     }
 
-    /// BTF with nothing but these functions, under the same ids. That is all that aya needs of it, and to find one
+    /// BTF with nothing but these functions and tracepoints, under the same ids. That is all that aya needs of it, and to find one
     /// function it decodes the name of each.
     pub fn with_only(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Vec<u8> {
         let (mut records, mut strings) = (Vec::new(), vec![0]);
         for (index, at) in self.positions.iter().copied().enumerate() {
-            let is_function = self.kind_and_count(at).is_some_and(|(kind, _)| kind == FUNCTION);
-            if let Some(name) = is_function.then(|| self.name(at)).flatten().filter(|name| is_wanted(name)) {
+            if let Some((kind @ (FUNCTION | TYPEDEF), _)) = self.kind_and_count(at)
+                && let Some(name) = self.name(at).filter(|name| is_wanted(name))
+            {
                 records.resize(index, [0, CONSTANT << 24, 0]);
-                records.push([strings.len() as u32, FUNCTION << 24, 0]);
+                records.push([strings.len() as u32, kind << 24, 0]);
                 strings.extend(name.iter().chain([&0]));
             }
         }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use allocguard_abi::policy::LedgerFile;
+use allocguard_abi::policy::FileKey;
 use anyhow::Result;
 use aya::Ebpf;
 use nix::errno::Errno;
@@ -16,14 +16,14 @@ use nix::libc;
 use super::mirrored::Mirrored;
 use super::trial::{SCRATCH, on_scratch, seen};
 use super::{Capability, Happening, Kernel};
-use crate::sources::WatchedName;
+use crate::host::watch::WatchedName;
 
 /// From `linux/fcntl.h`: `F_SETSIG`, and `DN_MODIFY | DN_CREATE | DN_DELETE | DN_MULTISHOT`.
 const SET_SIGNAL: i32 = 10;
 const EVERY_CHANGE: u32 = 0x8000_000e;
 
 pub struct ConfigWatch {
-    names: Mirrored<LedgerFile, u32>,
+    names: Mirrored<FileKey, u32>,
     /// By device and inode. A mark lasts for as long as its folder is open.
     marks: BTreeMap<(u64, u64), File>,
 }
@@ -47,7 +47,7 @@ impl ConfigWatch {
         let (mut before, mut names) = (std::mem::take(&mut self.marks), BTreeMap::new());
         for WatchedName { folder, name } in watched {
             let Ok(id) = fs::metadata(folder).map(|found| (found.dev(), found.ino())) else { continue };
-            names.insert(LedgerFile::new(id.1, name.as_bytes()), 0);
+            names.insert(FileKey::new(id.1, name.as_bytes()), 0);
             if !self.marks.contains_key(&id) {
                 self.marks.extend(before.remove(&id).or_else(|| mark(folder).ok()).map(|mark| (id, mark)));
             }

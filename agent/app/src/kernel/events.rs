@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use allocguard_abi::cpulist::{Masks, Parser};
+use allocguard_abi::cpulist::{MAX_MEMORY_NODES, Masks, Parser};
 use allocguard_abi::event::{self, Event, TEXT_LEN, kind};
 use allocguard_abi::mounts::PATH_BYTES;
 use allocguard_abi::policy::split_device_key;
@@ -204,7 +204,7 @@ fn decode(raw: &Event, cpu_count: u32) -> Option<KernelEvent> {
         DeviceNumber { kind: if is_block { DeviceKind::Block } else { DeviceKind::Char }, major, minor };
     let what = match raw.kind {
         kind::CPUS_WRITE => write(Resource::Cpus, cpu_count),
-        kind::MEMS_WRITE => write(Resource::Mems, 1024),
+        kind::MEMS_WRITE => write(Resource::Mems, MAX_MEMORY_NODES),
         kind::CGROUP_CREATED => Happening::Created { parent: CgroupId(raw.detail), name: text(&raw.text) },
         kind::CGROUP_REMOVED => Happening::Removed,
         kind::TASK_MOVED => {

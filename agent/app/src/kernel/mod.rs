@@ -12,7 +12,6 @@ mod policy;
 mod programs;
 mod socket_policy;
 mod socket_trial;
-pub mod sys;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -29,7 +28,6 @@ pub use self::capability::{Capability, Coverage, Status};
 use self::config_watch::ConfigWatch;
 pub use self::events::{Events, FailedBind, Happening, KernelEvent, SocketHappening};
 pub use self::policy::Policy;
-pub use self::programs::DEVICE_GUARD;
 use self::programs::{Dormant, Loaded};
 pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;

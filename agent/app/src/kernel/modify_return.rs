@@ -11,13 +11,14 @@ use aya::{Btf, Ebpf};
 use aya_obj::Object;
 use aya_obj::btf::BtfKind;
 
-use super::{OBJECT, sys};
+use super::OBJECT;
+use crate::host::bpf;
 
 pub fn load(ebpf: &Ebpf, kernel_btf: &Btf, program: &str, hook: &str) -> Result<OwnedFd> {
     let mut object = Object::parse(OBJECT)?;
     let features = aya::features();
     let btf = object.fixup_and_sanitize_btf(features.btf().context("the kernel takes no BTF")?)?;
-    let btf = sys::load_btf(&btf.context("the programs have no BTF")?.to_bytes())?;
+    let btf = bpf::load_btf(&btf.context("the programs have no BTF")?.to_bytes())?;
 
     let definitions = std::mem::take(&mut object.maps);
     let maps = definitions.iter().filter_map(|(name, definition)| match ebpf.map(name)? {
@@ -36,5 +37,5 @@ pub fn load(ebpf: &Ebpf, kernel_btf: &Btf, program: &str, hook: &str) -> Result<
     let function =
         object.programs.get(program).and_then(|program| object.functions.get(&program.function_key()));
     let target = kernel_btf.id_by_type_name_kind(&format!("security_{hook}"), BtfKind::Func)?;
-    Ok(sys::load_modify_return(function.context("no such program")?, btf.as_fd(), target)?)
+    Ok(bpf::load_modify_return(function.context("no such program")?, btf.as_fd(), target)?)
 }

@@ -15,7 +15,8 @@ use aya::maps::{Array, Map, MapData};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::{Events, Kernel, KernelEvent, Link, sys};
+use super::{Events, Kernel, KernelEvent, Link};
+use crate::host::bpf;
 use crate::host::{clock, cpusets};
 
 const MOUNT: &str = "/sys/fs/bpf";
@@ -51,7 +52,7 @@ impl Kernel {
         let Some(folder) = &self.folder else { return Ok(()) };
         for (name, link) in &mut self.links {
             if let Link::Held(descriptor) = link {
-                sys::pin(descriptor.as_fd(), &folder.join(name))
+                bpf::pin(descriptor.as_fd(), &folder.join(name))
                     .with_context(|| format!("cannot pin {name}"))?;
                 *link = Link::Pinned(folder.join(name));
             }

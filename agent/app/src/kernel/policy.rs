@@ -8,7 +8,7 @@ use std::time::Duration;
 use allocguard_abi::cpulist::{CPU_MASKS, Masks, fingerprint};
 use allocguard_abi::event::counter;
 use allocguard_abi::hold;
-use allocguard_abi::policy::{self, Control, Grant, LedgerFile, SetRule, Workload, devices};
+use allocguard_abi::policy::{self, Control, FileKey, Grant, SetRule, Workload, devices};
 use allocguard_core::model::{
     CgroupId, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard, Time,
 };
@@ -18,7 +18,7 @@ use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 
 use crate::host::clock;
-use crate::sources::{TEMPORARIES, WatchedFile};
+use crate::host::watch::{TEMPORARIES, WatchedFile};
 
 /// Lets aya copy a type that bytemuck has checked.
 #[repr(transparent)]
@@ -35,7 +35,7 @@ pub struct Policy {
     workloads: HashMap<MapData, u64, Plain<Workload>>,
     devices: HashMap<MapData, u64, u32>,
     grants: HashMap<MapData, Plain<Grant>, u32>,
-    ledger_files: HashMap<MapData, Plain<LedgerFile>, u32>,
+    ledger_files: HashMap<MapData, Plain<FileKey>, u32>,
     holds: HashMap<MapData, hold::Key, u64>,
     lease: Duration,
     losses_reported: u64,
@@ -43,7 +43,7 @@ pub struct Policy {
     installed_control: Control,
     installed_devices: BTreeMap<DeviceNumber, bool>,
     installed_grants: BTreeMap<CgroupId, BTreeSet<DeviceNumber>>,
-    installed_files: BTreeSet<LedgerFile>,
+    installed_files: BTreeSet<FileKey>,
     installed_holds: BTreeSet<hold::Key>,
     /// A write failed and could not be made harmless, so the maps are never armed again.
     is_broken: bool,
@@ -230,9 +230,9 @@ impl Policy {
     /// Changes to these files make the policy stale.
     pub fn watch_files(&mut self, files: &[WatchedFile]) {
         let entry = |file: &WatchedFile| {
-            LedgerFile::new(
+            FileKey::new(
                 file.directory_inode,
-                if file.name == TEMPORARIES { LedgerFile::TEMPORARY } else { file.name.as_bytes() },
+                if file.name == TEMPORARIES { FileKey::TEMPORARY } else { file.name.as_bytes() },
             )
         };
         let wanted: BTreeSet<_> = files.iter().map(entry).collect();

@@ -9,11 +9,11 @@ use aya::programs::{Program, ProgramError};
 use aya::{Btf, Ebpf};
 
 use super::Capability::{self, *};
-use super::{Coverage, Status, modify_return, sys};
+use super::{Coverage, Status, modify_return};
+use crate::host::bpf;
 use crate::host::cgroups::Hierarchy;
+use crate::host::devices::filter::DEVICE_GUARD;
 use crate::settings::Settings;
-
-pub const DEVICE_GUARD: &str = "device_guard";
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
 const PROGRAMS: [(&str, &str, Capability); 29] = [
@@ -61,11 +61,11 @@ pub fn names_of(capability: Capability) -> impl Iterator<Item = &'static str> {
     PROGRAMS.iter().filter(move |(_, _, own)| *own == capability).map(|(name, ..)| *name)
 }
 
-/// Whether a program hooks the function of this name, in any of the ways.
+/// Whether a program hooks the function or tracepoint of this name, in any of the ways.
 pub fn is_hooked() -> impl Fn(&[u8]) -> bool {
     let names = PROGRAMS
         .iter()
-        .flat_map(|(_, hook, _)| ["", "bpf_lsm_", "security_"].map(|way| [way, hook].concat()));
+        .flat_map(|(_, hook, _)| ["", "bpf_lsm_", "security_", "btf_trace_"].map(|way| [way, hook].concat()));
     let names: HashSet<_> = names.map(String::into_bytes).collect();
     move |name| names.contains(name)
 }
@@ -131,13 +131,13 @@ fn load(ebpf: &mut Ebpf, btf: &Btf, name: &str, hook: &str) -> Result<OwnedFd> {
 
 pub fn attach(program: &OwnedFd, hierarchy: &Hierarchy, name: &str) -> Result<OwnedFd> {
     if name != DEVICE_GUARD {
-        return Ok(sys::attach_tracing(program.as_fd())?);
+        return Ok(bpf::attach_tracing(program.as_fd())?);
     }
     let root = hierarchy
         .unified
         .as_ref()
         .context("cgroup v2 is not mounted; mount it anywhere, with no controllers")?;
-    Ok(sys::attach_device(program.as_fd(), File::open(root)?.as_fd())?)
+    Ok(bpf::attach_device(program.as_fd(), File::open(root)?.as_fd())?)
 }
 
 /// A verifier's log runs to megabytes, and gives the reason at its end.

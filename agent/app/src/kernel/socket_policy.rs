@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use allocguard_abi::policy::LedgerFile;
+use allocguard_abi::policy::FileKey;
 use allocguard_abi::socket::{Claim, SocketGuard};
 use allocguard_core::model::CgroupId;
 use anyhow::Result;
@@ -29,14 +29,14 @@ pub struct GuardedSocket {
 
 pub struct SocketPolicy {
     folders: Mirrored<u64, u32>,
-    nri_sockets: Mirrored<LedgerFile, u32>,
+    nri_sockets: Mirrored<FileKey, u32>,
     open: Mirrored<u64, u32>,
-    guards: Mirrored<LedgerFile, SocketGuard>,
+    guards: Mirrored<FileKey, SocketGuard>,
     bars: Mirrored<u32, Claim>,
 }
 
-fn key(path: &Path) -> Option<LedgerFile> {
-    Some(LedgerFile::new(path.parent()?.metadata().ok()?.ino(), path.file_name()?.as_bytes()))
+fn key(path: &Path) -> Option<FileKey> {
+    Some(FileKey::new(path.parent()?.metadata().ok()?.ino(), path.file_name()?.as_bytes()))
 }
 
 impl SocketPolicy {

@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::trial::{SCRATCH, on_scratch, seen};
 use super::{Capability, GuardedSocket, Happening, Kernel, KernelEvent, SocketHappening};
-use crate::host::mounts::Folder;
+use crate::host::mounts::SeenFolder;
 
 fn inode(socket: impl AsFd) -> Result<u64> {
     Ok(nix::sys::stat::fstat(socket)?.st_ino)
@@ -72,8 +72,8 @@ impl Kernel {
         let events = self
             .events
             .pick(|event| event.actor.pid == own && matches!(event.what, Happening::BindFailed(_)));
-        let dev =
-            Folder::of(nix::unistd::gettid().as_raw(), Path::new("/dev")).and_then(|dev| dev.fingerprint());
+        let dev = SeenFolder::of(nix::unistd::gettid().as_raw(), Path::new("/dev"))
+            .and_then(|dev| dev.fingerprint());
         let listed = seen(
             &events,
             "this process's /dev among its mounts",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use super::{Capability, Happening, Kernel, KernelEvent, Status, programs};
 use crate::host::cgroups::{self, Hierarchy};
 use crate::host::clock;
-use crate::sources::{TEMPORARIES, WatchedFile};
+use crate::host::watch::{TEMPORARIES, WatchedFile};
 
 const CGROUP_PREFIX: &str = "allocguard-trial-";
 /// `/dev/full`, which does nothing.
@@ -85,20 +85,11 @@ fn remove_tree(directory: &Path) {
 /// An unprivileged container's device filter stops an open before the hook. A child in the root cgroups has none.
 fn open_past_own_filter(hierarchy: &Hierarchy, device: &Path) -> Result<()> {
     let roots = hierarchy.devices.iter().chain(&hierarchy.unified);
-    let doors = roots.map(|root| File::options().write(true).open(root.join("cgroup.procs")));
-    let (mut doors, path) =
-        (doors.collect::<io::Result<Vec<_>>>()?, CString::new(device.as_os_str().as_encoded_bytes())?);
-    let mut child = Command::new("/");
-    // SAFETY: the closure makes `write` and `open` calls, and neither allocates nor takes a lock.
-    unsafe {
-        child.pre_exec(move || {
-            doors.iter_mut().try_for_each(|door| door.write_all(b"0"))?;
-            Ok(open(path.as_c_str(), OFlag::O_RDONLY, Mode::empty()).map(drop)?)
-        })
-    };
-    // The open fails, and there is nothing to execute. The events tell whether the hook saw it.
-    let _ = child.status();
-    Ok(())
+    let path = CString::new(device.as_os_str().as_encoded_bytes())?;
+    // The open fails. The events tell whether the hook saw it.
+    let attempt = move || open(path.as_c_str(), OFlag::O_RDONLY, Mode::empty()).map(drop).or(Ok(()));
+    // SAFETY: `open` neither allocates nor takes a lock.
+    Ok(unsafe { cgroups::probe_from(roots, attempt) }?)
 }
 
 pub(super) fn seen(events: &[KernelEvent], what: &str, test: impl Fn(&KernelEvent) -> bool) -> Result<()> {

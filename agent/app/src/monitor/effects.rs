@@ -7,8 +7,7 @@ use allocguard_core::model::{CgroupId, CpuSet, Resource, Time};
 
 use super::Monitor;
 use crate::audit::{Body, Status};
-use crate::daemon::switch;
-use crate::host::clock;
+use crate::host::{clock, switch};
 use crate::repair::{self, narrowed, units};
 
 /// Each repair is judged once more. A writer that keeps interfering waits for the next round.

@@ -8,6 +8,7 @@ mod mounts;
 pub mod overview;
 mod patrol;
 mod plugins;
+mod starts;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,9 +20,10 @@ use anyhow::Result;
 use tokio::task::JoinSet;
 
 use self::patrol::Look;
+pub use self::starts::Starts;
 use crate::audit::Body;
-use crate::daemon::handover::Starts;
 use crate::host::cgroups::{Hierarchy, Tree};
+use crate::host::watch::Watch;
 use crate::host::{clock, cpusets};
 use crate::kernel::{Kernel, KernelEvent};
 use crate::memory;
@@ -29,7 +31,7 @@ use crate::repair::narrowed::Narrowed;
 use crate::repair::units::Units;
 use crate::settings::Settings;
 use crate::sources::devices::declared_stock;
-use crate::sources::{Pace, Reading, Source, Watch};
+use crate::sources::{Pace, Reading, Source};
 
 /// The kubelet's rate limit is shared with every other client of PodResources.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
@@ -223,14 +225,20 @@ impl Monitor {
         if !states.is_empty() || scans {
             self.feed_all(cpusets::online_cpus().map(Input::Online));
         }
+        if scans {
+            self.feed_all(cpusets::memory_nodes().map(Input::MemoryNodes));
+        }
 
         let must_read = scans
             || self.ledger_due.is_some_and(|due| due <= started)
             || (look == Look::Patrol && !self.reconfirm_ledger().await)
             || self.watch.has_changed();
-        // A device that goes brings a scan of its own.
-        let is_urgent =
-            must_read && look == Look::Events && self.watch.has_changed() && !self.engine.suspects_a_device();
+        // A first round has just made a thorough reading, and a device that goes brings a scan of its own.
+        let is_urgent = is_first
+            || (must_read
+                && look == Look::Events
+                && self.watch.has_changed()
+                && !self.engine.suspects_a_device());
         let pace = if is_urgent { Pace::Urgent } else { Pace::Thorough };
         let reading = if must_read { Some(self.read_ledger(pace).await) } else { None };
         let changed_at = reading.map(|(reading, confirmed)| {

@@ -13,7 +13,7 @@ use allocguard_core::model::{Actor, CgroupId, Holder, Mount, MountCheck, Role, T
 
 use super::Monitor;
 use super::workloads::Known;
-use crate::host::mounts::{self, Folder, View};
+use crate::host::mounts::{self, SeenFolder, View};
 use crate::host::{clock, processes};
 use crate::kernel::{FailedBind, KernelEvent};
 
@@ -62,11 +62,12 @@ impl Trace {
                 // Containers usually run in their root, and a path that is meant otherwise matches no mount.
                 let path = Path::new("/").join(&bind.path);
                 let is_exact = bind.path.starts_with('/') && bind.path.len() < PATH_BYTES - 1;
-                let lacks =
-                    |mount: &Mount| match Folder::on_host(&mount.source).and_then(|one| one.fingerprint()) {
-                        Some(print) if bind.is_complete => !bind.mounts.contains(&print),
-                        known => known.is_some() && is_exact && path.parent() == Some(&mount.destination),
-                    };
+                let lacks = |mount: &Mount| match SeenFolder::on_host(&mount.source)
+                    .and_then(|one| one.fingerprint())
+                {
+                    Some(print) if bind.is_complete => !bind.mounts.contains(&print),
+                    known => known.is_some() && is_exact && path.parent() == Some(&mount.destination),
+                };
                 Some(missing(promised, lacks))
                     .filter(|all| all.iter().any(|mount| path.starts_with(&mount.destination)))
             }

@@ -62,7 +62,9 @@ impl Monitor {
             Some(_) if !renames => Recognition::NotAWorkload,
             _ => self.source.recognise(&cgroup.path, created_at.is_none()).await,
         };
-        self.unnamed.remove(&id);
+        if self.unnamed.remove(&id) && matches!(recognition, Recognition::Workload(_)) {
+            self.tree.adopt_descendants(id);
+        }
         let workload = match recognition {
             Recognition::Workload(mut workload) => {
                 let known = self.workloads.entry(id).or_default();

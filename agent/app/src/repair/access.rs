@@ -4,27 +4,24 @@
 //! changed. systemd's is changed through systemd, or the next reload would undo it.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 
 use allocguard_core::model::{DeviceKind, DeviceNode, DeviceNumber, Permissions};
-use anyhow::{Context, Result, bail, ensure};
-use nix::errno::Errno;
+use anyhow::{Context, Result, ensure};
 use nix::unistd::{AccessFlags, access};
 
-use crate::clients::systemd::{self, DeviceRule};
-use crate::host::devices::filter::{self, Place};
-use crate::kernel::sys;
+use crate::clients::systemd;
+use crate::host::devices::filter::{self, DeviceRule, Place};
+use crate::host::{bpf, cgroups};
 
 /// Succeeds only if a new process in the workload's cgroup is then let through to each node.
 pub async fn restore(place: Place, cgroup_path: String, nodes: Vec<DeviceNode>) -> Result<()> {
     let grants: Vec<_> = nodes.iter().filter_map(|node| Some((node.number?, node.permissions))).collect();
     if let Some(unit) = systemd::unit_of(&cgroup_path) {
         // Whatever else was allowed behind systemd's back must outlast this change too.
-        let mut rules = place.read().allowed();
+        let mut rules = place.read().allowed()?;
         rules.extend(
             grants
                 .iter()
@@ -54,7 +51,7 @@ fn extend_programs(directory: &Path, grants: &[(DeviceNumber, Permissions)]) -> 
             Some(Option::as_ref(&so_far).unwrap_or(&attached.program).allowing(*device, *how))
         });
         if let Some(extended) = extended {
-            sys::replace_device_program(
+            bpf::replace_device_program(
                 File::open(directory)?.as_fd(),
                 attached.descriptor.as_fd(),
                 &extended.0,
@@ -72,27 +69,11 @@ fn try_from_inside(place: &Place, node: &DeviceNode) -> Result<()> {
         fs::read_to_string(directory.join("cgroup.events")).is_ok_and(|events| events.contains("frozen 1"))
     };
     ensure!(!directories.iter().any(is_frozen), "the workload is frozen");
-    let open =
-        |directory: &&std::path::PathBuf| File::options().write(true).open(directory.join("cgroup.procs"));
-    let mut doors = directories.iter().map(open).collect::<io::Result<Vec<_>>>()?;
     let path = std::ffi::CString::new(node.host_path.as_str())?;
     let mut wanted = AccessFlags::empty();
     wanted.set(AccessFlags::R_OK, node.permissions.read);
     wanted.set(AccessFlags::W_OK, node.permissions.write);
-    let mut child = Command::new("/");
-    // SAFETY: the closure makes `write` and `access` calls, and neither allocates nor takes a lock.
-    unsafe {
-        child.pre_exec(move || {
-            doors.iter_mut().try_for_each(|door| door.write_all(b"0"))?;
-            access(path.as_c_str(), wanted)?;
-            // There is nothing to execute. This is how the child says that it got through.
-            Err(Errno::ECANCELED.into())
-        })
-    };
-    match child.status() {
-        Err(error) if error.raw_os_error() != Some(Errno::ECANCELED as i32) => {
-            bail!("{} still fails: {error}", node.host_path)
-        }
-        _ => Ok(()),
-    }
+    // SAFETY: `access` neither allocates nor takes a lock.
+    unsafe { cgroups::probe_from(directories, move || access(path.as_c_str(), wanted)) }
+        .with_context(|| format!("{} still fails", node.host_path))
 }

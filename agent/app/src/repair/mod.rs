@@ -31,8 +31,8 @@ pub fn set_cpuset(
     write(&hierarchy.configured_file(&hierarchy.placing_directory(directory, resource), resource), value)
 }
 
-/// Writes `value`, and removes whatever keeps its `needed` part from taking effect. Returns the cgroups above
-/// that were widened.
+/// Writes `value`, and removes whatever keeps its `needed` part from taking effect. If that is empty, any part
+/// will do. Returns the cgroups above that were widened.
 pub fn restore_cpuset(
     hierarchy: &Hierarchy,
     directory: &Path,
@@ -43,12 +43,17 @@ pub fn restore_cpuset(
         let file = hierarchy.read_cpuset(directory, resource);
         file.is_none_or(|file| needed.is_subset(&file.effective) && file.effective.is_subset(value))
     };
+    // cgroup v1 takes nothing that the parent lacks.
+    let above = directory.parent().filter(|_| hierarchy.is_v1() && needed.is_empty());
+    let fitted =
+        above.and_then(|above| hierarchy.read_cpuset(above, resource)).map(|file| &file.effective & value);
+    let value = fitted.as_ref().filter(|fitted| !fitted.is_empty()).unwrap_or(value);
     let written = set_cpuset(hierarchy, directory, resource, value);
     if written.is_ok() && is_in_effect() {
         return Ok(Vec::new());
     }
-    let widened =
-        widen_ancestors(hierarchy, directory, resource, if hierarchy.is_v1() { value } else { needed })?;
+    let needed = if hierarchy.is_v1() || needed.is_empty() { value } else { needed };
+    let widened = widen_ancestors(hierarchy, directory, resource, needed)?;
     if resource == Resource::Cpus && !hierarchy.is_v1() && !is_in_effect() {
         dissolve_partitions(&hierarchy.root, directory, needed)?;
     }

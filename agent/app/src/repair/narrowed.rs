@@ -9,10 +9,11 @@ use allocguard_core::model::{CgroupId, CpuSet, Resource};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::daemon::handover;
 use crate::host::cgroups::Hierarchy;
+use crate::host::run_dir;
+use crate::host::watch::Watch;
 use crate::settings::Settings;
-use crate::sources::{Pace, Source, Watch};
+use crate::sources::{Pace, Source};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -25,11 +26,11 @@ pub type Narrowed = BTreeMap<CgroupId, Entry>;
 const FILE: &str = "narrowed.json";
 
 pub fn load() -> Narrowed {
-    handover::load(FILE)
+    run_dir::load(FILE)
 }
 
 pub fn save(narrowed: &Narrowed) -> Result<()> {
-    handover::save(FILE, narrowed)
+    run_dir::save(FILE, narrowed)
 }
 
 /// Gives each cgroup what its orchestrator believes it has, so that its later updates add up again.

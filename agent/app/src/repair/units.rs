@@ -53,7 +53,7 @@ impl Units {
             let stored = async {
                 if let Some(value) = set_first {
                     let assignments = vec![systemd::assignment(key.1, &value)];
-                    systemd::set_properties(&unit, assignments, &filters.read().allowed()).await?;
+                    systemd::set_properties(&unit, assignments, &filters.read().allowed()?).await?;
                 }
                 systemd::allowed(&unit, key.1).await
             };
@@ -103,7 +103,7 @@ pub fn widen(hierarchy: &Hierarchy, directory: &Path, resource: Resource) {
             match read_list(file).filter(|now| !stored.is_empty() && !now.is_subset(&stored)) {
                 Some(now) => {
                     let assignments = vec![systemd::assignment(resource, &now)];
-                    systemd::set_properties(&unit, assignments, &filters.read().allowed()).await
+                    systemd::set_properties(&unit, assignments, &filters.read().allowed()?).await
                 }
                 None => Ok(()),
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::mistakes::{self, Lined, Mistake, Mistakes};
+use super::mistakes::{self, Lined, Mistakes};
 use super::{Settings, infrastructure};
 use crate::host::container;
 use crate::text;
@@ -48,15 +48,18 @@ fn list_or<T>(list: Vec<T>, other: Vec<T>) -> Vec<T> {
 
 impl Settings {
     pub fn load(self) -> Result<Self> {
-        let (settings, lined, content) = self.merge_file()?;
-        let unlined = settings.mistakes();
-        if lined.is_empty() && unlined.is_empty() {
+        let in_flags = self.mistakes("");
+        let (settings, mut lined, content) = self.merge_file()?;
+        let is_a_flags = |message: &String| in_flags.iter().any(|(_, own)| own == message);
+        let more = settings.mistakes(&content).into_iter();
+        lined.extend(more.map(|(line, message)| (if is_a_flags(&message) { 0 } else { line }, message)));
+        if lined.is_empty() {
             return Ok(settings);
         }
         let file = settings
             .file()
             .map_or("these settings".to_owned(), |path| text::inert(&path.display().to_string()));
-        Err(Mistakes(format!("cannot use {file}:{}", mistakes::list(lined, unlined, &content))).into())
+        Err(Mistakes(format!("cannot use {file}:{}", mistakes::list(lined))).into())
     }
 
     /// With as much of the file as can be used.
@@ -109,9 +112,11 @@ impl Settings {
         file
     }
 
-    fn mistakes(&self) -> Vec<Mistake> {
+    /// With their lines in this `content`.
+    fn mistakes(&self, content: &str) -> Lined {
         let mut found = Vec::new();
-        let mut note = |key: &str, message: String| found.push((key.to_owned(), message));
+        let line = |key: &str, earlier| mistakes::lines_of(content, key).nth(earlier).unwrap_or(0);
+        let mut note = |key: &str, message: String| found.push((line(key, 0), message));
         for (key, value, least, most) in [
             ("lease", self.lease, 10, 366 * DAY),
             ("longest_hold", self.longest_hold, 10, DAY),
@@ -143,16 +148,21 @@ impl Settings {
                 note(key, format!("{path:?} in {key} is not an absolute path"));
             }
         }
-        let mut names = BTreeSet::new();
-        for sink in self.sinks() {
+        if let Err(error) = self.log_level() {
+            note("log_level", error.to_string());
+        }
+        let (sinks, mut names) = (self.sinks(), BTreeSet::new());
+        for (index, sink) in sinks.iter().enumerate() {
+            // Those that are only a URL come first.
+            let line = match (index + self.sinks.len()).checked_sub(sinks.len()) {
+                Some(earlier) => line("url", earlier),
+                None => line(&format!("{}_url", sink.name()), 0),
+            };
             let twice = (!names.insert(sink.name().to_owned()))
                 .then(|| "there are two of that name; give each its own".to_owned());
             for error in sink.validate().err().map(|error| error.to_string()).into_iter().chain(twice) {
-                note("sink", format!("sink {}: {error}", sink.name()));
+                found.push((line, format!("sink {}: {error}", sink.name())));
             }
-        }
-        if let Err(error) = self.log_level() {
-            note("log_level", error.to_string());
         }
         found
     }
@@ -219,6 +229,24 @@ mod tests {
         let flags = Settings { mode: Some(Mode::Repair), ..Settings::default() };
         let settings = load("a.toml", "mode = \"enforce\"\r\nlease = \"5m\"\r\n", flags).unwrap();
         assert_eq!((settings.modes().default, settings.lease().as_secs()), (Mode::Repair, 300));
+    }
+
+    #[test]
+    fn a_sound_line_is_not_blamed() {
+        let sink = |name, url| format!("[[sink]]\nname = '{name}'\nkind = 'otlp'\nurl = '{url}'\n");
+        let toml = format!(
+            "lease = '5m'\nwebhook_url = 'x'\n{}{}",
+            sink("a", "http://a"),
+            sink("b", "http://a:88080")
+        );
+        let flags = Settings { lease: Some(Duration::from_secs(1)), ..Settings::default() };
+        let error = load("a.toml", &toml, flags).unwrap_err().to_string();
+        let starts = ["  lease must", "  line 2: sink webhook", "  line 10: sink b"];
+        assert!(
+            error.lines().count() == 4
+                && error.lines().skip(1).zip(starts).all(|(line, start)| line.starts_with(start)),
+            "{error}"
+        );
     }
 
     #[test]

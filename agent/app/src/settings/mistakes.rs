@@ -10,7 +10,7 @@ use super::Settings;
 use crate::text;
 
 /// The key that it is about, and what is wrong.
-pub type Mistake = (String, String);
+type Mistake = (String, String);
 /// Mistakes, each after the number of its line.
 pub type Lined = Vec<(usize, String)>;
 
@@ -62,7 +62,7 @@ fn in_entry(list: &str, mut entry: Map<String, Value>, found: &mut Vec<Mistake>)
 }
 
 /// The lines that set a key, in TOML, YAML or JSON.
-fn lines_of<'a>(content: &'a str, key: &'a str) -> impl Iterator<Item = usize> + 'a {
+pub fn lines_of<'a>(content: &'a str, key: &'a str) -> impl Iterator<Item = usize> + 'a {
     let sets = move |line: &str| {
         let line =
             line.split('#').next().unwrap_or_default().replace('-', "_").replace(['"', '\'', ' ', '\t'], "");
@@ -114,10 +114,7 @@ pub fn diagnose(path: &Path, content: &str) -> Option<(Lined, Settings)> {
 }
 
 /// One a line, in the order of the file.
-pub fn list(mut lined: Lined, unlined: Vec<Mistake>, content: &str) -> String {
-    lined.extend(
-        unlined.into_iter().map(|(key, message)| (lines_of(content, &key).next().unwrap_or(0), message)),
-    );
+pub fn list(mut lined: Lined) -> String {
     lined.sort();
     lined.iter().fold(String::new(), |mut all, (line, message)| {
         let place = if *line == 0 { String::new() } else { format!("line {line}: ") };

@@ -13,7 +13,6 @@ use allocguard_core::engine;
 use allocguard_core::model::{CpuSet, Mode, Modes, Override, Quantity, Rule, WorkloadName};
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
-use serde::de::{IntoDeserializer, value};
 use serde::{Deserialize, Deserializer};
 
 pub use self::loading::StateDir;
@@ -21,6 +20,7 @@ pub use self::mistakes::Mistakes;
 pub use self::sink::{Sink, SinkKind};
 use crate::audit::journal::Limits;
 use crate::sources::cdi;
+use crate::text;
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/allocguard";
 const DEFAULT_LISTEN: ([u8; 4], u16) = ([127, 0, 0, 1], 9478);
@@ -35,7 +35,7 @@ pub struct Settings {
     config: Option<PathBuf>,
 
     /// audit, repair or enforce [default: audit]
-    #[arg(long, env = "ALLOCGUARD_MODE", value_parser = parse_mode)]
+    #[arg(long, env = "ALLOCGUARD_MODE", value_parser = text::parse_name::<Mode>)]
     mode: Option<Mode>,
 
     /// Address for /readyz, /healthz and /metrics [default: 127.0.0.1:9478]
@@ -220,10 +220,6 @@ pub struct Settings {
 pub enum Authority {
     Koordinator,
     Kubelet,
-}
-
-fn parse_mode(text: &str) -> Result<Mode, value::Error> {
-    Mode::deserialize(text.into_deserializer())
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {

@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use http::{HeaderName, Uri};
 use serde::Deserialize;
 
+use crate::clients::http::host_and_port;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SinkKind {
@@ -42,10 +44,8 @@ impl Sink {
 
     /// No error repeats it, since its path or query can be a secret.
     pub fn url(&self) -> Result<Uri> {
-        let is_http = |url: &Uri| {
-            matches!(url.scheme_str(), Some("http" | "https"))
-                && url.host().is_some_and(|host| !host.is_empty())
-        };
+        let is_http =
+            |url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && host_and_port(url).is_some();
         let url = self
             .url
             .trim()

@@ -8,6 +8,7 @@ use allocguard_core::model::{DeviceAllocation, DeviceKind, DeviceNode, DeviceNum
 use super::cdi;
 use crate::host::devices::nvidia::{self, Gpu, Gpus};
 use crate::host::devices::{Nodes, sysfs};
+use crate::host::files::names_in;
 
 /// NVIDIA's runtime adds these too, depending on the capabilities that the image asks for.
 const OPTIONAL_GPU_NODES: [&str; 3] = ["nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
@@ -132,9 +133,8 @@ impl Resolver {
             return found.nodes.push(node);
         }
         // A whole folder, as for RDMA or DRM. Whoever hands that out shares it.
-        let paths = sysfs::names_in(host_path)
-            .into_iter()
-            .map(|name| format!("{}/{name}", host_path.trim_end_matches('/')));
+        let paths =
+            names_in(host_path).into_iter().map(|name| format!("{}/{name}", host_path.trim_end_matches('/')));
         let inside = paths.map(|path| DeviceNode { divided: true, ..self.look_up(&path) });
         found.nodes.extend(inside.filter(|node| node.number.is_some()));
     }
@@ -273,7 +273,7 @@ fn gpu_nodes(gpu: &Gpu, mig: Option<(&str, u32, u32)>, found: &mut DeviceAllocat
 pub fn declared_stock(patterns: &[String]) -> Vec<(String, DeviceNode)> {
     let expand = |pattern: &String| match pattern.strip_suffix('*').and_then(|start| start.rsplit_once('/')) {
         Some((folder, start)) => {
-            let names = sysfs::names_in(folder).into_iter().filter(|name| name.starts_with(start));
+            let names = names_in(folder).into_iter().filter(|name| name.starts_with(start));
             names.map(|name| format!("{folder}/{name}")).collect()
         }
         None => vec![pattern.clone()],

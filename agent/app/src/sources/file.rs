@@ -12,8 +12,9 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::devices::{Handout, Resolver};
-use super::{Reading, Recognition, Watch};
+use super::{Reading, Recognition};
 use crate::host::devices::sysfs;
+use crate::host::watch::Watch;
 use crate::host::{clock, cpusets};
 use crate::{settings, text};
 

@@ -7,7 +7,6 @@ pub mod file;
 pub mod koordinator;
 pub mod kubelet;
 pub mod nomad;
-mod watch;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,8 +17,8 @@ use anyhow::Result;
 use self::file::FileSource;
 use self::kubelet::Kubelet;
 use self::nomad::Nomad;
-pub use self::watch::{TEMPORARIES, Watch, WatchedFile, WatchedName};
 use crate::clients::nomad::LocalClient;
+use crate::host::watch::Watch;
 use crate::settings::Settings;
 
 pub enum Source {
@@ -94,7 +93,11 @@ impl Source {
     pub async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
         match self {
             Self::Kubelet(kubelet) => kubelet.read(watch, pace).await,
-            Self::Nomad(nomad) => nomad.read().await,
+            Self::Nomad(nomad) => {
+                // It has no files, but the source before it may have had a change waiting.
+                watch.settle();
+                nomad.read().await
+            }
             Self::File(file) => file.read(watch),
         }
     }

@@ -151,7 +151,8 @@ impl Engine {
         let ignored = self.ignored_for(resource);
         let values = exact.chain(promised.last()).chain(stored).chain([&file.configured]);
         let mut permitted: BTreeSet<_> = values.map(|value| value - &ignored).collect();
-        if resource == Resource::Cpus && permitted.contains(&(&self.node.online - &ignored)) {
+        let all = if resource == Resource::Cpus { &self.node.online } else { &self.node.memory_nodes };
+        if permitted.contains(&(all - &ignored)) {
             // An empty value is another way to say "all".
             permitted.insert(CpuSet::default());
         }

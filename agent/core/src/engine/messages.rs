@@ -13,6 +13,8 @@ use crate::model::{
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Input {
     Online(CpuSet),
+    /// The NUMA nodes that have memory.
+    MemoryNodes(CpuSet),
     /// The date at [`Time::ZERO`], which changes when the clock is set.
     Booted(SystemTime),
     Ledger(Box<Ledger>),

@@ -132,6 +132,10 @@ impl Engine {
     pub fn step(&mut self, input: Input, now: Time) -> Vec<Effect> {
         match input {
             Input::Online(online) => self.set_online(online),
+            Input::MemoryNodes(nodes) => {
+                self.all_dirty |= nodes != self.node.memory_nodes;
+                self.node.memory_nodes = nodes;
+            }
             Input::Booted(date) => self.booted = date,
             Input::Ledger(ledger) => self.set_ledger(*ledger, now),
             Input::Setup(setup) => self.on_setup(*setup),
@@ -275,10 +279,14 @@ impl Engine {
     }
 
     fn mode_for(&self, rule: Rule, tracked: &Tracked) -> Mode {
+        self.mode_of(rule, tracked.name())
+    }
+
+    fn mode_of(&self, rule: Rule, name: &WorkloadName) -> Mode {
         if self.is_suspended() {
             Mode::Audit
         } else {
-            self.settings.modes.of(rule, tracked.name().namespace.as_deref())
+            self.settings.modes.of(rule, name.namespace.as_deref())
         }
     }
 

@@ -101,6 +101,11 @@ impl Tracked {
         &self.workload.name
     }
 
+    /// Whether any part of what it may have will do.
+    pub fn has_only_a_limit(&self, resource: Resource) -> bool {
+        self.placement(resource).history.current().is_some_and(|range| range.least.is_empty())
+    }
+
     pub fn began_off_ledger(&self) -> bool {
         matches!(self.first_standing, Standing::Possible | Standing::Never)
     }
@@ -124,6 +129,7 @@ pub struct Node {
     pub workloads: BTreeMap<CgroupId, Tracked>,
     groups: BTreeMap<Arc<str>, BTreeSet<CgroupId>>,
     pub online: CpuSet,
+    pub memory_nodes: CpuSet,
     /// Offline or shared on purpose: left out of every comparison.
     pub ignored: CpuSet,
     /// Every CPU that the ledger gives to someone alone.

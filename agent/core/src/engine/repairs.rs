@@ -7,7 +7,8 @@ use super::findings::Scope;
 use super::node::Tracked;
 use super::{Effect, Engine, Purpose};
 use crate::model::{
-    Action, CgroupId, CgroupState, CpuSet, Event, EventKind, Fault, Listing, Mode, Resource, Role, Rule, Time,
+    Action, CgroupId, CgroupState, CpuSet, CpusetFile, Event, EventKind, Fault, Listing, Mode, Resource,
+    Role, Rule, Time,
 };
 
 const RETRY_FAILED_WRITE: Duration = Duration::from_secs(30);
@@ -100,8 +101,10 @@ impl Engine {
 
     /// The part of a repair's value that has to take effect.
     pub fn needed_of(&self, cgroup: CgroupId, resource: Resource, value: &CpuSet) -> CpuSet {
-        match self.node.workloads.get(&cgroup).map(|tracked| tracked.workload.role) {
-            Some(Role::InPool) => CpuSet::default(),
+        match self.node.workloads.get(&cgroup) {
+            Some(tracked) if tracked.workload.role == Role::InPool || tracked.has_only_a_limit(resource) => {
+                CpuSet::default()
+            }
             _ => value - &self.ignored_for(resource),
         }
     }
@@ -152,14 +155,19 @@ impl Engine {
         let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
         let (name, is_exclusive) =
             (tracked.name().clone(), self.entitled.contains_key(&tracked.workload.holder));
-        let is_inside = tracked.workload.role == Role::InPool;
+        let (is_inside, is_limit) =
+            (tracked.workload.role == Role::InPool, tracked.has_only_a_limit(resource));
         let placement = tracked.placement_mut(resource);
         let Some(PendingWrite { value, faults, times }) = placement.write_pending.take() else { return };
         let is_repair = !faults.is_empty();
         let file = state.as_ref().map(|state| state.file(resource));
         let stuck = file.is_some_and(|file| file.configured == value);
         let took_effect = file.is_some_and(|file| &file.effective - &ignored == &value - &ignored);
-        let verified = stuck && (took_effect || is_inside || !is_repair);
+        let is_within = |file: &CpusetFile| {
+            !file.configured.is_empty() && (&file.configured | &file.effective).is_subset(&value)
+        };
+        let verified = (stuck && (took_effect || is_inside || !is_repair))
+            || (is_repair && is_limit && file.is_some_and(is_within));
         // A different value in the read-back is another writer's, which is judged next like any other.
         if file.is_none() || (stuck && !verified) {
             placement.no_write_before = now + RETRY_FAILED_WRITE;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CgroupId, CpuSet, DeviceNumber, Resource, Time};
 
-/// The process that did something. It is evidence, and never decides a verdict.
+/// The process that did something.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Actor {
     pub pid: u32,

@@ -1,9 +1,10 @@
 //! Putting things back, and knowing when to stop.
 
-use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, sh};
+use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, replace_file, sh};
 
 scenarios![
     wrong_cpus_and_memory_nodes_are_put_back,
+    a_repair_keeps_to_a_parents_limit,
     repairs_stop_at_a_writer_that_fights_back,
     acting_on_many_workloads_drops_to_audit,
     narrowing_is_undone_also_by_the_next_agent,
@@ -20,6 +21,21 @@ fn wrong_cpus_and_memory_nodes_are_put_back() {
     finding.expect(&[("action", "repaired"), ("actor.name", "scenarios")]);
     assert_eq!([bench.s.cpus(), bench.a.read("cpuset.mems")], ["0-1", "1"]);
     agent.resolution(&finding);
+}
+
+fn a_repair_keeps_to_a_parents_limit() {
+    let _bench = Bench::start();
+    let slice = Cgroup::create("/batch");
+    slice.set_cpus("1-3").unwrap();
+    let job = Cgroup::running("/batch/job", "1");
+    replace_file(
+        Bench::LEDGER,
+        &(Bench::ledger("2-3") + "[[workload]]\nname = 'job'\ncgroup = '/batch/job'\n"),
+    );
+    let agent = Agent::start("--mode repair");
+    job.set_cpus("1-2").unwrap();
+    agent.finding("cpu-double-pin", "job").expect(&[("action", "repaired")]);
+    assert_eq!([job.effective_cpus(), slice.cpus()], ["1", "1-3"]);
 }
 
 fn repairs_stop_at_a_writer_that_fights_back() {

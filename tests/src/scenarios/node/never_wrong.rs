@@ -11,6 +11,7 @@ scenarios![
     a_stopped_or_dead_agent_blocks_nothing[Node, Long],
     a_starved_agent_blocks_nothing[UsualNode, Long],
     a_full_disk_under_the_checkpoint[UsualNode, Long],
+    a_busy_node_is_patrolled[UsualNode, Long],
     half_an_hour_of_churn[UsualNode, Long],
 ];
 
@@ -110,6 +111,29 @@ fn a_full_disk_under_the_checkpoint() {
     Node::wait_for_pool(&web, &agent);
     agent.expect_silence();
     expect_no_refusal();
+}
+
+fn a_busy_node_is_patrolled() {
+    Node::install_devices();
+    Node::run_plugin("accel");
+    let names: Vec<_> = (0..10).map(|number| format!("web{number}")).collect();
+    names.iter().for_each(|name| Pod::shared(name).submit());
+    let owner = Pod::shared("owner").with_device().start();
+    let webs: Vec<_> = names.iter().map(|name| Container::wait_for(name)).collect();
+    let agent = Agent::start("--mode enforce");
+    assert!(agent.get("/metrics").contains("allocguard_workloads 22\n"));
+
+    let dpdk = Pod::exclusive("dpdk", 2).start();
+    sh("systemctl restart kubelet");
+    Node::wait_out_grace();
+    agent.expect_silence();
+    expect_no_refusal();
+    agent.expect_refusal(|| is_refused(webs[0].cgroup.set_cpus("0-3")));
+    agent.finding("cpu-double-pin", &webs[0].name()).expect(&[("other.name", &dpdk.name())]);
+
+    // No hook sees this, and the next scan is an hour away.
+    assert_eq!(owner.exec("rm /dev/accel").code, 0);
+    agent.finding("device-missing", &owner.name());
 }
 
 fn half_an_hour_of_churn() {

@@ -162,4 +162,11 @@ fn a_late_agent_asks_the_kubelet_if_it_may() {
     let (code, findings) = check("--kubeconfig /etc/kubernetes/admin.conf");
     assert_eq!((code, findings.len()), (1, 1), "{findings:?}");
     findings[0].expect(&[("expected", "container"), ("observed", "pod")]);
+
+    // A condition that nobody keeps current must not stay.
+    sh("touch /run/agent.toml");
+    let _agent = Agent::start(&format!("--config /run/agent.toml {}", Api::AGENT));
+    wait_until("a condition", || api.condition() != "null null");
+    sh("echo 'report_to_cluster = false' > /run/agent.toml && allocguard reload");
+    wait_for_condition(&api, "null null");
 }

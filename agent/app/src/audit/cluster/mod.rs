@@ -19,6 +19,7 @@ use self::queue::{Event, Key, Object, Queue};
 use crate::clients::backoff::{Backoff, jittered};
 use crate::clients::kubernetes::{Connection, Refusal, Server};
 use crate::host::clock;
+use crate::text::date;
 
 const CONDITION: &str = "AllocationsIntact";
 /// Each write of a node goes out to all that watch nodes.
@@ -37,10 +38,6 @@ pub struct Cluster {
     problems: Problems,
     reported: Vec<&'static str>,
     tasks: JoinSet<()>,
-}
-
-fn date(time: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
 /// One kind of write, with its connection and its failures.
@@ -220,6 +217,14 @@ impl Cluster {
     pub async fn remove_condition(server: Server) -> Result<()> {
         let (path, patch) = condition_patch(&server, &json!({"type": CONDITION, "$patch": "delete"}));
         server.connect().await?.write(Method::PATCH, &path, &patch).await
+    }
+
+    /// With nobody to keep it current, the condition must go.
+    pub async fn withdraw(mut self) {
+        self.tasks.shutdown().await;
+        if let Err(error) = Self::remove_condition(self.server).await {
+            tracing::warn!("cannot remove the node's condition: {error:#}");
+        }
     }
 
     pub async fn stop(mut self) {

@@ -19,7 +19,6 @@ pub use self::reader::Reader;
 use self::recovery::{Open, check_format, note_finding, recover};
 pub use self::segments::{Entry, Limits, Series};
 use self::writer::Writer;
-pub use self::writer::{make_folder, replace_file};
 use super::losses::{Losses, Stage};
 use crate::text;
 
@@ -150,10 +149,16 @@ pub fn open_findings(state_dir: &Path) -> Vec<Entry> {
     recover(&folder(state_dir)).open.into_values().collect()
 }
 
-/// A `seq` after which there are at most this many files of events.
-pub fn recent(state_dir: &Path, files: usize) -> u64 {
-    let segments = Series::Events.segments(&folder(state_dir)).unwrap_or_default();
-    segments.iter().rev().nth(files.saturating_sub(1)).map_or(0, |first| first.saturating_sub(1))
+/// A `seq` after which there are at least so many bytes of events, or all of them.
+pub fn recent(state_dir: &Path, mut bytes: u64) -> u64 {
+    let folder = folder(state_dir);
+    let is_enough = |first: &u64| {
+        bytes = bytes
+            .saturating_sub(Series::Events.path(&folder, *first).metadata().map_or(0, |file| file.len()));
+        bytes == 0
+    };
+    let segments = Series::Events.segments(&folder).unwrap_or_default();
+    segments.into_iter().rfind(is_enough).map_or(0, |first| first.saturating_sub(1))
 }
 
 impl Journal {

@@ -106,7 +106,7 @@ async fn while_the_disk_fails_followers_are_served_from_memory_and_each_loss_is_
 #[test]
 fn a_later_format_is_left_alone() {
     let dir = tempfile::tempdir().unwrap();
-    make_folder(&folder(dir.path())).unwrap();
+    crate::host::files::make_folder(&folder(dir.path())).unwrap();
     fs::write(folder(dir.path()).join("format"), "2\n").unwrap();
     run(dir.path(), ROOMY, 3);
     assert_eq!(fs::read_dir(folder(dir.path())).unwrap().count(), 1);

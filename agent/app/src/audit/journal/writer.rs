@@ -1,10 +1,10 @@
 //! The thread that writes the journal. A run of one series is synced before the next is written, so whatever
 //! survives a power cut has no hole.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use super::recovery::{FORMAT, OPEN_FILE, check_format};
 use super::segments::{Entry, Limits, Series};
 use super::{Shared, State};
 use crate::host::clock;
+use crate::host::files::{make_folder, replace_file};
 
 /// Lets a burst share one sync.
 const GATHER: Duration = Duration::from_millis(10);
@@ -33,24 +34,6 @@ pub struct Writer {
     /// Keeps a second agent out.
     lock: Option<File>,
     segments: [Option<Segment>; 2],
-}
-
-pub fn make_folder(folder: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)
-        .with_context(|| format!("cannot create {}", folder.display()))
-}
-
-/// Whoever reads it finds the old content or the new, also after a power cut.
-pub fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
-    let temporary = path.with_added_extension("new");
-    let replace = || {
-        let mut file = File::create(&temporary)?;
-        file.write_all(content).and_then(|()| file.sync_data()).and_then(|()| fs::rename(&temporary, path))
-    };
-    replace().with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Writer {

@@ -15,10 +15,11 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use self::post::{Answer, post};
-use super::journal::{Entry, Journal, make_folder, replace_file};
+use super::journal::{Entry, Journal};
 use super::losses::{Losses, Stage};
 use crate::clients::backoff::Backoff;
 use crate::clients::in_time;
+use crate::host::files::{make_folder, replace_file};
 use crate::settings::Sink;
 use crate::text;
 

@@ -9,7 +9,7 @@ use rustls::pki_types::ServerName;
 
 use super::otlp;
 use crate::audit::journal::Entry;
-use crate::clients::http::Place;
+use crate::clients::http::{Place, host_and_port};
 use crate::clients::tls::{self, Trust};
 use crate::settings::{Sink, SinkKind};
 use crate::text;
@@ -39,14 +39,13 @@ fn retry_after(value: &str) -> Option<Duration> {
 
 pub async fn post(sink: &Sink, node: &str, batch: &[Entry]) -> Result<Answer> {
     let url = sink.url()?;
-    let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+    let (host, port) = host_and_port(&url).context("its url has no host")?;
     let secure = || {
         let identity = sink.cert_file.as_deref().zip(sink.key_file.as_deref());
         let trust = Trust { ca_file: sink.ca_file.as_deref(), identity, ..Trust::default() };
         anyhow::Ok((tls::configure(&trust)?, ServerName::try_from(host.clone())?))
     };
     let tls = (url.scheme_str() == Some("https")).then(secure).transpose()?;
-    let port = url.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
     let path = url.path_and_query().map_or("/", |path| path.as_str());
     let (path, kind, body) = match sink.kind {
         SinkKind::Otlp => {

@@ -10,6 +10,7 @@ use crate::sources::koordinator::Allocation;
 use crate::sources::kubelet::checkpoint::{
     Checkpoint, Checksum, CpuState, DeviceEntry, DeviceState, DraState, MemoryState,
 };
+use crate::text::joined;
 use crate::text::{inert, table, tabulate};
 
 impl Report {
@@ -28,10 +29,6 @@ impl Report {
         };
         Some(format!("{}\n{body}", inert(&format!("{}: {title}", self.file))))
     }
-}
-
-fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 fn verdict(checksum: Checksum) -> &'static str {

@@ -9,8 +9,9 @@ use anyhow::Result;
 use clap::ColorChoice;
 
 use self::screen::Screen;
-use super::{Format, Output, agent, check};
+use super::{Format, Output, check};
 use crate::audit::Silences;
+use crate::daemon::client;
 use crate::daemon::control::Request;
 use crate::monitor::overview::Overview;
 use crate::settings::Settings;
@@ -37,7 +38,8 @@ pub struct Options {
 
 /// From the agent, or else from a scan. Only that needs a sound configuration.
 pub async fn overview(flags: &Settings, with_users: bool) -> Result<Overview> {
-    if let Some(overview) = agent::ask(&flags.state_dir_only().settings()?, Request::Overview { with_users })?
+    if let Some(overview) =
+        client::ask(&flags.state_dir_only().settings()?, Request::Overview { with_users })?
     {
         return Ok(overview);
     }

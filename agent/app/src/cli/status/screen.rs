@@ -6,6 +6,7 @@ use allocguard_core::engine::WorkloadView;
 use allocguard_core::model::{CpuSet, Severity};
 
 use crate::monitor::overview::{OpenFinding, Overview};
+use crate::text::joined;
 use crate::text::{inert, wrap};
 
 const WIDTH: usize = 80;
@@ -32,10 +33,6 @@ fn fit(text: &str, width: usize) -> String {
         Some(excess @ 1..) => "...".chars().chain(letters.into_iter().skip(excess + 3)).collect(),
         _ => letters.into_iter().collect(),
     }
-}
-
-fn joined(names: impl Iterator<Item = impl ToString>) -> String {
-    names.map(|name| name.to_string()).collect::<Vec<_>>().join(", ")
 }
 
 impl Screen<'_> {

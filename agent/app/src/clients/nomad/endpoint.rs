@@ -110,14 +110,13 @@ impl Endpoint {
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
             bail!(malformed);
         };
-        let host = authority.host().trim_matches(['[', ']']).to_owned();
+        let (host, port) = one::host_and_port(&uri).context(malformed)?;
         let secure = || {
             let name = variables.get("NOMAD_TLS_SERVER_NAME").unwrap_or(&host).to_owned();
             let name = ServerName::try_from(name).context("the TLS server name is not valid")?;
             anyhow::Ok((tls::configure(&variables.trust()?)?, name))
         };
         let tls = (scheme == "https").then(secure).transpose()?;
-        let port = authority.port_u16().unwrap_or(if tls.is_some() { 443 } else { 80 });
         let login = authority.as_str().rsplit_once('@').map(|(login, _)| login.to_owned()).or(login);
         let prefix = uri.path().trim_end_matches('/').to_owned();
         Ok(Self { place: Place::Tcp { host, port, tls }, prefix, login, variables })

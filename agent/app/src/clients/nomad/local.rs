@@ -1,13 +1,12 @@
 //! Finding Nomad's client among the processes, and where it listens.
 
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use procfs::net::TcpState;
 use procfs::process::{FDTarget, Process};
 
-use crate::host::processes;
+use crate::host::processes::{self, namespace};
 use crate::text;
 
 /// The kernel spares the writes of processes whose names begin so.
@@ -31,12 +30,10 @@ impl LocalClient {
     fn from_process(process: &Process) -> Option<Self> {
         let stat = process.stat().ok()?;
         // It is sent the token. Anyone can name a process so, and a container can run a cluster of its own.
-        let is_shared = |kind: &str| {
-            let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
-            namespace(&process.pid.to_string()).is_none_or(|theirs| Some(theirs) == namespace("self"))
-        };
+        let is_beside =
+            namespace(process.pid, "pid").is_none_or(|theirs| Some(theirs) == namespace("self", "pid"));
         let arguments = process.cmdline().ok()?;
-        if process.status().ok()?.ruid != 0 || !is_shared("pid") || arguments.get(1)? != "agent" {
+        if process.status().ok()?.ruid != 0 || !is_beside || arguments.get(1)? != "agent" {
             return None;
         }
         // A server has no such file.

@@ -7,16 +7,21 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{DeviceKind, DeviceNumber, Passage, Permissions};
+use anyhow::{Context, Result, ensure};
 
 use super::program::Program;
+use crate::host::bpf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::processes;
-use crate::kernel::{DEVICE_GUARD, sys};
 
+pub const DEVICE_GUARD: &str = "device_guard";
 const SYSTEMDS_PROGRAM: &str = "sd_devices";
 const MAX_INSTRUCTIONS: usize = 1 << 16;
 /// No device has it, so only a rule for all minors allows it.
 const UNUSED_MINOR: u32 = 0xf_fffe;
+
+/// The kind, the major, the minor unless it is any, and the access.
+pub type DeviceRule = (DeviceKind, u32, Option<u32>, Permissions);
 
 pub struct Attached {
     id: u32,
@@ -28,11 +33,11 @@ pub struct Attached {
 /// The programs on a cgroup v2 directory: all that apply to it if `effective`, or else its own.
 pub fn programs(directory: &Path, effective: bool) -> io::Result<Vec<Attached>> {
     let read = |id| {
-        let descriptor = sys::program_by_id(id)?;
-        let (name, instructions) = sys::read_program(descriptor.as_fd(), MAX_INSTRUCTIONS)?;
+        let descriptor = bpf::program_by_id(id)?;
+        let (name, instructions) = bpf::read_program(descriptor.as_fd(), MAX_INSTRUCTIONS)?;
         Ok(Attached { id, name, descriptor, program: Program(instructions) })
     };
-    let mut programs: Vec<_> = sys::device_programs(File::open(directory)?.as_fd(), effective)?
+    let mut programs: Vec<_> = bpf::device_programs(File::open(directory)?.as_fd(), effective)?
         .into_iter()
         .map(read)
         .collect::<io::Result<_>>()?;
@@ -106,9 +111,15 @@ impl Filter {
         }
     }
 
-    /// What the programs let the workload open: the kind, the major, the minor unless it is any, and how.
-    pub fn allowed(&self) -> Vec<(DeviceKind, u32, Option<u32>, Permissions)> {
-        let programs = self.programs.as_deref().unwrap_or_default();
+    /// What the programs let the workload open. One that gives no verdict is left out, unless it is systemd's: the
+    /// others stay in place when systemd rebuilds its own.
+    pub fn allowed(self) -> Result<Vec<DeviceRule>> {
+        let mut programs = self.programs.context("cannot read its device filter")?;
+        let any = DeviceNumber { kind: DeviceKind::Char, major: 0, minor: UNUSED_MINOR };
+        let mut unknown =
+            programs.extract_if(.., |one| one.program.allows(any, Permissions::default()).is_none());
+        ensure!(unknown.all(|one| one.name != SYSTEMDS_PROGRAM), "systemd's device filter is not understood");
+        drop(unknown);
         let numbers: BTreeSet<_> = programs.iter().flat_map(|one| one.program.constants()).collect();
         let widest = |kind, major, minor| {
             let allows = |wanted: &Permissions| {
@@ -129,13 +140,33 @@ impl Filter {
                 .filter_map(|minor| Some((kind, major, Some(*minor), widest(kind, major, *minor)?)));
             allowed.extend(singles.filter(|(.., how)| Some(*how) != for_all));
         }
-        allowed
+        Ok(allowed)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_filter_that_is_understood_says_what_to_keep() {
+        let gpu = DeviceNumber { kind: DeviceKind::Char, major: 195, minor: 1 };
+        let (how, denies_all) = (Permissions::parse("rw"), Program(vec![0xb7, 0x95]));
+        let attached = |name: &str, program| Attached {
+            id: 0,
+            name: name.into(),
+            descriptor: File::open("/").unwrap().into(),
+            program,
+        };
+        let allowed = |programs| Filter { list: None, programs }.allowed().ok();
+        let with_a_stranger = vec![
+            attached(SYSTEMDS_PROGRAM, denies_all.allowing(gpu, how)),
+            attached("other", Program(Vec::new())),
+        ];
+        assert_eq!(allowed(Ok(with_a_stranger)), Some(vec![(gpu.kind, 195, Some(1), how)]));
+        assert_eq!(allowed(Ok(vec![attached(SYSTEMDS_PROGRAM, Program(Vec::new()))])), None);
+        assert_eq!(allowed(Err(io::ErrorKind::PermissionDenied.into())), None);
+    }
 
     #[test]
     fn fuzz_device_lists() {

@@ -7,6 +7,7 @@ use nix::errno::Errno;
 
 use super::number_of;
 use crate::host::mounts::{open_in, root_of};
+use crate::host::processes::namespace;
 
 const MAX_PROCESSES: usize = 8;
 
@@ -37,7 +38,7 @@ impl Roots {
         // A process that has shut itself into a folder of its own says nothing about the container.
         let has_dev = |root: &File| matches!(look(root, "/dev/null"), Inside::Found(_));
         let roots: Vec<_> = opened.into_iter().flatten().filter(has_dev).collect();
-        let is_one = |pid: &i32| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+        let is_one = |pid: &i32| namespace(pid, "mnt");
         let is_uniform =
             || pids.iter().filter_map(is_one).collect::<std::collections::BTreeSet<_>>().len() <= 1;
         Some(Self { is_whole: roots.len() == count && (pids.len() <= MAX_PROCESSES || is_uniform()), roots })

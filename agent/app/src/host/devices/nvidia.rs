@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::sysfs::names_in;
+use crate::host::files::names_in;
 
 const DRIVER: &str = "/proc/driver/nvidia";
 /// The second is where the GPU operator's driver container keeps its nodes.

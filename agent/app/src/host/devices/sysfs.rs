@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{DeviceKind, DeviceNode, DeviceNumber, Hardware};
 
+use crate::host::files::names_in;
+
 const PCI: &str = "/sys/bus/pci/devices";
 /// Each class of node that a function can have, and the folder of its nodes.
 const CLASSES: [(&str, &str); 5] = [
@@ -23,13 +25,6 @@ pub fn pci_address(text: &str) -> Option<String> {
     let [b0, b1, b':', d0, d1, b'.', function] = *rest.as_bytes() else { return None };
     ((4..=5).contains(&domain.len()) && is_hex(domain.as_bytes()) && is_hex(&[b0, b1, d0, d1, function]))
         .then(|| text.to_lowercase())
-}
-
-pub fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
 }
 
 fn link_name(link: PathBuf) -> Option<String> {

@@ -15,6 +15,7 @@ pub use self::connections::{Connection, Sent};
 pub use self::handle::{Handle, can_look, file_id};
 pub use self::listeners::{Known, as_seen_by};
 use self::listeners::{Listeners, NRI_NAME};
+use crate::host::files::names_in;
 
 const USUAL_NRI_SOCKETS: [&str; 2] = ["/var/run/nri/nri.sock", "/run/nri/nri.sock"];
 
@@ -37,8 +38,7 @@ impl Places {
     ) -> Self {
         let plugins = kubelet_root.join("plugins");
         // The kubelet's own folder there holds volumes, which may hang.
-        let drivers =
-            super::devices::sysfs::names_in(&plugins).into_iter().filter(|name| name != "kubernetes.io");
+        let drivers = names_in(&plugins).into_iter().filter(|name| name != "kubernetes.io");
         let mut all: Vec<_> = drivers.map(|name| plugins.join(name)).collect();
         let nri_sockets: Vec<_> =
             USUAL_NRI_SOCKETS.map(PathBuf::from).into_iter().chain(nri_sockets.iter().cloned()).collect();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use allocguard_core::model::{DeviceAllocation, DeviceNode, Holder, Outage, Time};
 
 use super::checkpoint::{DeviceEntry, DeviceState, DraState};
-use crate::host::devices::sysfs;
+use crate::host::files::names_in;
 use crate::sources::devices::{Handout, Resolver};
 
 /// Its folders are named `<namespace>_<pod>_<uid>`, and outlast a reboot.
@@ -26,7 +26,7 @@ pub fn from_plugins(state: &DeviceState, resolver: &mut Resolver) -> Vec<DeviceA
 
 /// With their pods' names, since a pod that waits for its plugin has no container to tell them.
 pub fn add_outages(allocations: &mut [DeviceAllocation], outages: Vec<Option<Outage>>) {
-    let logs = if outages.iter().any(Option::is_some) { sysfs::names_in(POD_LOGS) } else { Vec::new() };
+    let logs = if outages.iter().any(Option::is_some) { names_in(POD_LOGS) } else { Vec::new() };
     let by_uid = logs.iter().filter_map(|name| name.rsplit_once('_')).map(|(pod, uid)| (uid, pod));
     let pods: BTreeMap<_, _> = by_uid.collect();
     for (allocation, outage) in allocations.iter_mut().zip(outages) {

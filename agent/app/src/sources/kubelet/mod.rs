@@ -15,7 +15,7 @@ mod setup;
 mod sharing;
 mod state_file;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -32,11 +32,12 @@ pub use self::setup::SetupMemory;
 use self::state_file::StateFile;
 use super::devices::Resolver;
 use super::koordinator::{self, Koordinator, is_koordlet};
-use super::{Pace, Reading, Recognition, TEMPORARIES, Watch};
+use super::{Pace, Reading, Recognition};
 use crate::clients::cri;
 use crate::clients::kubernetes::{Api, Server};
 use crate::clients::pod_resources::{self, Pod};
 use crate::host::clock;
+use crate::host::watch::{TEMPORARIES, Watch};
 use crate::settings::Settings;
 use crate::text;
 
@@ -264,7 +265,8 @@ impl Kubelet {
             .into_iter()
             .flat_map(|root| [root.join("plugins_registry"), root]);
         let named = roots.chain([self.plugin_dir.clone()]);
-        named.flat_map(|folder| [folder.canonicalize().ok(), Some(folder)]).flatten().collect()
+        let all = named.flat_map(|folder| [folder.canonicalize().ok(), Some(folder)]).flatten();
+        BTreeSet::from_iter(all).into_iter().collect()
     }
 
     pub fn forget(&mut self, cgroup_path: &str) {

@@ -3,13 +3,13 @@
 //! The path has the pod's UID and the container's id. The names are in the OCI bundle, which the runtime
 //! writes before it makes the cgroup. Where there is no bundle, the runtime is asked.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use allocguard_core::model::{Holder, Mount, Role, Workload, WorkloadName};
 
 use crate::clients::cri;
+use crate::clients::kubernetes::Labels;
 use crate::host::clock;
 use crate::sources::bundle::{Bundle, container_id};
 
@@ -22,8 +22,6 @@ const CONTAINERD_STATES: [&str; 4] = [
 const OPENSHIFT_PARTITIONING: &str = "/etc/kubernetes/openshift-workload-pinning";
 
 const SHARES_PER_CPU: usize = 1024;
-
-type Labels = BTreeMap<String, String>;
 
 #[derive(Debug, PartialEq)]
 pub struct ContainerCgroup<'a> {

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use allocguard_core::model::{DeviceAllocation, DeviceKind, DeviceNode};
 
 use crate::host::devices::sysfs;
+use crate::host::files::names_in;
 
 /// The major of devices that have nothing to do with each other.
 const MISC_MAJOR: u32 = 10;
@@ -51,7 +52,7 @@ fn file_name(node: &DeviceNode) -> &str {
 fn count_alike(node: &DeviceNode) -> usize {
     let stem = |name: &str| name.replace(|letter: char| letter.is_ascii_digit(), "");
     let (folder, name) = node.host_path.rsplit_once('/').unwrap_or_default();
-    let by_name = sysfs::names_in(folder).iter().filter(|other| stem(other) == stem(name)).count();
+    let by_name = names_in(folder).iter().filter(|other| stem(other) == stem(name)).count();
     let number = node.number.filter(|number| (number.kind, number.major) != (DeviceKind::Char, MISC_MAJOR));
     by_name.max(number.map_or(0, sysfs::count_with_major))
 }

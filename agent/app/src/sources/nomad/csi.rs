@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use allocguard_core::model::Mount;
 
 use crate::clients::nomad::{CsiPlugin, Snapshot, Task};
-use crate::host::devices::sysfs::names_in;
+use crate::host::files::names_in;
 
 /// The first version that gives each allocation a socket folder of its own.
 const OWN_FOLDERS: [u32; 2] = [1, 3];

@@ -106,7 +106,7 @@ impl Engine {
             let [older, .., newer] = group[..] else { continue };
             let fault = plugin::duplicate(&key.1, older, newer, group.len());
             let enforces =
-                group.iter().all(|one| self.mode_of(Rule::NriDuplicate, &one.holder) == Mode::Enforce);
+                group.iter().all(|one| self.mode_of(Rule::NriDuplicate, &one.holder.name) == Mode::Enforce);
             if self.plugins.duplicates.given_up.contains_key(&key) {
                 faults.extend([fault, plugin::given_up(&key.1, older, newer, group.len())]);
             } else if self.settings.end_nri_duplicates && enforces {

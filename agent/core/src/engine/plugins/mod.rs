@@ -11,7 +11,7 @@ mod tests;
 use std::time::Duration;
 
 use super::{Effect, Engine};
-use crate::model::{Mode, Party, Rule, Sockets, Time};
+use crate::model::{Party, Sockets, Time};
 
 /// For how long a plugin whose process has ended is missed. After that it was probably removed on purpose.
 const MISSED_FOR: Duration = Duration::from_secs(600);
@@ -50,14 +50,6 @@ impl Engine {
 
     pub fn socket_refusals(&self) -> SocketRefusals {
         SocketRefusals { guarded: self.guarded_listeners(), barred: self.barred_processes() }
-    }
-
-    fn mode_of(&self, rule: Rule, party: &Party) -> Mode {
-        if self.is_suspended() {
-            Mode::Audit
-        } else {
-            self.settings.modes.of(rule, party.name.namespace.as_deref())
-        }
     }
 
     /// Whether the last look began at `due` or later. If not, another is asked for.

@@ -272,3 +272,16 @@ fn a_write_that_is_ahead_of_the_watch_on_an_api_is_no_fault() {
     node.allocate("0-2", &[("a", "3")], &["a", "s"]);
     assert_eq!((node.opened(), node.has_written()), (vec![], false));
 }
+
+#[test]
+fn memory_nodes_may_be_cleared_where_that_changes_nothing() {
+    let mut node = Node::new(Mode::Enforce);
+    node.ledger.mems = Part::trusted([(Holder::new("a", "main"), set("0"))].into());
+    for (nodes, may_be_cleared) in [("0", true), ("0-1", false)] {
+        node.feed(Input::MemoryNodes(set(nodes)));
+        node.wait(0);
+        node.observe_mems(A, "0");
+        let guard = node.engine.node.workloads[&A].guard.as_ref().unwrap();
+        assert_eq!(guard.mems.permitted.contains(&set("")), may_be_cleared);
+    }
+}

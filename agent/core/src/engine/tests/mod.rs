@@ -103,6 +103,13 @@ impl Node {
         self.wait(0);
     }
 
+    fn observe_mems(&mut self, cgroup: CgroupId, nodes: &str) {
+        let mems = CpusetFile { configured: set(nodes), effective: set(nodes) };
+        let state = self.engine.node.workloads[&cgroup].state.clone();
+        self.feed(Input::Observed(cgroup, CgroupState { mems, ..state }));
+        self.wait(0);
+    }
+
     fn write(&mut self, cgroup: CgroupId, cpus: &str) {
         self.write_as("", cgroup, cpus);
     }

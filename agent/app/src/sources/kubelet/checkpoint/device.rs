@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::checksum::{Checksum, go_list, go_map, go_nullable_list};
 use super::{Fields, lower_case, take};
 use crate::sources::devices::Handout;
+use crate::sources::devices::is_gpu;
 
 #[derive(Debug, Serialize)]
 pub struct DeviceState {
@@ -180,8 +181,7 @@ impl DeviceEntry {
         let visible =
             env.get("NVIDIA_VISIBLE_DEVICES").into_iter().flat_map(|list| list.split(',')).chain(mounted);
         // An index or a CDI path says less than the id does.
-        let (mut visible_gpus, others): (Vec<_>, Vec<_>) =
-            visible.partition(|name| name.starts_with("GPU-") || name.starts_with("MIG-"));
+        let (mut visible_gpus, others): (Vec<_>, Vec<_>) = visible.partition(|name| is_gpu(name));
         let ids = self.device_ids.iter().map(|id| id.split_once("::").map_or(&**id, |(device, _)| device));
         if others.iter().any(|name| name.starts_with(|first: char| first.is_ascii_digit())) {
             visible_gpus.extend(ids.clone());

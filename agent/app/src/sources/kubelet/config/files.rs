@@ -11,7 +11,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use allocguard_core::model::Time;
 
 use crate::host::clock;
-use crate::sources::WatchedName;
+use crate::host::processes::namespace;
+use crate::host::watch::WatchedName;
 use crate::text;
 
 const MAX_LINKS: usize = 40;
@@ -37,8 +38,7 @@ pub struct Files {
 impl Files {
     /// With the mounts of this process.
     pub fn as_seen_by(pid: i32) -> Self {
-        let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
-        let is_apart = mounts(&pid.to_string()).is_some_and(|theirs| Some(theirs) != mounts("self"));
+        let is_apart = namespace(pid, "mnt").is_some_and(|theirs| Some(theirs) != namespace("self", "mnt"));
         Self::below(if is_apart { format!("/proc/{pid}/root").into() } else { "/".into() })
     }
 

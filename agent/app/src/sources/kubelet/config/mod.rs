@@ -27,7 +27,7 @@ use self::running::{Running, flag_values, values_of};
 use super::discovery::KubeletProcess;
 use crate::clients::kubernetes::Server;
 use crate::host::clock;
-use crate::sources::WatchedName;
+use crate::host::watch::WatchedName;
 
 /// A file that is written in place is empty or cut off for a moment.
 const SETTLE: Duration = Duration::from_millis(500);

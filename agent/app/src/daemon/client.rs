@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::control::{Envelope, Reply, Request, SOCKET};
 use crate::audit::journal::{self, Entry, Series};
-use crate::daemon::RUN_DIR;
-use crate::daemon::control::{Envelope, Reply, Request, SOCKET};
+use crate::host::run_dir::RUN_DIR;
 use crate::settings::{Mistakes, Settings};
 use crate::text;
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{create_run_dir, run_file};
-use crate::audit::journal::replace_file;
+use super::files::replace_file;
+use super::run_dir::{create_run_dir, run_file};
 
 const LASTING_MARKER: &str = "/etc/allocguard/disarmed";
 const BOOT_ARGUMENT: &str = "allocguard.disarm";

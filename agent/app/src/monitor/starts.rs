@@ -1,0 +1,35 @@
+//! What an agent has seen begin, for the next one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use allocguard_core::model::Time;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::host::run_dir;
+use crate::sources::kubelet::SetupMemory;
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Starts {
+    /// By resource, when its plugin was first seen ready. A later restart of the plugin then misleads nobody.
+    pub first_ready: BTreeMap<String, Time>,
+    /// By pod UID, so that an agent that keeps restarting cannot hold a pod for ever.
+    pub held_since: BTreeMap<Arc<str>, Time>,
+    /// By socket inode, the names of NRI plugins. They can be seen only as they register.
+    pub nri_names: BTreeMap<u64, String>,
+    pub setup: SetupMemory,
+}
+
+const FILE: &str = "starts.json";
+
+impl Starts {
+    pub fn load() -> Self {
+        run_dir::load(FILE)
+    }
+
+    pub fn save(&self) -> Result<()> {
+        run_dir::save(FILE, self)
+    }
+}
