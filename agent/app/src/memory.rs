@@ -1,4 +1,4 @@
-//! The allocator. Judging and recording make many small allocations, which cost a third of glibc's here.
+//! The allocator. Judging and recording make many small allocations, for which mimalloc takes fewer instructions than glibc.
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

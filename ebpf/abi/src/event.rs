@@ -39,6 +39,22 @@ pub mod kind {
     pub const BIND_FAILED: u32 = 16;
     /// The file named `text`, in the folder with inode `detail`, was written, replaced or removed.
     pub const CONFIG_WRITTEN: u32 = 17;
+
+    /// Whether a record can name the actor. Finding its executable is most of a program, for the verifier too.
+    #[inline(always)]
+    pub const fn has_executable(kind: u32) -> bool {
+        !matches!(
+            kind,
+            CGROUP_CREATED
+                | CGROUP_REMOVED
+                | CGROUP_STARTED
+                | LEDGER_TOUCHED
+                | DEVICE_DENIED
+                | START_HELD
+                | NRI_SENT
+                | NRI_BARRED
+        )
+    }
 }
 
 pub const NAME_LEN: usize = 16;

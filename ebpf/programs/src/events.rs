@@ -62,7 +62,7 @@ pub fn send(kind: u32, cgroup: u64, detail: u64, fill: impl FnOnce(&mut Event)) 
     event.detail = detail;
     event.origin = 0;
     event.text[0] = 0;
-    describe_current(&mut event.actor);
+    describe_current(&mut event.actor, kind::has_executable(kind));
     fill(event);
     slot.submit(0);
 }
@@ -81,7 +81,7 @@ pub fn set_refused(event: &mut Event) {
 
 /// Reads the task itself: device programs on Linux 5.10 lack the helpers for pid and name.
 #[inline(always)]
-fn describe_current(actor: &mut Actor) {
+fn describe_current(actor: &mut Actor, with_executable: bool) {
     let task = current_task();
     let parent = task.follow(layout!(task_real_parent));
     actor.pid = task.u32(layout!(task_tgid));
@@ -89,24 +89,27 @@ fn describe_current(actor: &mut Actor) {
     actor.cgroup = node_id(cgroup_node(task));
     task.at(layout!(task_comm)).copy_string(&mut actor.name);
     parent.at(layout!(task_comm)).copy_string(&mut actor.parent_name);
-    describe_executable(task.follow(layout!(task_mm)).follow(layout!(mm_exe_file)), actor);
+    (actor.path_len, actor.path_complete) = (0, 0);
+    if with_executable {
+        describe_executable(task.follow(layout!(task_mm)).follow(layout!(mm_exe_file)), actor);
+    }
 }
 
 #[inline(always)]
 fn describe_executable(file: Address, actor: &mut Actor) {
     let mut dentry = file.follow(layout!(file_dentry));
     let mut mount = Address(file.u64(layout!(file_mount)).wrapping_sub(layout!(mount_mnt).into()));
-    actor.path_len = 0;
-    actor.path_complete = 0;
+    let root_of = |mount: Address| mount.at(layout!(mount_mnt)).follow(layout!(vfsmount_root));
+    let mut root = root_of(mount);
     for _ in 0..MAX_PATH_STEPS {
-        if dentry == mount.at(layout!(mount_mnt)).follow(layout!(vfsmount_root)) {
+        if dentry == root {
             let outer = mount.follow(layout!(mount_parent));
             if outer == mount {
                 actor.path_complete = 1;
                 return;
             }
             dentry = mount.follow(layout!(mount_mountpoint));
-            mount = outer;
+            (mount, root) = (outer, root_of(outer));
             continue;
         }
         // Reloaded from the event, so that the verifier sees the same range in every round.

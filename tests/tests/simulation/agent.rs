@@ -149,7 +149,7 @@ impl Agent {
     fn feed(&mut self, input: Input, kernel: &Kernel) {
         for effect in self.engine.step(input, kernel.now) {
             match effect {
-                Effect::Finding(finding) => self.findings.push(finding),
+                Effect::Finding(finding) => self.findings.push(*finding),
                 Effect::Policy(_) | Effect::Write { .. } => self.effects.push_back(effect),
                 _ => {}
             }

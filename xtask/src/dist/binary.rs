@@ -41,10 +41,10 @@ pub fn build(arch: Arch, for_profiling: bool) -> Result<PathBuf> {
     let target = format!("{cpu}-unknown-linux-gnu");
     let mut flags = vec!["-Ctarget-feature=+crt-static".to_owned()];
     let mut cargo = cargo();
-    cargo.args(["build", "--locked", "--release", "--package=allocguard", "--target", &target]);
+    cargo.args(["build", "--locked", "--profile=shipped", "--package=allocguard", "--target", &target]);
     if for_profiling {
         flags.push("-Cforce-frame-pointers=yes".to_owned());
-        cargo.env("CARGO_PROFILE_RELEASE_STRIP", "false");
+        cargo.env("CARGO_PROFILE_SHIPPED_STRIP", "false");
     }
     if arch != Arch::native()? {
         host::require(cross_tools)?;
@@ -53,5 +53,5 @@ pub fn build(arch: Arch, for_profiling: bool) -> Result<PathBuf> {
         cargo.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
     }
     cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).run()?;
-    Ok(target_dir().join(target).join("release/allocguard"))
+    Ok(target_dir().join(target).join("shipped/allocguard"))
 }

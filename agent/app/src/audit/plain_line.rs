@@ -84,21 +84,17 @@ impl Line<'_> {
 
     /// Whether no value needed escaping. With no branch for a byte, the loop takes many at a time.
     fn is_plain(&self) -> bool {
-        const LANES: usize = 16;
-        let (chunks, rest) = self.bytes.as_chunks::<LANES>();
-        let mut last = [b' '; LANES];
-        last.iter_mut().zip(rest).for_each(|(slot, byte)| *slot = *byte);
-        let (mut quotes, mut odd) = ([0u8; LANES], [0u8; LANES]);
-        let mut take = |chunk: &[u8; LANES]| {
-            for ((quotes, odd), byte) in quotes.iter_mut().zip(&mut odd).zip(chunk) {
-                // A count that is stuck at its top is still far too high.
-                *quotes = quotes.saturating_add(u8::from(*byte == b'"'));
-                *odd |= u8::from(!(b' '..=b'~').contains(byte)) | u8::from(*byte == b'\\');
-            }
-        };
-        chunks.iter().for_each(&mut take);
-        take(&last);
-        odd == [0; LANES] && quotes.into_iter().map(usize::from).sum::<usize>() == self.quotes
+        let is_odd = |byte: u8| (byte.wrapping_sub(b' ') > b'~' - b' ') | (byte == b'\\');
+        let (mut quotes, mut odd) = (0, 0);
+        // A part is short enough to be counted in a byte.
+        for part in self.bytes.chunks(224) {
+            let take = |(quotes, odd): (u8, u8), byte: &u8| {
+                (quotes + u8::from(*byte == b'"'), odd | u8::from(is_odd(*byte)))
+            };
+            let found = part.iter().fold((0, 0), take);
+            (quotes, odd) = (quotes + usize::from(found.0), odd | found.1);
+        }
+        odd == 0 && quotes == self.quotes
     }
 }
 

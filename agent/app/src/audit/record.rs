@@ -100,10 +100,6 @@ pub fn schema() -> schemars::Schema {
 }
 
 impl Body {
-    pub fn finding(finding: Finding) -> Self {
-        Self::Finding { finding: finding.into(), silenced_by: None }
-    }
-
     pub fn gap(stage: Stage, count: u64) -> Self {
         let message = match &stage {
             Stage::Kernel => format!("{count} events did not fit in the kernel's buffer; a scan follows."),

@@ -1,8 +1,10 @@
 //! What processes are, hold and may run on. Any of them may exit in the middle of a look.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
@@ -73,31 +75,39 @@ pub fn command_hash(pid: i32) -> u32 {
     crc32fast::hash(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default())
 }
 
+/// What `look` finds behind each of a process's descriptors, which it is given by their folder and name.
+pub fn descriptors<T, F>(pid: i32, look: F) -> impl Iterator<Item = T> + use<T, F>
+where
+    F: Fn(&Folder, &OsStr) -> Option<T>,
+{
+    let path = format!("/proc/{pid}/fd");
+    let (folder, entries) = (Folder::open(path.as_ref()), fs::read_dir(path).into_iter().flatten().flatten());
+    entries.filter_map(move |entry| look(folder.as_ref()?, &entry.file_name()))
+}
+
 /// The `wanted` devices that these processes have open, each with one of its holders.
 pub fn open_devices(pids: &[i32], wanted: impl Fn(DeviceNumber) -> bool) -> BTreeMap<DeviceNumber, i32> {
     let mut found = BTreeMap::new();
     for pid in pids {
-        for descriptor in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
-            if let Some(number) = device_behind(&descriptor.path()).filter(|number| wanted(*number)) {
-                found.entry(number).or_insert(*pid);
-            }
+        for number in descriptors(*pid, device_behind).filter(|number| wanted(*number)) {
+            found.entry(number).or_insert(*pid);
         }
     }
     found
 }
 
 /// Asks only for what is cached: a full `stat` would hang on a file of a dead network mount.
-fn device_behind(link: &Path) -> Option<DeviceNumber> {
+fn device_behind(folder: &Folder, name: &OsStr) -> Option<DeviceNumber> {
     use std::os::unix::ffi::OsStrExt;
 
     use nix::libc;
-    let path = std::ffi::CString::new(link.as_os_str().as_bytes()).ok()?;
+    let path = std::ffi::CString::new(name.as_bytes()).ok()?;
     // SAFETY: `statx` is plain integers, the path is terminated, and the call writes only to `status`.
     let (result, status) = unsafe {
         let mut status: libc::statx = std::mem::zeroed();
         (
             libc::statx(
-                libc::AT_FDCWD,
+                folder.as_fd().as_raw_fd(),
                 path.as_ptr(),
                 libc::AT_STATX_DONT_SYNC,
                 libc::STATX_TYPE,

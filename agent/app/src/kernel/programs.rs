@@ -1,6 +1,6 @@
 //! Which program hooks what, and attaching each on its own.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -67,7 +67,10 @@ pub fn is_hooked() -> impl Fn(&[u8]) -> bool {
         .iter()
         .flat_map(|(_, hook, _)| ["", "bpf_lsm_", "security_", "btf_trace_"].map(|way| [way, hook].concat()));
     let names: HashSet<_> = names.map(String::into_bytes).collect();
-    move |name| names.contains(name)
+    // Of some 50,000 names few end as one of these, and that is cheaper to see than a hash.
+    let ending = |name: &[u8]| name.last_chunk().map_or(0, |last| u32::from_ne_bytes(*last));
+    let endings: Vec<_> = BTreeSet::from_iter(names.iter().map(|name| ending(name))).into_iter().collect();
+    move |name| endings.contains(&ending(name)) && names.contains(name)
 }
 
 pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &Settings) -> Loaded {

@@ -43,8 +43,8 @@ impl Monitor {
 
     fn carry_out(&mut self, effect: Effect) -> Option<Input> {
         match effect {
-            Effect::Finding(finding) => self.records.push(Body::finding(finding)),
-            Effect::Event(event) => self.records.push(Body::Event(event.into())),
+            Effect::Finding(finding) => self.records.push(Body::Finding { finding, silenced_by: None }),
+            Effect::Event(event) => self.records.push(Body::Event(event)),
             Effect::Policy(change) => self.kernel.as_mut()?.policy.apply(change),
             Effect::Write { cgroup, resource, value, purpose } => {
                 return Some(self.write(cgroup, resource, &value, purpose));

@@ -267,7 +267,7 @@ impl Monitor {
         if look != Look::Events || self.has_unsaved_narrowing() {
             self.save_narrowed(&[]);
         }
-        if look == Look::Patrol && must_read {
+        if look == Look::Patrol && self.ledger_read_at + 2 * patrol::INTERVAL > started {
             memory::return_free();
         }
         self.schedule.finish(look);

@@ -13,7 +13,7 @@ use super::Monitor;
 use crate::host::{clock, cpusets};
 use crate::kernel::{Capability, Status};
 
-const INTERVAL: Duration = Duration::from_secs(5);
+pub const INTERVAL: Duration = Duration::from_secs(5);
 /// With no more workloads than this, each look is a scan.
 const FEW_WORKLOADS: usize = 20;
 const CONTAINERS_PER_PATROL: usize = 5;

@@ -77,7 +77,7 @@ impl Engine {
                 self.timers.insert((since + PASSING, None));
             } else if !was_reported {
                 let message = format!("Not checked: {}.", unlocated(task));
-                self.effects.push(Effect::Event(Event::new(
+                self.effects.push(Effect::from(Event::new(
                     EventKind::TaskUnchecked,
                     message,
                     Some(&task.name),

@@ -92,8 +92,8 @@ pub enum Input {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Effect {
-    Finding(Finding),
-    Event(Event),
+    Finding(Box<Finding>),
+    Event(Box<Event>),
     Policy(PolicyChange),
     /// Write `value`, read the state back, and answer with [`Input::Wrote`].
     Write {
@@ -129,6 +129,12 @@ pub enum Effect {
     ReadApi,
     /// Too many workloads were acted on at once, and the engine has dropped to `audit`.
     ActionLimitReached,
+}
+
+impl From<Event> for Effect {
+    fn from(event: Event) -> Self {
+        Self::Event(event.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

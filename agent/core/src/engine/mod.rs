@@ -429,7 +429,10 @@ impl Engine {
         }
         let dirty = std::mem::take(&mut self.dirty);
         for cgroup in &dirty {
-            self.judge_cpusets(*cgroup, now);
+            // Half of a kubelet's workloads are sandboxes, to which no CPUs are promised.
+            if self.node.workloads.get(cgroup).is_some_and(|tracked| tracked.workload.role != Role::Sandbox) {
+                self.judge_cpusets(*cgroup, now);
+            }
             self.judge_descriptors(*cgroup, now);
             self.judge_start(*cgroup, now);
         }
@@ -440,6 +443,6 @@ impl Engine {
         }
         self.update_kernel(&dirty, sweep, now);
         self.judge_carried(now);
-        self.effects.extend(self.findings.take_changes(now).into_iter().map(Effect::Finding));
+        self.effects.extend(self.findings.take_changes(now).into_iter().map(Box::new).map(Effect::Finding));
     }
 }

@@ -122,13 +122,13 @@ impl Engine {
     }
 
     fn update_promises(&self, tracked: &mut Tracked, gap: Option<&(Range, Time)>, now: Time) {
-        let holder = tracked.workload.holder.clone();
+        let (holder, is_sandbox) = (tracked.workload.holder.clone(), tracked.workload.role == Role::Sandbox);
         if self.ledger.cpus.value.is_some() || self.ledger.cpus.doubt.is_none() {
             let promised = self.promised_cpus(&tracked.workload);
             let history = &mut tracked.placement_mut(Resource::Cpus).history;
             let was_resized = history.current().is_some_and(|range| Some(range) != promised.as_ref());
-            if let Some((range, ended)) = gap.filter(|_| !self.entitled.contains_key(&holder) || was_resized)
-            {
+            let follows_pool = !is_sandbox && !self.entitled.contains_key(&holder);
+            if let Some((range, ended)) = gap.filter(|_| follows_pool || was_resized) {
                 history.gap(range.clone(), *ended, now);
             }
             history.promise(promised, now);

@@ -203,7 +203,7 @@ impl Engine {
                 observed: Some(value.to_string()),
                 ..Event::new(EventKind::PoolApplied, message, Some(&name))
             };
-            self.effects.push(Effect::Event(event));
+            self.effects.push(Effect::from(event));
         }
     }
 

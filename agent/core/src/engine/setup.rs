@@ -31,7 +31,7 @@ impl Engine {
             .iter()
             .filter(|(subject, _)| !self.setup.current.unchecked.contains_key(*subject));
         let event = |(_, why)| {
-            Effect::Event(Event::new(EventKind::SetupUnchecked, format!("Not checked: {why}."), None))
+            Effect::from(Event::new(EventKind::SetupUnchecked, format!("Not checked: {why}."), None))
         };
         self.effects.extend(new.map(event));
         self.all_dirty |= setup != self.setup.current;

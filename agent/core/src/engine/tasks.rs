@@ -31,7 +31,7 @@ impl Engine {
         else {
             let message = format!("{actor} moved process {pid} into {}.", host.name());
             let event = Event::new(EventKind::TaskMove, message, Some(host.name()));
-            return self.effects.push(Effect::Event(Event {
+            return self.effects.push(Effect::from(Event {
                 actor: Some(actor),
                 observed: Some(pid.to_string()),
                 ..event

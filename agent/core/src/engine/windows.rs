@@ -33,7 +33,7 @@ impl Engine {
                     length.as_secs_f64()
                 );
                 let duration_ms = length.as_millis().try_into().ok();
-                self.effects.push(Effect::Event(Event {
+                self.effects.push(Effect::from(Event {
                     duration_ms,
                     ..Event::new(EventKind::SharedWindow, message, Some(name))
                 }));

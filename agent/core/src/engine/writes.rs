@@ -43,11 +43,11 @@ impl Engine {
         let verb = if outcome == Outcome::Done { " wrote " } else { " failed to write " };
         let is_list = !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b',' | b'-'));
         let shown: &str = if is_list { &text } else { &format!("{text:?}") };
-        let message = [&actor.to_string(), verb, shown, " to ", file, " of ", target, "."].concat();
-        self.effects.push(Effect::Event(Event {
+        let message = actor.sentence(&[verb, shown, " to ", file, " of ", target, "."]);
+        self.effects.push(Effect::from(Event {
             actor: Some(actor),
             file: Some(file.to_owned()),
-            observed: Some(value.map_or(text, |value| value.to_string())),
+            observed: Some(value.map_or(text, |value| value.list())),
             errno: Some(outcome.errno()),
             cgroup: Some(cgroup_path),
             ..Event::new(EventKind::CpusetWrite, message, name)

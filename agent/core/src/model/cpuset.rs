@@ -97,6 +97,23 @@ impl CpuSet {
         })
     }
 
+    /// The kernel's list form.
+    pub fn list(&self) -> String {
+        let (mut list, mut digits, mut end) = (String::with_capacity(16), itoa::Buffer::new(), 0);
+        while let Some(first) = self.next_from(end, true) {
+            if end > 0 {
+                list.push(',');
+            }
+            list.push_str(digits.format(first));
+            end = self.next_from(first, false).unwrap_or(Self::LIMIT);
+            if end - first > 1 {
+                list.push('-');
+                list.push_str(digits.format(end - 1));
+            }
+        }
+        list
+    }
+
     pub fn intersects(&self, other: &Self) -> bool {
         self.0.iter().zip(other.0.iter()).any(|(left, right)| left & right != 0)
     }
@@ -168,7 +185,7 @@ impl FromStr for CpuSet {
     type Err = CpuSetError;
 
     fn from_str(text: &str) -> Result<Self, CpuSetError> {
-        let mut words = Vec::new();
+        let mut words = Vec::with_capacity(4);
         for region in text.split(|c: char| c == ',' || c.is_whitespace()).filter(|region| !region.is_empty())
         {
             let number = |digits: &str| {
@@ -186,22 +203,13 @@ impl FromStr for CpuSet {
                 words[index as usize] |= (u64::MAX << low) & (u64::MAX >> (63 - high));
             }
         }
-        Ok(Self::from_words(words))
+        Ok(Self::from_fn(words.len(), |index| words[index]))
     }
 }
 
-/// The kernel's list form.
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut end = 0;
-        while let Some(first) = self.next_from(end, true) {
-            if end > 0 {
-                f.write_str(",")?;
-            }
-            end = self.next_from(first, false).unwrap_or(Self::LIMIT);
-            if end - first == 1 { write!(f, "{first}") } else { write!(f, "{first}-{}", end - 1) }?;
-        }
-        Ok(())
+        f.write_str(&self.list())
     }
 }
 

@@ -17,10 +17,21 @@ pub struct Actor {
     pub cgroup: String,
 }
 
+impl Actor {
+    /// A sentence of which it is the subject. There is one for each event, so this does without the formatter.
+    pub fn sentence(&self, rest: &[&str]) -> String {
+        let program = if self.executable.is_empty() { &self.name } else { &self.executable };
+        let mut text = String::with_capacity(160);
+        for part in [program, " (pid ", itoa::Buffer::new().format(self.pid), ")"].iter().chain(rest) {
+            text.push_str(part);
+        }
+        text
+    }
+}
+
 impl std::fmt::Display for Actor {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let program = if self.executable.is_empty() { &self.name } else { &self.executable };
-        write!(f, "{program} (pid {})", self.pid)
+        f.write_str(&self.sentence(&[]))
     }
 }
 

@@ -4,6 +4,7 @@
 //! and put an accepted socket in the namespace of whoever connected. Nothing here ever connects to one.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
@@ -11,9 +12,12 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, readlinkat};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
+
+use crate::host::processes;
 
 /// The device and inode numbers of a file.
 pub type FileId = (u64, u64);
@@ -32,8 +36,8 @@ pub struct Handle {
     pub inode: u64,
 }
 
-fn socket_behind(link: impl AsRef<std::path::Path>) -> Option<u64> {
-    fs::read_link(link).ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+fn socket_behind(folder: impl AsFd, link: &OsStr) -> Option<u64> {
+    readlinkat(folder, link).ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
 fn owned(result: libc::c_long) -> nix::Result<OwnedFd> {
@@ -70,9 +74,8 @@ pub fn bound_in_namespace_of(pid: i32) -> BTreeSet<u64> {
 impl Handle {
     /// Its sockets, of any family.
     pub fn all_of(pid: i32) -> impl Iterator<Item = Self> {
-        fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().filter_map(move |entry| {
-            let inode = socket_behind(entry.path())?;
-            Some(Self { pid, descriptor: entry.file_name().to_str()?.parse().ok()?, inode })
+        processes::descriptors(pid, move |folder, name| {
+            Some(Self { pid, inode: socket_behind(folder, name)?, descriptor: name.to_str()?.parse().ok()? })
         })
     }
 
@@ -81,7 +84,7 @@ impl Handle {
     }
 
     pub fn is_open(&self) -> bool {
-        socket_behind(self.link()) == Some(self.inode)
+        socket_behind(AT_FDCWD, self.link().as_ref()) == Some(self.inode)
     }
 
     fn is_unix(&self) -> bool {

@@ -67,7 +67,7 @@ impl Engine {
             }
             memory.unchecked.insert(note);
         }
-        self.effects.extend(events.into_iter().map(Effect::Event));
+        self.effects.extend(events.into_iter().map(Effect::from));
 
         // By the second look, the event that names an unbinder has been read too.
         let faults = memory.suspicions.lasting(faults, self.read_at.unwrap_or_default());

@@ -210,7 +210,9 @@ impl Engine {
 
     /// Whether it may be the init container of a device plugin, which only a later container's mounts will show.
     pub(super) fn may_precede_a_plugin(&self, tracked: &Tracked) -> bool {
-        let (Some(roster), name) = (&self.ledger.roster, tracked.name()) else { return false };
+        let roster =
+            self.ledger.roster.as_ref().filter(|_| !matches!(tracked.listing, Listing::Listed { .. }));
+        let (Some(roster), name) = (roster, tracked.name()) else { return false };
         let Some(listed) = roster.containers_of(name) else { return true };
         let exists = |container: &String| {
             let mut members = self.node.members(&tracked.workload.holder.group);

@@ -80,7 +80,7 @@ impl Engine {
             errno,
             ..Event::new(EventKind::DeviceOpen, message, name)
         };
-        self.effects.push(Effect::Event(event));
+        self.effects.push(Effect::from(event));
     }
 
     pub(in crate::engine) fn on_descriptors(

@@ -96,7 +96,7 @@ impl Engine {
             return;
         }
         let faults = views.iter().filter_map(|view| judge(tracked, view, &views)).collect();
-        self.effects.extend(note_unchecked(tracked, &views).into_iter().map(Effect::Event));
+        self.effects.extend(note_unchecked(tracked, &views).into_iter().map(Effect::from));
         let memory = &mut tracked.devices.reach;
         let lasting = memory.suspicions.lasting(faults, now);
         if memory.suspicions.is_waiting() {

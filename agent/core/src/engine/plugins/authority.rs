@@ -16,7 +16,7 @@ impl Engine {
         if found.is_some() != self.plugins.other_authority.is_some() {
             let event =
                 |why: &String| Event::new(EventKind::CpusetsUnchecked, format!("Not checked: {why}."), None);
-            self.effects.extend(found.as_ref().map(event).map(Effect::Event));
+            self.effects.extend(found.as_ref().map(event).map(Effect::from));
             self.plugins.other_authority = found;
         }
     }

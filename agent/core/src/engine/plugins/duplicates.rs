@@ -141,7 +141,7 @@ impl Engine {
         for connection in self.plugins.sockets.connections.iter().filter(is_new) {
             if let Some(name) = &connection.plugin {
                 let message = format!("{} is registered as NRI plugin {name}.", connection.holder);
-                self.effects.push(Effect::Event(event(EventKind::NriRegistered, message, connection)));
+                self.effects.push(Effect::from(event(EventKind::NriRegistered, message, connection)));
             }
         }
     }
@@ -195,7 +195,7 @@ impl Engine {
                 "allocguard ended a duplicate connection of NRI plugin {name}, held by {}.",
                 connection.holder
             );
-            self.effects.push(Effect::Event(event(EventKind::NriEnded, message, connection)));
+            self.effects.push(Effect::from(event(EventKind::NriEnded, message, connection)));
             let about = format!("{socket} {name}");
             let open = self
                 .findings
