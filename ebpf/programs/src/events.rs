@@ -87,8 +87,8 @@ fn describe_current(actor: &mut Actor, with_executable: bool) {
     actor.pid = task.u32(layout!(task_tgid));
     actor.parent_pid = parent.u32(layout!(task_tgid));
     actor.cgroup = node_id(cgroup_node(task));
-    task.at(layout!(task_comm)).copy_string(&mut actor.name);
-    parent.at(layout!(task_comm)).copy_string(&mut actor.parent_name);
+    actor.name = task.at(layout!(task_comm)).bytes();
+    actor.parent_name = parent.at(layout!(task_comm)).bytes();
     (actor.path_len, actor.path_complete) = (0, 0);
     if with_executable {
         describe_executable(task.follow(layout!(task_mm)).follow(layout!(mm_exe_file)), actor);

@@ -227,7 +227,7 @@ fn input_for(event: Event) -> Option<Input> {
         Event::Created(id, workload) => Some(Input::Workload(id, workload)),
         Event::Removed(id) => Some(Input::Gone(id)),
         Event::Write { at, cgroup, value, writer, outcome } => {
-            let actor = Actor { executable: format!("{writer:?}"), ..Actor::default() };
+            let actor = Actor { executable: format!("{writer:?}").into(), ..Actor::default() };
             let (cgroup_path, text, value, workload) =
                 (String::new(), String::new(), Some(value), Some(cgroup));
             Some(Input::Write(

@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use allocguard_core::model::CgroupId;
 use anyhow::{Context, Result};
@@ -91,7 +92,7 @@ impl Hierarchy {
 
 #[derive(Clone)]
 pub struct Cgroup {
-    pub path: String,
+    pub path: Arc<str>,
     pub parent: Option<CgroupId>,
     /// The workload that it is, or is nested in.
     pub workload: Option<CgroupId>,
@@ -111,7 +112,7 @@ impl Tree {
             .or_else(|| self.removed.iter().rfind(|(gone, _)| *gone == id).map(|(_, cgroup)| cgroup))
     }
 
-    pub fn path(&self, id: CgroupId) -> String {
+    pub fn path(&self, id: CgroupId) -> Arc<str> {
         self.get(id).map(|cgroup| cgroup.path.clone()).unwrap_or_default()
     }
 
@@ -123,7 +124,7 @@ impl Tree {
     pub fn add(&mut self, id: CgroupId, parent: CgroupId, name: &str) -> bool {
         let Some(above) = self.get(parent).filter(|_| !self.live.contains_key(&id)) else { return false };
         let path = format!("{}/{name}", above.path.trim_end_matches('/'));
-        self.live.insert(id, Cgroup { path, parent: Some(parent), workload: above.workload });
+        self.live.insert(id, Cgroup { path: path.into(), parent: Some(parent), workload: above.workload });
         true
     }
 
@@ -149,7 +150,7 @@ impl Tree {
     pub fn rescan(&mut self, root: &Path) -> Result<Vec<CgroupId>> {
         let top =
             CgroupId(fs::metadata(root).with_context(|| format!("cannot read {}", root.display()))?.ino());
-        self.live.entry(top).or_insert(Cgroup { path: "/".to_owned(), parent: None, workload: None });
+        self.live.entry(top).or_insert(Cgroup { path: "/".into(), parent: None, workload: None });
         let (mut pending, mut seen) = (vec![(top, root.to_owned())], Vec::new());
         while let Some((id, directory)) = pending.pop() {
             seen.push(id);

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use nix::fcntl::{OFlag, open, openat};
+use nix::fcntl::{AT_FDCWD, OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
 
 pub struct Folder(OwnedFd);
@@ -25,15 +25,24 @@ impl Folder {
     }
 
     pub fn read(&self, name: &str) -> Option<String> {
-        let file = openat(&self.0, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
-        let (mut content, mut buffer) = (Vec::new(), [0; 512]);
-        loop {
-            let length = nix::unistd::read(&file, &mut buffer).ok()?;
-            content.extend_from_slice(buffer.get(..length)?);
-            // The kernel fills the buffer for as long as it has more.
-            if length < buffer.len() {
-                return Some(String::from_utf8_lossy(&content).into_owned());
-            }
+        read_at(self, name)
+    }
+}
+
+/// One of the kernel's files, in three system calls.
+pub fn read(path: &str) -> Option<String> {
+    read_at(AT_FDCWD, path)
+}
+
+fn read_at(folder: impl AsFd, name: &str) -> Option<String> {
+    let file = openat(folder, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+    let (mut content, mut buffer) = (Vec::new(), [0; 512]);
+    loop {
+        let length = nix::unistd::read(&file, &mut buffer).ok()?;
+        content.extend_from_slice(buffer.get(..length)?);
+        // The kernel fills the buffer for as long as it has more.
+        if length < buffer.len() {
+            return Some(String::from_utf8_lossy(&content).into_owned());
         }
     }
 }

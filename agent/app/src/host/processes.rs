@@ -12,7 +12,7 @@ use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use procfs::process::Process;
 
-use super::folder::Folder;
+use super::folder::{self, Folder};
 
 pub fn all() -> impl Iterator<Item = i32> {
     numbers_in("/proc")
@@ -37,8 +37,7 @@ pub fn is_workload(pid: i32) -> bool {
         return true;
     }
 
-    let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-    let line = String::from_utf8_lossy(&line);
+    let line = folder::read(&format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let mut arguments = line.split('\0').filter(|word| !word.is_empty());
     arguments.next().is_some_and(|program| {
         let name = program.rsplit('/').next().unwrap_or(program);
@@ -55,14 +54,14 @@ pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
     let stat = process.stat().ok()?;
     Some(Actor {
         pid: pid.try_into().ok()?,
-        name: stat.comm,
-        executable: process.exe().unwrap_or_default().to_string_lossy().into_owned(),
+        name: stat.comm.into(),
+        executable: process.exe().unwrap_or_default().to_string_lossy().into(),
         parent: Process::new(stat.ppid)
             .and_then(|parent| parent.stat())
-            .map(|stat| stat.comm)
+            .map(|stat| stat.comm.into())
             .unwrap_or_default(),
         parent_pid: stat.ppid.try_into().ok()?,
-        cgroup: cgroup.to_owned(),
+        cgroup: cgroup.into(),
     })
 }
 
@@ -126,7 +125,7 @@ fn device_behind(folder: &Folder, name: &OsStr) -> Option<DeviceNumber> {
 
 /// The CPUs that one thread may run on.
 pub fn affinity(thread: i32) -> Option<CpuSet> {
-    let status = fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
+    let status = folder::read(&format!("/proc/{thread}/status"))?;
     status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
 }
 

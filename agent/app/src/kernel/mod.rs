@@ -3,6 +3,7 @@
 mod btf;
 mod capability;
 mod config_watch;
+mod decoder;
 mod events;
 mod layout;
 mod mirrored;

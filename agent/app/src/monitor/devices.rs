@@ -77,7 +77,7 @@ impl Monitor {
     /// systemd is slow to answer, so this runs beside the main loop.
     pub(super) fn restore_access(&mut self, id: CgroupId, nodes: Vec<DeviceNode>) {
         let path = self.tree.path(id);
-        let repair = access::restore(Place::of(&self.hierarchy, &path), path.clone(), nodes);
+        let repair = access::restore(Place::of(&self.hierarchy, &path), path.to_string(), nodes);
         self.access_repairs.spawn(async move {
             let result = repair
                 .await

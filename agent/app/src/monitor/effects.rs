@@ -121,7 +121,7 @@ impl Monitor {
             _ => None,
         });
         let entry = |(id, cpus): (CgroupId, &CpuSet)| {
-            (id, narrowed::Entry { path: self.tree.path(id), cpus: cpus.clone() })
+            (id, narrowed::Entry { path: self.tree.path(id).to_string(), cpus: cpus.clone() })
         };
         let now: narrowed::Narrowed = self.engine.narrowed().chain(writes).map(entry).collect();
         if now != self.narrowed {

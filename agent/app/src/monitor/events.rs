@@ -80,15 +80,14 @@ impl Monitor {
 
     /// Unless it is to be `judged`, the event is passed on as if no workload were involved.
     fn input_for(&self, event: KernelEvent, judged: bool) -> Option<Input> {
-        let workload = self.tree.workload(event.cgroup).filter(|_| judged);
+        let known = self.tree.get(event.cgroup);
+        let workload = known.and_then(|known| known.workload).filter(|_| judged);
         let actor = Actor { cgroup: self.tree.path(event.actor_cgroup), ..event.actor };
         let KernelEvent { at, cgroup, outcome, .. } = event;
         match event.what {
             Happening::Write { resource, text, value } => {
-                let cgroup_path = self
-                    .tree
-                    .get(cgroup)
-                    .map_or_else(|| format!("cgroup {}", cgroup.0), |cgroup| cgroup.path.clone());
+                let cgroup_path =
+                    known.map_or_else(|| format!("cgroup {}", cgroup.0), |known| (*known.path).to_owned());
                 Some(Input::Write(
                     CpusetWrite { at, cgroup, cgroup_path, workload, resource, text, value, outcome, actor }
                         .into(),

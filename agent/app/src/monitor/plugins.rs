@@ -116,13 +116,13 @@ impl Monitor {
             return Party { actor, name: workload.name.clone(), group, is_workload: true };
         }
         // On cgroup v1 all services share the root cpuset.
-        let group = if actor.cgroup == "/" { &actor.executable } else { &actor.cgroup };
+        let group = if &*actor.cgroup == "/" { &actor.executable } else { &actor.cgroup };
         let name = WorkloadName {
-            name: actor.cgroup.clone(),
-            cgroup: Some(actor.cgroup.clone()),
+            name: actor.cgroup.to_string(),
+            cgroup: Some(actor.cgroup.to_string()),
             ..Default::default()
         };
-        Party { group: group.as_str().into(), name: name.into(), actor, is_workload: false }
+        Party { group: group.clone(), name: name.into(), actor, is_workload: false }
     }
 
     fn holder(&self, id: u64, pid: i32) -> Option<(u64, (Party, u32))> {

@@ -184,6 +184,7 @@ impl Monitor {
             .filter(|path| {
                 cgroups::processes(&self.hierarchy.directory(path)).into_iter().any(processes::is_workload)
             })
+            .map(|path| path.to_string())
             .collect()
     }
 }

@@ -99,8 +99,13 @@ impl Bundle {
         self.process.env.iter().flatten().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
+    /// Of the host's files.
+    pub fn mounted(&self) -> impl Iterator<Item = &Mount> {
+        self.mounts.iter().flatten().filter(|mount| mount.source.is_absolute())
+    }
+
     pub fn host_mounts(&self) -> Vec<Mount> {
-        self.mounts.iter().flatten().filter(|mount| mount.source.is_absolute()).cloned().collect()
+        self.mounted().cloned().collect()
     }
 
     fn allowing(&self) -> impl Iterator<Item = &Device> {

@@ -83,7 +83,10 @@ impl Engine {
 
     /// Counts a flip. Returns whether the write is part of an unsettled dispute, and so neither right nor wrong.
     pub(super) fn note_disputed_write(&mut self, write: &CpusetWrite, now: Time) -> bool {
-        let tracked = self.node.workloads.get(&write.cgroup).filter(|_| write.resource == Resource::Cpus);
+        if write.resource != Resource::Cpus || self.disputes().next().is_none() {
+            return false;
+        }
+        let tracked = self.node.workloads.get(&write.cgroup);
         let Some(holder) = tracked.map(|tracked| tracked.workload.holder.clone()) else { return false };
         let dispute = self.disputes().find(|dispute| dispute.holder == holder).cloned();
         if let (Some(dispute), Some(fight), Some(value)) =

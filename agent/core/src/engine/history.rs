@@ -105,14 +105,12 @@ impl History {
         }
     }
 
-    /// Whether only a gap admits `value`, and that gap's grace was over by then. An event can be far older
-    /// than the last judgement, or come before the first.
+    /// Whether the grace of the gap that admits `value` was over by then. An event can be far older than the last
+    /// judgement, or come before the first.
     pub fn is_past_gap(&self, value: &CpuSet, ignored: &CpuSet, at: Time, ledger: &Ledger) -> bool {
-        self.standing(value, ignored, at) == Standing::Possible && {
-            let mut then = self.clone();
-            then.expire(ledger.reconciler, ledger.grace, at);
-            then.standing(value, ignored, at) == Standing::Never
-        }
+        let mut then = self.clone();
+        then.expire(ledger.reconciler, ledger.grace, at);
+        then.standing(value, ignored, at) == Standing::Never
     }
 
     /// Notes that the cgroup went from another value to `value`, and so is past everything before it. One

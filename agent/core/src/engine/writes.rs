@@ -78,8 +78,11 @@ impl Engine {
         placement.emptied_by = None;
         let is_rewrite =
             placement.delivered.as_ref() == Some(value) || (unchanged && placement.found.is_some());
-        let is_right = placement.history.standing(value, &ignored, write.at) != Standing::Never
-            && !placement.history.is_past_gap(value, &ignored, write.at, &self.ledger);
+        let is_right = match placement.history.standing(value, &ignored, write.at) {
+            Standing::Current | Standing::Earlier => true,
+            Standing::Possible => !placement.history.is_past_gap(value, &ignored, write.at, &self.ledger),
+            Standing::Never => false,
+        };
         let was_right = placement.last_writer.as_ref().is_none_or(|(_, right)| *right);
         if !is_right && is_rewrite && (placement.ours.is_none() || gets_no_updates) {
             // Nothing new: the runtime or systemd applies again what it has stored.

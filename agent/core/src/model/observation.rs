@@ -1,5 +1,7 @@
 //! What is so on the node, and what has just happened there.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -10,11 +12,11 @@ use super::{CgroupId, CpuSet, DeviceNumber, Resource, Time};
 pub struct Actor {
     pub pid: u32,
     /// The kernel's short name for the task.
-    pub name: String,
-    pub executable: String,
-    pub parent: String,
+    pub name: Arc<str>,
+    pub executable: Arc<str>,
+    pub parent: Arc<str>,
     pub parent_pid: u32,
-    pub cgroup: String,
+    pub cgroup: Arc<str>,
 }
 
 impl Actor {

@@ -169,7 +169,7 @@ pub fn nri_lost(last: &Connection) -> Fault {
     );
     Fault { observed: last.plugin.clone(), ..Fault::new(Rule::PluginLost, message) }
         .of(&last.holder.name)
-        .about(format!("{} {}", last.socket, last.plugin.as_ref().unwrap_or(&last.holder.actor.executable)))
+        .about(format!("{} {}", last.socket, last.plugin.as_deref().unwrap_or(&last.holder.actor.executable)))
 }
 
 pub fn started_unpinned(workload: &Arc<WorkloadName>, cpus: &CpuSet, last: &Connection) -> Fault {

@@ -83,6 +83,10 @@ fn a_crash_and_a_power_cut_lose_no_record_and_no_id() {
     (0..200).for_each(|_| noisy.set_cpus("1").unwrap());
     agent.record(&[("cgroup", "/noisy")]);
     agent.kill();
+    // As if it had been killed between a write and its sync.
+    sh(&format!(
+        "cd {STATE}/journal; last=$(ls events-* | tail -n 1); cp $last /tmp/last; rm $last; sync; cp /tmp/last $last"
+    ));
 
     let agent = Agent::start("");
     agent.finding("cpu-double-pin", "S").expect(&[("id", &id)]);

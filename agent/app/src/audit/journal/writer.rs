@@ -125,6 +125,12 @@ impl Writer {
             if !folder.join("format").exists() {
                 replace_file(&folder.join("format"), format!("{FORMAT}\n").as_bytes())?;
             }
+            // An agent that was killed may have written its last run and not synced it.
+            for series in Series::BOTH {
+                if let Some(first) = series.segments(folder)?.last() {
+                    let _ = File::open(series.path(folder, *first)).and_then(|file| file.sync_data());
+                }
+            }
             self.lock = Some(directory.try_clone()?);
         }
         // A file of this name can hold only what a torn write left.

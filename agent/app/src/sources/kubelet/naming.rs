@@ -3,6 +3,7 @@
 //! The path has the pod's UID and the container's id. The names are in the OCI bundle, which the runtime
 //! writes before it makes the cgroup. Where there is no bundle, the runtime is asked.
 
+use std::iter::once_with;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -47,12 +48,13 @@ impl<'a> ContainerCgroup<'a> {
         !["burstable", "besteffort"].iter().any(|class| self.path.contains(class))
     }
 
-    fn bundles(&self, runtime_socket: Option<&Path>) -> Vec<PathBuf> {
+    fn bundles(&self, runtime_socket: Option<&Path>) -> impl Iterator<Item = PathBuf> {
         let states =
             runtime_socket.and_then(Path::parent).into_iter().chain(CONTAINERD_STATES.map(Path::new));
         let containerd = states.map(|state| state.join("io.containerd.runtime.v2.task/k8s.io").join(self.id));
-        let crio = Path::new("/run/containers/storage/overlay-containers").join(self.id).join("userdata");
-        containerd.chain([crio]).collect()
+        containerd.chain(once_with(|| {
+            format!("/run/containers/storage/overlay-containers/{}/userdata", self.id).into()
+        }))
     }
 
     /// `plugin_dirs` are the folders that only a device plugin has reason to mount.
@@ -84,10 +86,7 @@ impl<'a> ContainerCgroup<'a> {
                 .filter(|shares| shares % SHARES_PER_CPU == 0 && self.is_guaranteed())
                 .map(|shares| shares / SHARES_PER_CPU),
             initial_devices: bundle.allowed_devices(),
-            manages_devices: bundle
-                .host_mounts()
-                .iter()
-                .any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
+            manages_devices: bundle.mounted().any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
             ..workload
         })
     }
@@ -140,8 +139,8 @@ impl<'a> ContainerCgroup<'a> {
 }
 
 fn shows_a_plugin(mounted: &Path, plugin_dirs: &[PathBuf]) -> bool {
-    let socket_folder = mounted.parent().filter(|_| mounted.ends_with("kubelet.sock"));
-    plugin_dirs.iter().any(|folder| folder == mounted || Some(&**folder) == socket_folder)
+    let folder = if mounted.ends_with("kubelet.sock") { mounted.parent() } else { Some(mounted) };
+    plugin_dirs.iter().any(|own| Some(&**own) == folder)
 }
 
 #[cfg(test)]

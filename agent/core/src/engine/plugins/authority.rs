@@ -44,8 +44,9 @@ impl Engine {
 
     fn known_placer(&self) -> Option<String> {
         let connections = self.plugins.sockets.connections.iter().chain(self.absent_plugins());
-        let mut names = connections.flat_map(|one| one.plugin.iter().chain([&one.holder.actor.executable]));
-        let is_placer = |name: &&String| {
+        let mut names = connections
+            .flat_map(|one| one.plugin.as_deref().into_iter().chain([&*one.holder.actor.executable]));
+        let is_placer = |name: &&str| {
             PLACERS.iter().any(|part| name.contains(part))
                 || (name.contains(KOORDLET) && self.ledger.api.is_none())
         };
