@@ -75,13 +75,13 @@ fn rows() -> Vec<Row> {
         row("container agent", "… the agent's work beside it", Millions, None, LINEAR),
         row("record median", "Bad write to record, median", Millions, None, FLAT),
         row("record p99", "… 99th percentile", Millions, Some(MILLION), None),
-        row("repair median", "Bad write to verified repair, median", Millions, None, Some(1.5)),
+        row("repair median", "Bad write to verified repair, median", Millions, None, FLAT),
         row("repair p99", "… 99th percentile", Millions, Some(2.0 * MILLION), None),
         row("systemd", "… telling systemd afterwards", Millions, None, None),
         row("rearm", "Ledger change to re-armed policy", Millions, Some(10.0 * MILLION), LINEAR)
-            .missed_up_to(27.0 * MILLION),
+            .missed_up_to(21.0 * MILLION),
         row("event", "One event, from the kernel to the log", Count, Some(10_000.0), FLAT)
-            .missed_up_to(42_000.0),
+            .missed_up_to(17_500.0),
         row("events a second", "… events in a billion instructions", Count, None, None),
         row("events missing", "… of 10,000, not delivered", Count, Some(0.0), LINEAR),
         row("flood unaccounted", "… of a flood, neither delivered nor counted", Count, Some(0.0), LINEAR),
@@ -91,9 +91,8 @@ fn rows() -> Vec<Row> {
         row("idle", "Idle, each second", Millions, Some(MILLION), LINEAR),
         row("interrupts", "… interrupts sent to exclusive CPUs", Count, Some(0.0), LINEAR),
         row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
-        row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR)
-            .missed_up_to(1200.0 * MILLION),
-        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(275.0 * MILLION),
+        row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR),
+        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(222.0 * MILLION),
         row("descriptors", "The scans of open descriptors, beside either", Millions, None, LINEAR),
     ]
 }
@@ -134,6 +133,8 @@ pub fn excess(figures: &Figures, is_whole: bool) -> Vec<String> {
             growth.zip(figures.get(measure, "allocguard")).map(|(times, own)| times * own),
         );
     }
-    check("event", "allocguard", figures.get("event", "auditd"));
+    for peer in ["auditd", "bpftrace"] {
+        check("event", "allocguard", figures.get("event", peer));
+    }
     found
 }

@@ -117,7 +117,11 @@ impl Machine {
             if saved.is_some() {
                 guest.resume(SMALL_BOOT)?;
             }
-            guest.wait_until_ready(SMALL_BOOT)?;
+            guest.wait_until_ready(if self.node.is_some() && saved.is_none() {
+                NODE_BOOT
+            } else {
+                SMALL_BOOT
+            })?;
             guest.run_ok("tar -xf /dev/vda -C /usr/local/bin", SMALL_BOOT)?;
             Ok(guest)
         })
