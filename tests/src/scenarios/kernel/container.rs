@@ -84,6 +84,8 @@ fn an_agent_on_the_host_is_neither_displaced_nor_purged() {
         assert!(ran.code == 2 && ran.stderr.contains(&format!("pid {}", agent.pid())), "{ran:?}");
     }
     assert!(is_refused(bench.s.set_cpus("0-3")));
+    // An event that is unread at the stop is left for the next agent.
+    agent.finding("cpu-double-pin", "S");
 
     agent.stop();
     sh("rm -r /opt/allocguard && touch /var/lib/allocguard/anothers && allocguard purge --keep-journal");
