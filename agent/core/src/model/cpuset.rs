@@ -272,8 +272,13 @@ mod tests {
 
     #[test]
     fn prints_in_the_kernels_form() {
-        for (text, printed) in [("", ""), ("3 0 1\n", "0-1,3"), ("13,4-12,0", "0,4-13"), ("60-127", "60-127")]
-        {
+        for (text, printed) in [
+            ("", ""),
+            ("3 0 1\n", "0-1,3"),
+            ("13,4-12,0", "0,4-13"),
+            ("60-130", "60-130"),
+            ("60-127", "60-127"),
+        ] {
             assert_eq!(text.parse::<CpuSet>().unwrap().to_string(), printed);
         }
     }
