@@ -270,6 +270,10 @@ impl Agent {
     /// Ends it as a service manager would.
     pub fn stop(mut self) {
         self.signal(Signal::SIGTERM);
+        self.wait_for_clean_end();
+    }
+
+    pub fn wait_for_clean_end(&mut self) {
         assert!(self.process.take().unwrap().wait().unwrap().success());
     }
 

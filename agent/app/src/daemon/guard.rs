@@ -277,8 +277,19 @@ impl Guard {
         overview
     }
 
+    /// Each event from before this call is recorded, or counted as lost.
+    async fn last_round(&mut self, audit: &mut Audit) {
+        self.round(audit).await;
+        if self.monitor.engine.unjudged_writes() > 0 {
+            self.monitor.request_ledger_now();
+            self.round(audit).await;
+        }
+        audit.lose(Stage::Kernel, self.monitor.engine.unjudged_writes());
+    }
+
     /// In `enforce` the programs stay, so that an upgrade leaves no gap. In the other modes nothing does.
-    pub async fn stop(mut self) -> Body {
+    pub async fn stop(mut self, audit: &mut Audit) -> Body {
+        self.last_round(audit).await;
         // With no agent to follow the pool, what it narrowed could stay narrow for good.
         if let Err(error) = narrowed::undo(&self.settings).await {
             tracing::warn!("{error:#}");

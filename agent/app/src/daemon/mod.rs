@@ -84,7 +84,8 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
         daemon.guard.round(&mut daemon.audit).await;
     }
     drop(calls);
-    daemon.audit.finish(daemon.guard.stop().await).await;
+    let last = daemon.guard.stop(&mut daemon.audit).await;
+    daemon.audit.finish(last).await;
     Ok(daemon.successor)
 }
 

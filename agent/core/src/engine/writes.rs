@@ -187,6 +187,13 @@ impl Engine {
         }
     }
 
+    /// Writes that look wrong, and of which no record has told yet.
+    pub fn unjudged_writes(&self) -> u64 {
+        let placements =
+            self.node.workloads.values().flat_map(|tracked| Resource::BOTH.map(|one| tracked.placement(one)));
+        placements.filter_map(|placement| placement.wrong_write.as_ref()).map(|write| write.unreported).sum()
+    }
+
     /// Whoever was last seen to write a right value is not to blame for what is there now.
     pub(super) fn forget_writers(&mut self) {
         for tracked in self.node.workloads.values_mut() {

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::harness::{Agent, Bench, Cgroup, check, is_refused, sh, try_sh, wait_until};
@@ -11,6 +12,7 @@ scenarios![
     an_empty_node_is_ready_and_proves_cpusets_later[CgroupV2],
     without_root_or_btf_it_says_so_and_scans,
     refusals_outlive_the_agent_and_the_next_one_reports_them,
+    a_clean_stop_records_what_came_just_before_it,
     audit_after_enforce_leaves_no_hot_hook,
     disarm_arm_and_unload_need_no_agent,
     a_marker_file_keeps_a_running_agent_disarmed,
@@ -103,6 +105,26 @@ fn refusals_outlive_the_agent_and_the_next_one_reports_them() {
     agent.finding("cpu-drift", "A").expect(&[("action", "repaired"), ("actor.name", "scenarios")]);
     assert_eq!(bench.a.cpus(), "2-3");
     assert_eq!(pinned().matches("cpuset_guard").count(), 1);
+}
+
+fn a_clean_stop_records_what_came_just_before_it() {
+    let bench = Bench::start();
+    // The agent finds the events and the signal at once, and chance decides which it takes first.
+    for mode in ["audit", "repair", "audit", "repair"] {
+        let mut agent = Agent::start(&format!("--mode {mode}"));
+        agent.signal(Signal::SIGSTOP);
+        bench.a.set_cpus("2,3").unwrap();
+        bench.s.set_cpus("0-3").unwrap();
+        agent.signal(Signal::SIGTERM);
+        agent.signal(Signal::SIGCONT);
+        agent.wait_for_clean_end();
+
+        assert_eq!(agent.all(&[("event", "cpuset-write"), ("workload.name", "A")]).len(), 1);
+        agent.finding("cpu-double-pin", "S").expect(&[("actor.name", "scenarios")]);
+        assert!(agent.all(&[("type", "gap")]).is_empty());
+        assert_eq!(bench.s.cpus(), if mode == "repair" { "0-1" } else { "0-3" });
+        bench.s.set_cpus("0-1").unwrap();
+    }
 }
 
 fn audit_after_enforce_leaves_no_hot_hook() {

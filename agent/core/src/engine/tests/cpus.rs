@@ -285,3 +285,18 @@ fn memory_nodes_may_be_cleared_where_that_changes_nothing() {
         assert_eq!(guard.mems.permitted.contains(&set("")), may_be_cleared);
     }
 }
+
+#[test]
+fn a_write_is_unjudged_until_a_record_tells_of_it() {
+    let mut node = Node::new(Mode::Audit);
+    node.feed_write("", A, "2-3");
+    assert_eq!(node.engine.unjudged_writes(), 0);
+
+    node.feed_write("", S, "0");
+    node.feed_write("", S, "0");
+    assert_eq!((node.engine.unjudged_writes(), node.opened()), (2, vec![]));
+
+    node.observe(S, "0");
+    node.wait(0);
+    assert_eq!((node.engine.unjudged_writes(), node.opened()), (0, vec![Rule::CpuDrift]));
+}

@@ -115,6 +115,11 @@ impl Node {
     }
 
     fn write_as(&mut self, writer: &str, cgroup: CgroupId, cpus: &str) {
+        self.feed_write(writer, cgroup, cpus);
+        self.observe(cgroup, cpus);
+    }
+
+    fn feed_write(&mut self, writer: &str, cgroup: CgroupId, cpus: &str) {
         let (at, workload, value) = (self.now, Some(cgroup), Some(set(cpus)));
         let ((cgroup_path, text), actor) =
             (Default::default(), Actor { name: writer.into(), ..Actor::default() });
@@ -132,7 +137,6 @@ impl Node {
             }
             .into(),
         ));
-        self.observe(cgroup, cpus);
     }
 
     fn give_gpu(&mut self, pods: &[&str]) {
