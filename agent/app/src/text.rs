@@ -24,6 +24,11 @@ pub fn read(path: &Path) -> io::Result<(String, Metadata)> {
     Ok((read_stream(file)?, metadata))
 }
 
+/// Makes no copy of valid text.
+pub fn lossy(bytes: Vec<u8>) -> String {
+    String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
+}
+
 /// Reads to the end, and undoes what editors and tickets do: byte order marks, UTF-16, other line ends,
 /// no-break spaces and Markdown fences. Lines keep their numbers.
 pub fn read_stream(source: impl Read) -> io::Result<String> {
@@ -39,8 +44,7 @@ pub fn read_stream(source: impl Read) -> io::Result<String> {
     let mut text = match bytes[..] {
         [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
         [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
+        _ => lossy(bytes),
     };
     if !text.is_ascii() || text.contains('\r') {
         text = text

@@ -126,3 +126,9 @@ pub fn node_id(node: Address) -> u64 {
 pub fn node_parent(node: Address) -> Address {
     node.follow(layout!(kernfs_parent))
 }
+
+/// The inode number of the folder that a file is in.
+#[inline(always)]
+pub fn folder_of(dentry: Address) -> u64 {
+    dentry.follow(layout!(dentry_parent)).follow(layout!(dentry_inode)).u64(layout!(inode_ino))
+}

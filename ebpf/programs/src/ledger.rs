@@ -10,7 +10,7 @@ use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{FEntryContext, FExitContext};
 
 use crate::events;
-use crate::kernel::{Address, layout, now_ns};
+use crate::kernel::{Address, folder_of, layout, now_ns};
 use crate::maps::{self, CONTROL, COUNTERS};
 
 #[map]
@@ -27,8 +27,7 @@ pub fn policy_is_current() -> bool {
 
 #[inline(always)]
 pub fn key_of(dentry: Address) -> FileKey {
-    let directory = dentry.follow(layout!(dentry_parent)).follow(layout!(dentry_inode));
-    let mut key = FileKey { directory_inode: directory.u64(layout!(inode_ino)), name: [0; 48] };
+    let mut key = FileKey { directory_inode: folder_of(dentry), name: [0; 48] };
     dentry.follow(layout!(dentry_name)).copy_string(&mut key.name);
     key
 }

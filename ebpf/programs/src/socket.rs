@@ -8,7 +8,7 @@ use aya_ebpf::macros::{fentry, fexit, lsm, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{FEntryContext, FExitContext, LsmContext};
 
-use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent, now_ns};
+use crate::kernel::{Address, cgroup_node, current_task, folder_of, layout, node_id, node_parent, now_ns};
 use crate::maps::{self, COUNTERS, MAX_NESTING};
 use crate::{events, ledger};
 
@@ -51,11 +51,6 @@ fn listener_closed(context: FEntryContext) -> i32 {
 pub fn end_claims(context: &FEntryContext) -> i32 {
     let _ = OPEN_SOCKETS.remove(inode_of(Address(context.arg(0))));
     0
-}
-
-#[inline(always)]
-fn folder_of(dentry: Address) -> u64 {
-    dentry.follow(layout!(dentry_parent)).follow(layout!(dentry_inode)).u64(layout!(inode_ino))
 }
 
 #[fexit(function = "unix_bind")]

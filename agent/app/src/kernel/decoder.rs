@@ -14,6 +14,7 @@ use bytemuck::Zeroable;
 
 use super::{FailedBind, Happening, KernelEvent, SocketHappening};
 use crate::host::devices::program::{READ, WRITE};
+use crate::text::lossy;
 
 /// A burst mostly comes from one process, or gives one pool to all. So the last actor and list are kept.
 pub struct Decoder {
@@ -26,10 +27,6 @@ pub struct Decoder {
 
 fn until_zero(bytes: &[u8]) -> &[u8] {
     CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
-}
-
-fn lossy(bytes: Vec<u8>) -> String {
-    String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
 fn text(bytes: &[u8]) -> String {

@@ -114,12 +114,14 @@ impl Filter {
     /// What the programs let the workload open. One that gives no verdict is left out, unless it is systemd's: the
     /// others stay in place when systemd rebuilds its own.
     pub fn allowed(self) -> Result<Vec<DeviceRule>> {
-        let mut programs = self.programs.context("cannot read its device filter")?;
+        let all = self.programs.context("cannot read its device filter")?;
         let any = DeviceNumber { kind: DeviceKind::Char, major: 0, minor: UNUSED_MINOR };
-        let mut unknown =
-            programs.extract_if(.., |one| one.program.allows(any, Permissions::default()).is_none());
-        ensure!(unknown.all(|one| one.name != SYSTEMDS_PROGRAM), "systemd's device filter is not understood");
-        drop(unknown);
+        let (programs, unknown): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|one| one.program.allows(any, Permissions::default()).is_some());
+        ensure!(
+            unknown.iter().all(|one| one.name != SYSTEMDS_PROGRAM),
+            "systemd's device filter is not understood"
+        );
         let numbers: BTreeSet<_> = programs.iter().flat_map(|one| one.program.constants()).collect();
         let widest = |kind, major, minor| {
             let allows = |wanted: &Permissions| {
