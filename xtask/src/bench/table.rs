@@ -126,7 +126,7 @@ pub fn excess(figures: &Figures, is_whole: bool) -> Vec<String> {
             _ => {}
         };
     for Row { measure, target, ceiling, growth, .. } in rows() {
-        check(measure, "allocguard", ceiling.or(target));
+        check(measure, "allocguard", ceiling.or(target).or(Some(f64::INFINITY)));
         check(
             measure,
             "large",
