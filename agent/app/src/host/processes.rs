@@ -8,8 +8,6 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
-use nix::sched::sched_getaffinity;
-use nix::unistd::Pid;
 use procfs::process::Process;
 
 use super::folder::{self, Folder};
@@ -125,8 +123,17 @@ fn device_behind(folder: &Folder, name: &OsStr) -> Option<DeviceNumber> {
 
 /// The CPUs that one thread may run on.
 pub fn affinity(thread: i32) -> Option<CpuSet> {
-    let status = folder::read(&format!("/proc/{thread}/status"))?;
-    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
+    // A thread outside this PID namespace is listed as 0, which the call would take for the caller.
+    if thread <= 0 {
+        return None;
+    }
+    // nix's own mask type ends at 1,024 CPUs.
+    let mut words = [0u64; CpuSet::LIMIT as usize / 64];
+    // SAFETY: the pointer and the length describe one live array, in which any bits are valid.
+    let length = unsafe {
+        nix::libc::syscall(nix::libc::SYS_sched_getaffinity, thread, size_of_val(&words), words.as_mut_ptr())
+    };
+    Some(CpuSet::from_words(words.get(..usize::try_from(length).ok()? / 8)?.iter().copied()))
 }
 
 pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
@@ -137,9 +144,7 @@ pub fn threads(pid: i32) -> impl Iterator<Item = i32> {
 /// the one that it `arrived_with`, or its parent's. A workload that pins itself is left alone.
 pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&CpuSet>) -> Option<CpuSet> {
     // The usual case takes one call to rule out.
-    let first =
-        pids.first().filter(|pid| **pid != 0).and_then(|pid| sched_getaffinity(Pid::from_raw(*pid)).ok());
-    if first.is_some_and(|mask| cpuset.iter().all(|cpu| mask.is_set(cpu as usize) == Ok(true))) {
+    if pids.first().and_then(|pid| affinity(*pid)).is_some_and(|mask| cpuset.is_subset(&mask)) {
         return None;
     }
     let from_parent = || {
@@ -163,7 +168,6 @@ pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&C
 /// Keeps this process's threads, and so its children, on `cpus`.
 pub fn confine_self(cpus: &CpuSet) -> nix::Result<()> {
     for thread in threads(std::process::id().cast_signed()) {
-        // nix's own mask type ends at 1,024 CPUs.
         // SAFETY: the pointer and the length describe one live slice, which the kernel only reads.
         let result = unsafe {
             nix::libc::sched_setaffinity(thread, size_of_val(cpus.words()), cpus.words().as_ptr().cast())

@@ -11,9 +11,10 @@ use crate::text;
 
 /// The id in the name of a container's cgroup, under either cgroup driver.
 pub fn container_id(leaf: &str) -> Option<&str> {
-    let id = leaf.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
-    (id.len() == 64 && id.bytes().all(|digit| digit.is_ascii_hexdigit()) && !leaf.contains("conmon"))
-        .then_some(id)
+    let name = leaf.strip_suffix(".scope").unwrap_or(leaf);
+    let (prefix, id) = name.split_at_checked(name.len().checked_sub(64)?)?;
+    let is_containers = (prefix.is_empty() || prefix.ends_with(['-', ':'])) && !prefix.contains("conmon");
+    (is_containers && id.bytes().all(|digit| digit.is_ascii_hexdigit())).then_some(id)
 }
 
 #[derive(Default, Deserialize)]

@@ -111,15 +111,11 @@ impl<'a> ContainerCgroup<'a> {
     }
 
     fn named(&self, labels: &Labels, is_sandbox: bool) -> Option<Workload> {
-        let label = |containerd: &str, kubelet: &str| {
-            labels
-                .get(&format!("io.kubernetes.cri.{containerd}"))
-                .or_else(|| labels.get(&format!("io.kubernetes.{kubelet}")))
-        };
-        let (namespace, pod) =
-            (label("sandbox-namespace", "pod.namespace")?, label("sandbox-name", "pod.name")?);
-        let container =
-            if is_sandbox { None } else { Some(label("container-name", "container.name")?.clone()) };
+        let label = |containerd: &str, kubelet: &str| labels.get(containerd).or_else(|| labels.get(kubelet));
+        let namespace = label("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")?;
+        let pod = label("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")?;
+        let container = label("io.kubernetes.cri.container-name", "io.kubernetes.container.name");
+        let container = if is_sandbox { None } else { Some(container?.clone()) };
         let name = WorkloadName {
             name: format!("{namespace}/{pod}/{}", container.as_deref().unwrap_or("(sandbox)")),
             namespace: Some(namespace.clone()),
@@ -167,6 +163,7 @@ mod tests {
         for path in [
             "/kubepods/pod1-2",
             "/kubepods/pod1-2/crio-conmon-ID",
+            "/kubepods/pod1-2/crio-0ID",
             "/kubepods/pod1/ID/container",
             "/system.slice/docker-ID.scope",
         ] {
