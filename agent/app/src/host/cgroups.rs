@@ -12,9 +12,11 @@ use std::sync::Arc;
 use allocguard_core::model::CgroupId;
 use anyhow::{Context, Result};
 use nix::errno::Errno;
-use procfs::process::Process;
+use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
-use super::folder::Folder;
+use super::folder::{self, Folder};
+use super::mounts;
+use crate::text;
 
 /// Removed cgroups keep their names this long, for events that are still on their way.
 const REMEMBERED: usize = 1024;
@@ -35,8 +37,9 @@ pub struct Hierarchy {
 impl Hierarchy {
     pub fn find() -> Result<Self> {
         // In a container, the process's first thread has other mounts than this one.
-        let myself = Process::new(nix::unistd::gettid().as_raw()).context("cannot read /proc/self")?;
-        let mut mounts = myself.mountinfo().context("cannot read the mount table")?.0;
+        let myself = nix::unistd::gettid().as_raw();
+        let mut mounts = mounts::table(myself, |line| line.contains(" - cgroup"))
+            .context("cannot read the mount table")?;
         mounts.sort_by_key(|mount| (mount.root.len(), !mount.mount_point.starts_with("/sys/fs/cgroup")));
         let unified =
             mounts.iter().find(|mount| mount.fs_type == "cgroup2").map(|mount| mount.mount_point.clone());
@@ -51,7 +54,7 @@ impl Hierarchy {
                 unified.clone().context("no cgroup file system is mounted; mount one on /sys/fs/cgroup")?;
             return Ok(Self { root, id: 0, prefix: "cpuset.", unified, devices });
         };
-        let memberships = myself.cgroups().context("cannot read /proc/self/cgroup")?.0;
+        let memberships = memberships(myself).context("cannot read /proc/self/cgroup")?;
         let own = memberships.iter().find(|entry| entry.controllers.iter().any(|name| name == "cpuset"));
         let prefix = if v1.super_options.contains_key("noprefix") { "" } else { "cpuset." };
         Ok(Self {
@@ -78,8 +81,7 @@ impl Hierarchy {
 
     /// The cgroup that this process is in.
     pub fn path_of(&self, pid: i32) -> Option<String> {
-        let memberships = Process::new(pid).ok()?.cgroups().ok()?.0;
-        memberships.into_iter().find(|entry| entry.hierarchy == self.id).map(|entry| entry.pathname)
+        memberships(pid)?.into_iter().find(|entry| entry.hierarchy == self.id).map(|entry| entry.pathname)
     }
 
     /// Whether cgroups directly below the root have cpuset files.
@@ -88,6 +90,12 @@ impl Hierarchy {
             || fs::read_to_string(self.root.join("cgroup.subtree_control"))
                 .is_ok_and(|list| list.contains("cpuset"))
     }
+}
+
+/// A thread's cgroup in each hierarchy. Their names may hold any bytes.
+pub fn memberships(thread: i32) -> Option<Vec<ProcessCGroup>> {
+    let lines = text::lossy(fs::read(format!("/proc/{thread}/cgroup")).ok()?);
+    Some(ProcessCGroups::from_buf_read(lines.as_bytes()).ok()?.0)
 }
 
 #[derive(Clone)]
@@ -154,9 +162,15 @@ impl Tree {
         let (mut pending, mut seen) = (vec![(top, root.to_owned())], Vec::new());
         while let Some((id, directory)) = pending.pop() {
             seen.push(id);
-            for (child, entry) in children(&directory) {
-                self.add(child, id, &entry.file_name().unwrap_or_default().to_string_lossy());
-                pending.push((child, entry));
+            for entry in folders_in(&directory) {
+                let child = CgroupId(entry.ino());
+                self.add(child, id, &entry.file_name().to_string_lossy());
+                // Asked by its name in the open folder, which spares a walk of the whole path.
+                if entry.metadata().is_ok_and(|status| folder::is_leaf(status.nlink())) {
+                    seen.push(child);
+                } else {
+                    pending.push((child, entry.path()));
+                }
             }
         }
         seen.sort();
@@ -165,17 +179,17 @@ impl Tree {
 }
 
 /// A cgroup that vanishes meanwhile has none.
-pub fn children(directory: &Path) -> Vec<(CgroupId, PathBuf)> {
+pub fn children(directory: &Path) -> Vec<PathBuf> {
     Folder::open(directory).map(|cgroup| children_of(&cgroup, directory)).unwrap_or_default()
 }
 
-fn children_of(cgroup: &Folder, directory: &Path) -> Vec<(CgroupId, PathBuf)> {
-    if cgroup.is_leaf() {
-        return Vec::new();
-    }
+fn children_of(cgroup: &Folder, directory: &Path) -> Vec<PathBuf> {
+    if cgroup.is_leaf() { Vec::new() } else { folders_in(directory).map(|entry| entry.path()).collect() }
+}
+
+fn folders_in(directory: &Path) -> impl Iterator<Item = fs::DirEntry> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    folders.map(|entry| (CgroupId(entry.ino()), entry.path())).collect()
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
 }
 
 /// The processes in a cgroup and below it.
@@ -184,7 +198,7 @@ pub fn processes(directory: &Path) -> Vec<i32> {
     while let Some(directory) = pending.pop() {
         let Some(cgroup) = Folder::open(&directory) else { continue };
         pids.extend(own_processes(&cgroup));
-        pending.extend(children_of(&cgroup, &directory).into_iter().map(|(_, child)| child));
+        pending.extend(children_of(&cgroup, &directory));
     }
     pids
 }

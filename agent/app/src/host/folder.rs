@@ -6,6 +6,13 @@ use std::path::Path;
 use nix::fcntl::{AT_FDCWD, OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
 
+use crate::text;
+
+/// The link count shows that a cgroup has no folders, without listing some fifty files.
+pub fn is_leaf(links: impl Into<u64>) -> bool {
+    links.into() == 2
+}
+
 pub struct Folder(OwnedFd);
 
 impl AsFd for Folder {
@@ -19,9 +26,8 @@ impl Folder {
         open(path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok().map(Self)
     }
 
-    /// Whether it has no folders, which its link count shows without listing some fifty files.
     pub fn is_leaf(&self) -> bool {
-        fstat(&self.0).is_ok_and(|status| status.st_nlink == 2)
+        fstat(&self.0).is_ok_and(|status| is_leaf(status.st_nlink))
     }
 
     pub fn read(&self, name: &str) -> Option<String> {
@@ -42,7 +48,7 @@ fn read_at(folder: impl AsFd, name: &str) -> Option<String> {
         content.extend_from_slice(buffer.get(..length)?);
         // The kernel fills the buffer for as long as it has more.
         if length < buffer.len() {
-            return Some(String::from_utf8_lossy(&content).into_owned());
+            return Some(text::lossy(content));
         }
     }
 }

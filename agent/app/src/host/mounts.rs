@@ -9,13 +9,20 @@ use allocguard_abi::policy::device_number;
 use allocguard_core::model::Mount;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use procfs::process::Process;
+use procfs::process::MountInfo;
 
 use super::sockets::file_id;
 use crate::host::processes::namespace;
+use crate::text;
 
 /// The first process has the host's view, also when the agent runs in a container.
 const HOST: i32 = 1;
+
+/// The lines of a thread's mount table that are wanted. Its paths may hold any bytes, and a node has thousands.
+pub fn table(thread: i32, is_wanted: impl Fn(&str) -> bool) -> std::io::Result<Vec<MountInfo>> {
+    let all = text::lossy(fs::read(format!("/proc/{thread}/mountinfo"))?);
+    Ok(all.lines().filter(|line| is_wanted(line)).flat_map(MountInfo::from_line).collect())
+}
 
 pub fn root_of(pid: i32) -> std::io::Result<File> {
     File::open(format!("/proc/{pid}/root"))
@@ -47,9 +54,9 @@ impl SeenFolder {
     /// As the kernel programs give it. On btrfs only the mount table has the device number that they see.
     pub fn fingerprint(&self) -> Option<u32> {
         let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", self.file.as_raw_fd())).ok()?;
-        let id: i32 = details.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim().parse().ok()?;
-        let table = Process::new(self.viewer).ok()?.mountinfo().ok()?;
-        let (major, minor) = table.iter().find(|mount| mount.mnt_id == id)?.majmin.split_once(':')?;
+        let prefix = format!("{} ", details.lines().find_map(|line| line.strip_prefix("mnt_id:"))?.trim());
+        let table = table(self.viewer, |line| line.starts_with(&prefix)).ok()?;
+        let (major, minor) = table.first()?.majmin.split_once(':')?;
         Some(fingerprint(device_number(major.parse().ok()?, minor.parse().ok()?), self.id.1))
     }
 }

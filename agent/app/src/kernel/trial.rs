@@ -47,7 +47,7 @@ struct TrialCgroup {
 impl TrialCgroup {
     fn create(root: &Path) -> Result<Self> {
         // An agent that was killed in the middle of its trial leaves one behind.
-        for (_, directory) in cgroups::children(root) {
+        for directory in cgroups::children(root) {
             let pid = directory.file_name().and_then(|name| name.to_str()?.strip_prefix(CGROUP_PREFIX));
             if pid.is_some_and(|pid| {
                 !Path::new("/proc").join(pid).exists() || pid == std::process::id().to_string()
@@ -78,7 +78,7 @@ impl Drop for TrialCgroup {
 }
 
 fn remove_tree(directory: &Path) {
-    cgroups::children(directory).iter().for_each(|(_, child)| remove_tree(child));
+    cgroups::children(directory).iter().for_each(|child| remove_tree(child));
     let _ = fs::remove_dir(directory);
 }
 

@@ -86,7 +86,7 @@ fn widen_ancestors(
 
 /// Turns partitions that have taken some of `cpus` away from `victim` into ordinary cgroups.
 fn dissolve_partitions(below: &Path, victim: &Path, cpus: &CpuSet) -> io::Result<()> {
-    for (_, child) in cgroups::children(below) {
+    for child in cgroups::children(below) {
         let kind = child.join("cpuset.cpus.partition");
         let is_partition =
             fs::read_to_string(&kind).is_ok_and(|kind| ["root", "isolated"].contains(&kind.trim()));
@@ -110,7 +110,7 @@ fn fit_descendants(
     let file = hierarchy.configured_file(directory, resource);
     let own = read_list(&file).unwrap_or_default();
     write(&file, &own | value)?;
-    for (_, child) in cgroups::children(directory) {
+    for child in cgroups::children(directory) {
         let theirs = read_list(hierarchy.configured_file(&child, resource)).unwrap_or_default();
         if !theirs.is_subset(value) {
             let kept = if theirs.intersects(value) { &theirs & value } else { value.clone() };

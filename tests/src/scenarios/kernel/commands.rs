@@ -19,6 +19,7 @@ scenarios![
     a_reload_changes_the_mode_or_nothing,
     a_report_gives_the_same_findings_elsewhere_and_has_no_secret,
     hostile_names_stay_inert_in_every_output,
+    a_mount_point_may_have_any_bytes,
 ];
 
 const CONFIG: &str = "/etc/allocguard/config.toml";
@@ -286,4 +287,16 @@ fn hostile_names_stay_inert_in_every_output() {
         assert!(!text.contains(is_active) && !text.contains("'\nforged"), "{text:?}");
     }
     assert!(!agent.get("/metrics").contains("forged"));
+}
+
+fn a_mount_point_may_have_any_bytes() {
+    const FOLDER: &str = r#""$(printf '/tmp/\377 - cgroup2 x')""#;
+    let bench = Bench::start();
+    sh(&format!("mkdir {FOLDER} && mount -t tmpfs none {FOLDER}"));
+    assert!(fs::read("/proc/self/mountinfo").unwrap().contains(&0xff));
+    assert_eq!(check("").0, 0);
+    let agent = Agent::start("");
+    bench.s.set_cpus("0-3").unwrap();
+    agent.finding("cpu-double-pin", "S");
+    sh(&format!("umount {FOLDER} && rmdir {FOLDER}"));
 }

@@ -8,7 +8,7 @@ use allocguard_core::model::{Key, Time};
 use procfs::process::Process;
 
 use super::config::{Document, Files, Flags, read_flag_file};
-use crate::host::processes;
+use crate::host::{cgroups, processes};
 
 pub const DEFAULT_ROOT: &str = "/var/lib/kubelet";
 const OTHER_ROOTS: [&str; 2] = ["/var/lib/k0s/kubelet", "/var/snap/microk8s/common/var/lib/kubelet"];
@@ -122,7 +122,7 @@ impl KubeletProcess {
 
     /// The systemd service that it runs in. `kubeletCgroups` can move it out of every hierarchy but systemd's.
     pub fn unit(&self) -> Option<String> {
-        let memberships = Process::new(self.pid).ok()?.cgroups().ok()?.0;
+        let memberships = cgroups::memberships(self.pid)?;
         let mut leaves = memberships.iter().filter_map(|entry| entry.pathname.rsplit('/').next());
         leaves.find(|leaf| leaf.ends_with(".service")).map(str::to_owned)
     }

@@ -9,7 +9,7 @@ use procfs::process::Process;
 
 use super::layout::{self, Place};
 use crate::host::cgroups::{self, Hierarchy};
-use crate::host::{clock, cpusets, processes};
+use crate::host::{clock, cpusets, mounts, processes};
 use crate::sources::bundle::{Bundle, GivenNode};
 
 /// The system's containerd, and the one that Docker starts for itself.
@@ -101,7 +101,7 @@ impl Cgroups {
             let container = Container { id: id.to_owned(), ..Container::default() };
             // The secrets are a file system of their own, so the mount table names only the task's other folders.
             let has_folder = |pid, holder: &Holder| {
-                let table = Process::new(pid).and_then(|process| process.mountinfo());
+                let table = mounts::table(pid, |_| true);
                 table.is_ok_and(|table| table.iter().any(|mount| mount.root.contains(&*holder.group)))
             };
             let holder =
