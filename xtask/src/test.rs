@@ -43,6 +43,7 @@ pub fn run(options: &Options) -> Result<()> {
         lint()?;
         dist::chart::check()?;
         step("Unit tests, the simulation, and the agent beside real receivers");
+        cargo().args(["test", "--locked", "--package=xtask"]).run()?;
         let schedules = options.full.then_some(("SIMULATION_SCHEDULES", "1000000"));
         guest_cargo("test").env("ALLOCGUARD_TEST_TOOLS", debian::test_tools()?).envs(schedules).run()?;
     }

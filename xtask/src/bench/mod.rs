@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::dist::{Arch, binary};
-use crate::lab::{self, Machine, Payload, Special};
+use crate::lab::{self, Guest, Machine, Payload, Special};
 use crate::setup;
 use crate::shell::{step, workspace};
 
@@ -53,9 +53,20 @@ impl Figures {
 
 fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
     let machine = if part == "systemd" { Machine::NODE } else { Machine::SMALL };
-    let mut guest = Machine { special: Some(Special::Counting), ..machine }.start(payload)?;
+    let machine = Machine { special: Some(Special::Counting), ..machine };
+    let command = format!("PROFILE='{profile}' scenarios bench {part}");
+    let mut guest = machine.start(payload)?;
+    let figures = figures_of(&mut guest, &command);
+    if figures.is_err() && guest.hit_emulator_bug() {
+        step(format!("The emulator broke the guest for {part:?}, so that part runs again"));
+        return figures_of(&mut machine.start(payload)?, &command);
+    }
+    figures
+}
+
+fn figures_of(guest: &mut Guest, command: &str) -> Result<Figures> {
     let mut figures = Figures::default();
-    let passed = guest.run(&format!("PROFILE='{profile}' scenarios bench {part}"), LIMIT, |line| {
+    let passed = guest.run(command, LIMIT, |line| {
         eprintln!("    {line}");
         figures.take_in(line);
     })?;

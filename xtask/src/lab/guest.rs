@@ -184,11 +184,9 @@ impl Guest {
         bail!("the saved guest was not loaded\n{}", self.logs())
     }
 
-    /// Whether the guest died of a race in QEMU: with several threads, the emulator can run a stale copy of
-    /// code that the kernel is patching, and hit a breakpoint that is no longer there.
     pub fn hit_emulator_bug(&self) -> bool {
         let console = fs::read(self.files.path().join("console")).unwrap_or_default();
-        String::from_utf8_lossy(&console).contains(" int3: 0000 [#1]")
+        shows_emulator_bug(&String::from_utf8_lossy(&console))
     }
 
     /// The end of the console's and of QEMU's own output.
@@ -207,5 +205,27 @@ impl Drop for Guest {
         // It may have ended already.
         let _ = self.qemu.kill();
         let _ = self.qemu.wait();
+    }
+}
+
+/// Two oopses are QEMU's doing. With several threads it can run a stale copy of code that the kernel is patching, and
+/// hit a breakpoint that is no longer there. And it can leave bits in the flags register that no CPU can set.
+fn shows_emulator_bug(console: &str) -> bool {
+    const FLAG_BITS: u32 = 22;
+    let flags = |rest: &str| u64::from_str_radix(rest.split_whitespace().next()?, 16).ok();
+    console.contains(" int3: 0000 [#1]")
+        || console.split("EFLAGS: ").skip(1).filter_map(flags).any(|flags| flags >> FLAG_BITS != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shows_emulator_bug;
+
+    #[test]
+    fn only_an_impossible_oops_is_blamed_on_the_emulator() {
+        let oops =
+            |flags| format!("Oops: double fault: 0000 [#1]\nRSP: 0018:ffffd013c03abba0 EFLAGS: {flags}\n");
+        assert!(shows_emulator_bug(&oops("03ae2642")));
+        assert!(!shows_emulator_bug(&oops("00010246")));
     }
 }
