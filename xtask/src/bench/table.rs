@@ -92,7 +92,7 @@ fn rows() -> Vec<Row> {
         row("interrupts", "… interrupts sent to exclusive CPUs", Count, Some(0.0), LINEAR),
         row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
         row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR),
-        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(222.0 * MILLION),
+        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR),
         row("descriptors", "The scans of open descriptors, beside either", Millions, None, LINEAR),
     ]
 }
