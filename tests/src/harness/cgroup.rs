@@ -67,7 +67,10 @@ impl Cgroup {
     }
 
     pub fn open(&self, name: &str) -> File {
-        File::options().write(true).open(self.file(name)).unwrap()
+        let path = self.file(name);
+        File::options().write(true).open(&path).unwrap_or_else(|error| {
+            panic!("cannot open {path:?}: {error}; a second look finds {:?}", fs::metadata(&path))
+        })
     }
 
     pub fn write(&self, name: &str, value: &str) -> io::Result<()> {
