@@ -28,7 +28,8 @@ fn descriptor_scan(log: &str) -> u64 {
 
 pub fn check(column: &str) {
     let command = format!("exec allocguard check --log-level debug {API_FLAGS} 2>&1");
-    let mut log = String::new();
+    // The kernel builds its entries under /proc for whoever looks first, which is not to depend on the order of the measures.
+    let mut log = sh(&command);
     let count = profiled("check", || run_by_children(|| log = sh(&command)));
     report("check", column, count - descriptor_scan(&log));
     report("descriptors", column, descriptor_scan(&log));
@@ -80,12 +81,14 @@ pub fn idle(watcher: &Watcher) {
 }
 
 /// From the end of a save, in which a pod takes a CPU out of the pool or gives it back, to the new lease.
+/// Then the agent's work for each of the writes with which the kubelet hands out the smaller pool.
 pub fn rearm(crowd: &Crowd, agent: &Watcher) {
     let info = loaded_maps().flatten().find(|map| map.name() == b"CONTROL").unwrap();
     let control: Array<_, [u8; size_of::<Control>()]> =
         Map::Array(MapData::from_id(info.id()).unwrap()).try_into().unwrap();
     let armed_at =
         || bytemuck::pod_read_unaligned::<Control>(&control.get(&0, 0).unwrap()).lease_end_ns - DEFAULT_LEASE;
+    let mut updates = Vec::new();
     let once = |round: u32| {
         let saved = undisturbed(|| {
             crowd.allocate(round.is_multiple_of(2));
@@ -97,12 +100,17 @@ pub fn rearm(crowd: &Crowd, agent: &Watcher) {
         });
         let latency = armed.take(10_000).find(|at| *at > saved).expect("it was not armed again") - saved;
         pass(3000);
+        let before = agent.instructions();
         crowd.reconcile(if round.is_multiple_of(2) { "0" } else { super::crowd::POOL });
+        if round.is_multiple_of(2) {
+            updates.push((agent.instructions() - before) / crowd.shared.len() as u64);
+        }
         pass(30_000);
         latency
     };
     let samples = profiled("rearm", || (0..6).map(once).collect());
     report("rearm", agent.column, percentile(samples, 100));
+    report("update", agent.column, percentile(updates, 50));
     agent.agent().expect_silence();
 }
 

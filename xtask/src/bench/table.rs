@@ -80,6 +80,7 @@ fn rows() -> Vec<Row> {
         row("systemd", "… telling systemd afterwards", Millions, None, None),
         row("rearm", "Ledger change to re-armed policy", Millions, Some(10.0 * MILLION), LINEAR)
             .missed_up_to(21.0 * MILLION),
+        row("update", "… each of the kubelet's writes that follow", Millions, None, FLAT),
         row("event", "One event, from the kernel to the log", Count, Some(10_000.0), FLAT)
             .missed_up_to(17_500.0),
         row("events a second", "… events in a billion instructions", Count, None, None),

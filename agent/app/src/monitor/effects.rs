@@ -60,9 +60,7 @@ impl Monitor {
                 let done = from.zip(to).is_some_and(|(from, to)| repair::move_back(pid, &from, &to));
                 return Some(Input::MovedBack { pid, done });
             }
-            Effect::Observe(cgroup, at) => {
-                self.observations_due.entry(cgroup).and_modify(|due| *due = at.min(*due)).or_insert(at);
-            }
+            Effect::Observe(cgroup, at) => self.observations_due.add(cgroup, at),
             Effect::EndConnections { kept, ended } => return Some(self.end_connections(kept, &ended)),
             Effect::LookAtSockets(at) => self.plugins.look_at(at),
             Effect::ReadApi => self.source.read_afresh(),
@@ -108,9 +106,9 @@ impl Monitor {
         Input::Wrote { cgroup, resource, state }
     }
 
-    pub(super) fn has_unsaved_narrowing(&self) -> bool {
+    pub(super) fn has_unsaved_narrowing(&mut self) -> bool {
         self.engine
-            .narrowed()
+            .take_fresh_narrowings()
             .any(|(id, cpus)| self.narrowed.get(&id).is_none_or(|saved| saved.cpus != *cpus))
     }
 

@@ -33,8 +33,8 @@ impl Monitor {
             }
             Happening::Started => gathered.touched.extend(workload),
             Happening::Opened(_) => {
-                if let Some(workload) = workload {
-                    self.observations_due.entry(workload).or_insert(event.at + DESCRIPTOR_DELAY);
+                if let Some(workload) = workload.filter(|workload| !self.observations_due.has(*workload)) {
+                    self.observations_due.add(workload, event.at + DESCRIPTOR_DELAY);
                 }
             }
             Happening::Moved { affinity, origin, .. } => {

@@ -1,6 +1,7 @@
 //! One round of looking at the node and feeding the engine, in the order that the engine requires.
 //! `run` makes a round whenever something happens; `check` makes them without a kernel side.
 
+mod agenda;
 mod devices;
 mod effects;
 mod events;
@@ -19,6 +20,7 @@ use allocguard_core::model::{CgroupId, CpuSet, Time};
 use anyhow::Result;
 use tokio::task::JoinSet;
 
+use self::agenda::Agenda;
 use self::patrol::Look;
 pub use self::starts::Starts;
 use crate::audit::Body;
@@ -63,7 +65,7 @@ pub struct Monitor {
     next_descriptor_scan: Time,
     ledger_due: Option<Time>,
     ledger_read_at: Time,
-    observations_due: BTreeMap<CgroupId, Time>,
+    observations_due: Agenda,
     records: Vec<Body>,
     pub timings: Timings,
     /// By the kernel, since this was last taken.
@@ -115,7 +117,7 @@ impl Monitor {
             next_descriptor_scan: Time::ZERO,
             ledger_due: None,
             ledger_read_at: Time::ZERO,
-            observations_due: BTreeMap::new(),
+            observations_due: Agenda::default(),
             records: Vec::new(),
             timings: Timings::default(),
             lost_events: 0,
@@ -171,7 +173,7 @@ impl Monitor {
         {
             return Time::ZERO;
         }
-        let observation = self.observations_due.values().min().copied();
+        let observation = self.observations_due.next_due();
         [self.engine.next_tick(), self.ledger_due, self.plugins.due, self.next_mount_verdict(), observation]
             .into_iter()
             .flatten()
@@ -217,8 +219,7 @@ impl Monitor {
             Look::Patrol => self.workloads_to_patrol(),
             Look::Scan => self.workloads.keys().copied().collect(),
         };
-        let mut due: BTreeSet<_> =
-            self.observations_due.extract_if(.., |_, at| *at <= started).map(|(cgroup, _)| cgroup).collect();
+        let mut due = self.observations_due.take_due(started);
         due.extend(&visited);
         gathered.touched.extend(&due);
         let states = self.observe_all(&gathered.touched, &visited);
@@ -264,7 +265,7 @@ impl Monitor {
 
         self.look_at_devices(look, &due);
         // An entry that is no longer needed does no harm until the next look.
-        if look != Look::Events || self.has_unsaved_narrowing() {
+        if self.has_unsaved_narrowing() || look != Look::Events {
             self.save_narrowed(&[]);
         }
         if look == Look::Patrol && self.ledger_read_at + 2 * patrol::INTERVAL > started {

@@ -13,6 +13,7 @@ mod guards;
 mod history;
 mod integrity;
 mod messages;
+mod narrowings;
 mod node;
 mod plugins;
 mod promises;
@@ -81,8 +82,7 @@ pub struct Engine {
     entitled: BTreeMap<Holder, CpuSet>,
     /// When the findings of an earlier run that were not found again are resolved.
     carried_until: Option<Time>,
-    /// All workloads that hold a value of allocguard's, and until the next tick some that no longer do.
-    narrowed: BTreeSet<CgroupId>,
+    narrowed: narrowings::Narrowings,
     breaker: Breaker,
     disarmed: bool,
     /// Workloads to judge at the next tick. Only a change of the ledger or its owners concerns them all.
@@ -119,7 +119,7 @@ impl Engine {
             moves: BTreeMap::new(),
             entitled: BTreeMap::new(),
             carried_until: None,
-            narrowed: BTreeSet::new(),
+            narrowed: Default::default(),
             breaker: Breaker::default(),
             disarmed: false,
             dirty: BTreeSet::new(),
@@ -271,7 +271,12 @@ impl Engine {
 
     /// Cgroups that hold a value of allocguard's which the orchestrator does not know of.
     pub fn narrowed(&self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
-        self.narrowed.iter().filter_map(|id| Some((*id, self.node.narrowed_to(*id)?)))
+        self.narrowed.all().iter().filter_map(|id| Some((*id, self.node.narrowed_to(*id)?)))
+    }
+
+    /// Those of [`Self::narrowed`] whose value may be new since this was last called.
+    pub fn take_fresh_narrowings(&mut self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
+        self.narrowed.take_fresh().into_iter().filter_map(|id| Some((id, self.node.narrowed_to(id)?)))
     }
 
     fn is_suspended(&self) -> bool {
@@ -373,7 +378,7 @@ impl Engine {
             self.report_passing_write(cgroup, resource, now);
         }
         let Some(tracked) = self.node.remove(cgroup) else { return };
-        self.narrowed.remove(&cgroup);
+        self.narrowed.remove(cgroup);
         Scope::all_of(cgroup).into_iter().for_each(|scope| self.findings.close(scope));
         self.set_window(cgroup, Vec::new(), now);
         if tracked.guard.is_some() {
@@ -436,9 +441,9 @@ impl Engine {
             self.judge_descriptors(*cgroup, now);
             self.judge_start(*cgroup, now);
         }
-        for cgroup in dirty.intersection(&self.narrowed).copied().collect::<Vec<_>>() {
+        for cgroup in dirty.intersection(self.narrowed.all()).copied().collect::<Vec<_>>() {
             if self.node.narrowed_to(cgroup).is_none() {
-                self.narrowed.remove(&cgroup);
+                self.narrowed.remove(cgroup);
             }
         }
         self.update_kernel(&dirty, sweep, now);

@@ -119,7 +119,7 @@ impl Engine {
     pub(super) fn adopt_narrowing(&mut self, cgroup: CgroupId, value: CpuSet) {
         if let Some(tracked) = self.node.workloads.get_mut(&cgroup) {
             tracked.placement_mut(Resource::Cpus).ours = Some(value);
-            self.narrowed.insert(cgroup);
+            self.narrowed.add(cgroup);
             self.dirty.insert(cgroup);
         }
     }
@@ -185,7 +185,9 @@ impl Engine {
             placement.own_write = follows_pool.then(|| (now, value.clone()));
             placement.ours = Some(value.clone())
                 .filter(|value| follows_pool && placement.delivered.as_ref() != Some(value));
-            self.narrowed.extend(placement.ours.is_some().then_some(cgroup));
+            if placement.ours.is_some() {
+                self.narrowed.add(cgroup);
+            }
         }
         if let Some(state) = state.clone() {
             self.observe(cgroup, state, now);

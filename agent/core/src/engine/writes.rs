@@ -100,7 +100,9 @@ impl Engine {
             let overwritten =
                 placement.own_write.as_ref().filter(|(at, _)| write.at <= *at).map(|(_, own)| own.clone());
             placement.ours = overwritten.or(placement.ours.take()).filter(|ours| ours != value);
-            self.narrowed.extend(placement.ours.is_some().then_some(write.cgroup));
+            if placement.ours.is_some() {
+                self.narrowed.add(write.cgroup);
+            }
             return false;
         }
         if !is_judged || in_doubt {
