@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use allocguard_core::engine::Engine;
-use allocguard_core::model::{Action, Mode, State};
+use allocguard_core::model::{Action, Finding, Mode, State};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -164,16 +164,7 @@ impl Metrics {
         for mode in [Mode::Audit, Mode::Repair, Mode::Enforce] {
             self.mode.get_or_create(&label("mode", mode)).set((mode == engine.mode()).into());
         }
-        self.findings_open.clear();
-        self.findings_silenced.set(0);
-        for finding in engine.open_findings() {
-            let labels =
-                [label("rule", finding.fault.rule), label("severity", finding.fault.severity)].concat();
-            match silences.covering(finding) {
-                Some(_) => self.findings_silenced.inc(),
-                None => self.findings_open.get_or_create(&labels).inc(),
-            };
-        }
+        self.set_findings(engine.open_findings(), silences);
         for (action, total) in engine.actions().iter().filter(|(action, _)| ACTIONS.contains(action)) {
             let new = total.saturating_sub(counted.insert(*action, *total).unwrap_or(0));
             self.actions.get_or_create(&label("action", action)).inc_by(new);
@@ -184,6 +175,25 @@ impl Metrics {
         self.ledger_age
             .set(clock::now().saturating_sub(engine.confirmed_at().unwrap_or_default()).as_secs_f64());
         self.maintenance.set(silences.maintenance().is_some().into());
+    }
+
+    /// This follows each round and labels are dear, so the findings are counted first.
+    fn set_findings<'a>(&self, findings: impl Iterator<Item = &'a Finding>, silences: &Silences) {
+        let in_force: Vec<_> = silences.in_force().collect();
+        let (mut open, mut silenced) = (BTreeMap::new(), 0);
+        for finding in findings {
+            if in_force.iter().any(|silence| silence.covers(finding)) {
+                silenced += 1;
+            } else {
+                *open.entry((finding.fault.rule, finding.fault.severity)).or_default() += 1;
+            }
+        }
+        self.findings_silenced.set(silenced);
+        self.findings_open.clear();
+        for ((rule, severity), count) in open {
+            let labels = [label("rule", rule), label("severity", severity)].concat();
+            self.findings_open.get_or_create(&labels).set(count);
+        }
     }
 
     pub fn set_kernel(&self, armed: bool, workloads: usize) {
