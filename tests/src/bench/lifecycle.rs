@@ -89,9 +89,9 @@ pub fn rearm(crowd: &Crowd, agent: &Watcher) {
     let armed_at =
         || bytemuck::pod_read_unaligned::<Control>(&control.get(&0, 0).unwrap()).lease_end_ns - DEFAULT_LEASE;
     let mut updates = Vec::new();
-    let once = |round: u32| {
+    let once = |has_newcomer: bool| {
         let saved = undisturbed(|| {
-            crowd.allocate(round.is_multiple_of(2));
+            crowd.allocate(has_newcomer);
             since_boot()
         });
         let armed = std::iter::repeat_with(|| {
@@ -101,14 +101,14 @@ pub fn rearm(crowd: &Crowd, agent: &Watcher) {
         let latency = armed.take(10_000).find(|at| *at > saved).expect("it was not armed again") - saved;
         pass(3000);
         let before = agent.instructions();
-        crowd.reconcile(if round.is_multiple_of(2) { "0" } else { super::crowd::POOL });
-        if round.is_multiple_of(2) {
+        crowd.reconcile(if has_newcomer { "0" } else { super::crowd::POOL });
+        if has_newcomer {
             updates.push((agent.instructions() - before) / crowd.shared.len() as u64);
         }
         pass(30_000);
         latency
     };
-    let samples = profiled("rearm", || (0..6).map(once).collect());
+    let samples = profiled("rearm", || [true, false].repeat(3).into_iter().map(once).collect());
     report("rearm", agent.column, percentile(samples, 100));
     report("update", agent.column, percentile(updates, 50));
     agent.agent().expect_silence();

@@ -106,7 +106,8 @@ impl Monitor {
         Input::Wrote { cgroup, resource, state }
     }
 
-    pub(super) fn has_unsaved_narrowing(&mut self) -> bool {
+    /// Takes the engine's narrowings since the last call, and tells whether the saved list lacks one.
+    pub(super) fn take_unsaved_narrowings(&mut self) -> bool {
         self.engine
             .take_fresh_narrowings()
             .any(|(id, cpus)| self.narrowed.get(&id).is_none_or(|saved| saved.cpus != *cpus))

@@ -265,7 +265,7 @@ impl Monitor {
 
         self.look_at_devices(look, &due);
         // An entry that is no longer needed does no harm until the next look.
-        if self.has_unsaved_narrowing() || look != Look::Events {
+        if self.take_unsaved_narrowings() || look != Look::Events {
             self.save_narrowed(&[]);
         }
         if look == Look::Patrol && self.ledger_read_at + 2 * patrol::INTERVAL > started {
