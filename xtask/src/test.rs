@@ -31,6 +31,9 @@ pub struct Options {
     /// Use only the guests whose descriptions contain this, such as "5.10" or "crun"
     #[arg(long, value_name = "TEXT")]
     guest: Option<String>,
+    /// Run each scenario so many times, to catch one that fails only now and then
+    #[arg(long, value_name = "TIMES", default_value_t = 1)]
+    repeat: usize,
     /// Show each scenario's output as it runs
     #[arg(long, short)]
     verbose: bool,
@@ -56,7 +59,9 @@ pub fn run(options: &Options) -> Result<()> {
         machines(options).into_iter().partition(|machine| machine.node.is_some());
     // The cache is filled first, so that no two threads build the same entry.
     small.iter().try_for_each(|machine| machine.prepare(&payload))?;
-    let suitable = |machine| scenarios.iter().filter(|scenario| scenario.suits(machine)).collect::<Vec<_>>();
+    let suitable = |machine| {
+        scenarios.iter().filter(|scenario| scenario.suits(machine)).collect::<Vec<_>>().repeat(options.repeat)
+    };
     let run_on = |(machine, scenarios): &Batch| run_batch(scenarios, machine, &payload, options.verbose);
     let batches =
         |machine| suitable(machine).chunks(BATCH).map(|part| (machine, part.to_vec())).collect::<Vec<_>>();
