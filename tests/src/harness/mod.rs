@@ -116,16 +116,24 @@ pub fn make_devices() {
 pub fn print_logs() {
     let summary = |record: Record| {
         format!(
-            "{} {} {} {} {}\n",
+            "{} {} {} {} {} {}\n",
             record.text("time"),
             record.text("type"),
+            record.text("rule"),
             record.text("state"),
             record.text("action"),
             record.text("message")
         )
     };
-    let records = agent::read_records(0).0;
-    let recent: String = records.into_iter().rev().take(40).rev().map(summary).collect();
+    // A flood of events must not hide the findings before it.
+    let mut shown = [0, 0];
+    let is_recent = |record: &Record| {
+        let count = &mut shown[usize::from(record.text("type") == "event")];
+        *count += 1;
+        *count <= 40
+    };
+    let newest_first: Vec<_> = agent::read_records(0).0.into_iter().rev().filter(is_recent).collect();
+    let recent: String = newest_first.into_iter().rev().map(summary).collect();
     println!(
         "--- records ---\n{recent}--- agent log ---\n{}",
         try_sh(&format!("tail -n 60 {}", agent::LOG)).stdout
