@@ -38,6 +38,7 @@ pub struct Metrics {
     actions: Family<Labels, Counter>,
     events: Counter,
     lost: Family<Labels, Counter>,
+    skips: Family<Labels, Counter>,
     capabilities: Family<Labels, Gauge>,
     mode: Family<Labels, Gauge>,
     armed: Gauge,
@@ -81,6 +82,7 @@ impl Metrics {
             actions: add(all, "actions", "Refusals, repairs and holds, taken or not", Family::default()),
             events: add(all, "events", "Changes that were in order", Counter::default()),
             lost: add(all, "events_lost", "Events and records lost", Family::default()),
+            skips: add(all, "hook_skips", "Runs of a hook that the kernel left out", Family::default()),
             capabilities: add(
                 all,
                 "capability",
@@ -143,6 +145,12 @@ impl Metrics {
                 self.lost.get_or_create(&label("stage", stage)).inc_by(*count);
             }
             Body::Agent { coverage, .. } => coverage.iter().for_each(|coverage| self.set_coverage(coverage)),
+        }
+    }
+
+    pub fn count_skips(&self, skips: impl Iterator<Item = (&'static str, u64)>) {
+        for (program, runs) in skips {
+            self.skips.get_or_create(&label("program", program)).inc_by(runs);
         }
     }
 

@@ -184,6 +184,7 @@ impl Guard {
         }
         self.stay_off_exclusive_cpus();
         audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.lost_events));
+        audit.metrics.count_skips(self.monitor.skips.drain(..));
         audit.catch_up(self.monitor.engine.mode());
         audit.metrics.set_engine(&self.monitor.engine, &audit.silences, &mut self.counted_actions);
         audit.metrics.set_kernel(self.is_armed(), self.monitor.workload_count());

@@ -131,27 +131,34 @@ pub fn program_by_id(id: u32) -> io::Result<OwnedFd> {
     }
 }
 
+/// Also fills `instructions`, as far as the program has them.
+fn program_info(program: BorrowedFd, instructions: &mut [u64]) -> io::Result<bpf_prog_info> {
+    // SAFETY: `bpf_prog_info` is plain integers. It and `instructions` outlive the call, and the
+    // length of each is stored with it.
+    unsafe {
+        let mut info: bpf_prog_info = std::mem::zeroed();
+        info.xlated_prog_len = size_of_val(instructions) as u32;
+        info.xlated_prog_insns = instructions.as_mut_ptr() as u64;
+        bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
+            attributes.info.bpf_fd = raw(program);
+            attributes.info.info_len = size_of::<bpf_prog_info>() as u32;
+            attributes.info.info = &raw mut info as u64;
+        })
+        .map(|_| info)
+    }
+}
+
+/// How often the kernel did not run a program because it was running already. Older kernels always run it.
+pub fn skipped_runs(program: BorrowedFd) -> io::Result<u64> {
+    program_info(program, &mut []).map(|info| info.recursion_misses)
+}
+
 /// A program's name, and its instructions unless the kernel hides them or they are over the `limit`.
 pub fn read_program(program: BorrowedFd, limit: usize) -> io::Result<(String, Vec<u64>)> {
-    let ask = |instructions: &mut [u64]| {
-        // SAFETY: `bpf_prog_info` is plain integers. It and `instructions` outlive the call, and the
-        // length of each is stored with it.
-        unsafe {
-            let mut info: bpf_prog_info = std::mem::zeroed();
-            info.xlated_prog_len = size_of_val(instructions) as u32;
-            info.xlated_prog_insns = instructions.as_mut_ptr() as u64;
-            bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attributes| {
-                attributes.info.bpf_fd = raw(program);
-                attributes.info.info_len = size_of::<bpf_prog_info>() as u32;
-                attributes.info.info = &raw mut info as u64;
-            })
-            .map(|_| info)
-        }
-    };
-    let info = ask(&mut [])?;
+    let info = program_info(program, &mut [])?;
     let length = info.xlated_prog_len as usize / size_of::<u64>();
     let mut instructions = vec![0; if length <= limit { length } else { 0 }];
-    ask(&mut instructions)?;
+    program_info(program, &mut instructions)?;
     Ok((
         info.name.iter().take_while(|byte| **byte != 0).map(|byte| char::from(*byte as u8)).collect(),
         instructions,

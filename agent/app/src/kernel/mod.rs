@@ -11,6 +11,7 @@ mod modify_return;
 pub mod pins;
 mod policy;
 mod programs;
+mod skips;
 mod socket_policy;
 mod socket_trial;
 mod trial;
@@ -30,6 +31,7 @@ use self::config_watch::ConfigWatch;
 pub use self::events::{Events, FailedBind, Happening, KernelEvent, SocketHappening};
 pub use self::policy::Policy;
 use self::programs::{Dormant, Loaded};
+use self::skips::Skips;
 pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
 use crate::host::cgroups::Hierarchy;
@@ -45,6 +47,7 @@ pub struct Kernel {
     pub policy: Policy,
     pub sockets: SocketPolicy,
     pub config: ConfigWatch,
+    pub skips: Skips,
     pub coverage: Coverage,
     /// Events before this were seen only by an earlier agent's programs.
     pub attached_at: Time,
@@ -95,7 +98,8 @@ impl Kernel {
             .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
             .load(OBJECT)
             .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;
-        let Loaded { links, coverage, dormant } = programs::attach_all(&mut ebpf, &btf, hierarchy, settings);
+        let Loaded { links, coverage, dormant, skips } =
+            programs::attach_all(&mut ebpf, &btf, hierarchy, settings);
         let attached_at = clock::now();
         let log = EbpfLogger::init(&mut ebpf).ok();
         let mut kernel = Self {
@@ -104,6 +108,7 @@ impl Kernel {
             sockets: SocketPolicy::new(&mut ebpf)?,
             config: ConfigWatch::new(&mut ebpf)?,
             dormant,
+            skips,
             folder: None,
             links: links.into_iter().map(|(name, link)| (name, Link::Held(link))).collect(),
             hierarchy: hierarchy.clone(),
@@ -135,7 +140,9 @@ impl Kernel {
         let mut failures = Vec::new();
         for (name, capability, program) in dormant {
             self.coverage.insert(capability, Status::Waiting("it is not tried while disarmed".to_owned()));
-            match program.and_then(|program| programs::attach(&program, &self.hierarchy, name)) {
+            match program
+                .and_then(|program| programs::attach(program, &self.hierarchy, name, &mut self.skips))
+            {
                 Ok(link) => drop(self.links.insert(name, Link::Held(link))),
                 Err(error) => failures.push((capability, format!("cannot attach {name}: {error:#}"))),
             }
@@ -146,6 +153,11 @@ impl Kernel {
             tracing::warn!("{error:#}");
         }
         true
+    }
+
+    /// How many events were lost since the last call, for want of room or because their hook did not run.
+    pub fn take_losses(&mut self) -> u64 {
+        self.policy.take_losses() + self.skips.take_writes()
     }
 
     /// Passes the programs' own log lines on.

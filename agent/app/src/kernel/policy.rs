@@ -90,8 +90,8 @@ impl Policy {
         self.counters.get(&counter::GENERATION, 0).ok()
     }
 
-    /// How many events were lost since the last call.
-    pub fn take_losses(&mut self) -> u64 {
+    /// How many events found no room since the last call.
+    pub(super) fn take_losses(&mut self) -> u64 {
         let total = self.counters.get(&counter::LOST_EVENTS, 0).unwrap_or(0);
         let new = total.saturating_sub(std::mem::replace(&mut self.losses_reported, total));
         if new > 0 {

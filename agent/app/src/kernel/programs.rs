@@ -9,7 +9,7 @@ use aya::programs::{Program, ProgramError};
 use aya::{Btf, Ebpf};
 
 use super::Capability::{self, *};
-use super::{Coverage, Status, modify_return};
+use super::{Coverage, Skips, Status, modify_return};
 use crate::host::bpf;
 use crate::host::cgroups::Hierarchy;
 use crate::host::devices::filter::DEVICE_GUARD;
@@ -48,10 +48,12 @@ const PROGRAMS: [(&str, &str, Capability); 29] = [
     ("nri_guard", "unix_stream_connect", NriRefusal),
 ];
 
+#[derive(Default)]
 pub struct Loaded {
     pub links: Vec<(&'static str, OwnedFd)>,
     pub coverage: Coverage,
     pub dormant: Dormant,
+    pub skips: Skips,
 }
 
 /// The programs for NRI, loaded and not attached.
@@ -85,14 +87,14 @@ pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &
         NriRefusal => settings.watches_nri() && settings.ends_nri_duplicates(),
         _ => true,
     };
-    let mut loaded = Loaded { links: Vec::new(), coverage: Coverage::new(), dormant: Vec::new() };
+    let mut loaded = Loaded::default();
     for (name, hook, capability) in PROGRAMS.into_iter().filter(|(_, _, capability)| is_wanted(*capability)) {
         let program = load(ebpf, btf, name, hook);
         if Capability::NRI.contains(&capability) {
             loaded.dormant.push((name, capability, program));
             continue;
         }
-        match program.and_then(|program| attach(&program, hierarchy, name)) {
+        match program.and_then(|program| attach(program, hierarchy, name, &mut loaded.skips)) {
             Ok(link) => {
                 loaded.links.push((name, link));
                 loaded.coverage.entry(capability).or_insert(Status::Waiting("not tried yet".to_owned()));
@@ -132,9 +134,16 @@ fn load(ebpf: &mut Ebpf, btf: &Btf, name: &str, hook: &str) -> Result<OwnedFd> {
     Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }
 
-pub fn attach(program: &OwnedFd, hierarchy: &Hierarchy, name: &str) -> Result<OwnedFd> {
+pub fn attach(
+    program: OwnedFd,
+    hierarchy: &Hierarchy,
+    name: &'static str,
+    skips: &mut Skips,
+) -> Result<OwnedFd> {
     if name != DEVICE_GUARD {
-        return Ok(bpf::attach_tracing(program.as_fd())?);
+        let link = bpf::attach_tracing(program.as_fd())?;
+        skips.follow(name, program);
+        return Ok(link);
     }
     let root = hierarchy
         .unified

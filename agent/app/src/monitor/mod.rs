@@ -70,6 +70,8 @@ pub struct Monitor {
     pub timings: Timings,
     /// By the kernel, since this was last taken.
     pub lost_events: u64,
+    /// Runs of each program that the kernel has left out, and that the metrics do not have yet.
+    pub skips: Vec<(&'static str, u64)>,
     /// If it is kept, all that the engine was fed, and when.
     pub recording: Option<Vec<(Time, Input)>>,
 }
@@ -121,6 +123,7 @@ impl Monitor {
             records: Vec::new(),
             timings: Timings::default(),
             lost_events: 0,
+            skips: Vec::new(),
             recording: None,
         })
     }
@@ -184,7 +187,7 @@ impl Monitor {
     pub async fn round(&mut self) -> Result<Vec<Body>> {
         let is_first = self.tree.live.is_empty();
         let started = clock::now();
-        let lost = self.kernel.as_mut().map_or(0, |kernel| kernel.policy.take_losses());
+        let lost = self.kernel.as_mut().map_or(0, Kernel::take_losses);
         self.lost_events += lost;
         let renamed = self.source.has_new_names(&mut self.watch);
         if lost > 0 || renamed {
@@ -270,6 +273,9 @@ impl Monitor {
         }
         if look == Look::Patrol && self.ledger_read_at + 2 * patrol::INTERVAL > started {
             memory::return_free();
+        }
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| look != Look::Events) {
+            self.skips.extend(kernel.skips.take_all());
         }
         self.schedule.finish(look);
         Ok(std::mem::take(&mut self.records))

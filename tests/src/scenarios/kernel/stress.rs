@@ -3,17 +3,20 @@
 use std::fs;
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
 
 use allocguard_abi::policy::Workload;
 use aya::maps::{HashMap, Map, MapData, loaded_maps};
 use nix::sys::signal::Signal;
 
 use crate::harness::{
-    Agent, Bench, Cgroup, FakeKubelet, Grant, is_refused, kubeconfig, replace_file, sh, try_sh, wait_until,
+    Agent, Bench, Cgroup, FakeKubelet, Grant, Record, is_refused, kubeconfig, replace_file, sh, try_sh,
+    wait_until,
 };
 
 scenarios![
     a_storm_under_a_memory_limit[CgroupV2],
+    writes_whose_hook_was_skipped_are_counted[NewKernel],
     cgroups_that_come_and_go_leave_nothing,
     a_hundred_thousand_cgroups_leave_nothing[Long, CgroupV2, NewKernel],
     what_does_not_fit_in_a_map_is_repaired,
@@ -54,27 +57,36 @@ fn a_storm_under_a_memory_limit() {
     let before = resident_kib(&agent);
 
     let (is_over, refusals) = (AtomicBool::new(false), AtomicU32::new(0));
-    let repeat = |action: &dyn Fn()| {
+    let writers = AtomicU32::new(0);
+    let new_writer = || Cgroup::create(&format!("/writer-{}", writers.fetch_add(1, Ordering::Relaxed)));
+    let repeat = |action: &mut dyn FnMut()| {
         while !is_over.load(Ordering::Relaxed) {
             action();
         }
     };
-    // While the ledger changes nothing is refused, and then it has to be put back.
-    let attack = |cgroup: &Cgroup| {
+    // While the ledger changes, or the hook is skipped, nothing is refused, and then it has to be put back.
+    let attack = |cgroup: &Cgroup, writer: &mut Cgroup| {
         let write = format!(
             "for try in 1 2 3 4 5 6 7 8; do echo 0-3 > {} && exit 1; done; true",
             cgroup.file("cpuset.cpus")
         );
-        refusals
-            .fetch_add(cgroup.run(&write).stderr.matches("not permitted").count() as u32, Ordering::Relaxed);
+        let ran = writer.run(&write);
+        refusals.fetch_add(ran.stderr.matches("not permitted").count() as u32, Ordering::Relaxed);
+        if ran.code != 0 {
+            // Repairs stop at one writer that keeps getting through, so another takes its place.
+            *writer = new_writer();
+        }
         cgroup.wait_for_cpus("0-1");
         cgroup.open_device(Bench::CHAR_DEVICE);
     };
     std::thread::scope(|scope| {
-        attacked.iter().for_each(|cgroup| drop(scope.spawn(|| repeat(&|| attack(cgroup)))));
-        scope.spawn(|| repeat(&|| assert_eq!(a.open_device(Bench::CHAR_DEVICE).code, 0)));
+        for cgroup in &attacked {
+            let mut writer = new_writer();
+            scope.spawn(move || repeat(&mut || attack(cgroup, &mut writer)));
+        }
+        scope.spawn(|| repeat(&mut || assert_eq!(a.open_device(Bench::CHAR_DEVICE).code, 0)));
         scope.spawn(|| {
-            repeat(&|| assert_eq!(s.run(&format!("echo 0-1 > {}", s.file("cpuset.cpus"))).code, 0))
+            repeat(&mut || assert_eq!(s.run(&format!("echo 0-1 > {}", s.file("cpuset.cpus"))).code, 0))
         });
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             for (round, spare) in [&["accel1"][..], &[], &[]].into_iter().enumerate() {
@@ -102,6 +114,70 @@ fn a_storm_under_a_memory_limit() {
     );
     assert!(findings.len() <= 8 * attacked.len(), "{} findings", findings.len());
     assert!(resident_kib(&agent) < before + 8192 && home.read("memory.events").contains("oom_kill 0"));
+}
+
+/// Lets the kernel take the CPU from a task at any point, until it is dropped.
+struct FullPreemption(String);
+
+impl FullPreemption {
+    const FILE: &str = "/sys/kernel/debug/sched/preempt";
+
+    fn start() -> Self {
+        try_sh("mount -t debugfs none /sys/kernel/debug");
+        let usual = sh(&format!(r"sed 's/.*(\(.*\)).*/\1/' {}", Self::FILE));
+        fs::write(Self::FILE, "full").unwrap();
+        Self(usual)
+    }
+}
+
+impl Drop for FullPreemption {
+    fn drop(&mut self) {
+        let _ = fs::write(Self::FILE, &self.0);
+    }
+}
+
+fn writes_whose_hook_was_skipped_are_counted() {
+    const BURST: usize = 200;
+    let _bench = Bench::start();
+    let _preemption = FullPreemption::start();
+    let agent = Agent::start("");
+    let cgroups = ["/steady", "/waking"].map(Cgroup::create);
+    let skips = || {
+        let name = r#"allocguard_hook_skips_total{program="cpuset_written"} "#;
+        agent.get("/metrics").lines().find_map(|line| line.strip_prefix(name)?.parse::<usize>().ok())
+    };
+    let count = |gap: &Record| gap.text("count").parse::<usize>().unwrap();
+    let lost = || agent.all(&[("type", "gap"), ("stage", "kernel")]).iter().map(count).sum::<usize>();
+    let delivered = |cgroup: &Cgroup| agent.all(&[("event", "cpuset-write"), ("cgroup", &cgroup.path)]).len();
+    (0..BURST).for_each(|_| cgroups[0].set_cpus("1").unwrap());
+    agent.catch_up();
+    assert_eq!(
+        (delivered(&cgroups[0]), lost(), skips()),
+        (BURST, 0, Some(0)),
+        "a lone writer is never skipped"
+    );
+
+    // On one CPU, the writer that wakes up cuts into the other, sooner or later inside the hook.
+    let mut written = BURST;
+    wait_until("a skip", || {
+        std::thread::scope(|scope| {
+            for (cgroup, pause) in cgroups.iter().zip([0, 200]) {
+                scope.spawn(move || {
+                    sh(&format!("taskset -p 2 {}", nix::unistd::gettid()));
+                    for _ in 0..BURST {
+                        cgroup.set_cpus("1").unwrap();
+                        std::thread::sleep(Duration::from_micros(pause));
+                    }
+                });
+            }
+        });
+        written += 2 * BURST;
+        agent.catch_up();
+        cgroups.iter().map(delivered).sum::<usize>() < written
+    });
+    let missing = written - cgroups.iter().map(delivered).sum::<usize>();
+    wait_until("the gap and the metric", || lost() == missing && skips() == Some(missing));
+    agent.expect_silence();
 }
 
 /// One in twenty is a container, and so gets an entry in the kernel's map.
