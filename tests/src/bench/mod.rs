@@ -43,6 +43,7 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
     let (bare_write, agent) = (writes::unwatched(crowd), lifecycle::start(column, "audit"));
     writes::to_record(crowd, &agent);
     writes::throughput(crowd, &agent, bare_write);
+    writes::beside_findings(crowd, &agent);
     agent.stop();
 
     let agent = Watcher::allocguard(column, "repair");

@@ -57,6 +57,32 @@ pub fn to_repair(crowd: &Crowd, agent: &Watcher) {
     report_latencies("repair", agent, samples);
 }
 
+/// The agent's own work for a lone, legitimate write: on a sound node, and with all its other shared containers widened.
+pub fn beside_findings(crowd: &Crowd, agent: &Watcher) {
+    let (sound, others) = crowd.shared.split_first().unwrap();
+    let lone_write = || {
+        let once = |_| {
+            let before = agent.instructions();
+            sound.set_cpus(POOL).unwrap();
+            pass(100);
+            agent.instructions() - before
+        };
+        percentile((0..21).map(once).collect(), 50)
+    };
+    report("lone write", agent.column, lone_write());
+    for cgroup in others {
+        cgroup.set_cpus(DOUBLE_PIN).unwrap();
+        pass(5);
+    }
+    pass(10_000);
+    let open: serde_json::Value =
+        serde_json::from_str(&sh("allocguard status --output json || true")).unwrap();
+    assert!(open["findings"].as_array().unwrap().len() >= others.len());
+    report("beside findings", agent.column, profiled("findings", lone_write));
+    crowd.reconcile(POOL);
+    pass(60_000);
+}
+
 /// The writer's own instructions for each write, which are those of the hook too.
 fn write_bursts(cgroup: &Cgroup, bursts: u64) -> u64 {
     let burst = |_| {

@@ -86,6 +86,8 @@ fn rows() -> Vec<Row> {
         row("events a second", "… events in a billion instructions", Count, None, None),
         row("events missing", "… of 10,000, not delivered", Count, Some(0.0), LINEAR),
         row("flood unaccounted", "… of a flood, neither delivered nor counted", Count, Some(0.0), LINEAR),
+        row("lone write", "The agent's work for a write that comes alone", Millions, None, FLAT),
+        row("beside findings", "… while every other shared container has a finding", Millions, None, LINEAR),
         row("resident", "Resident memory", Mebibytes, Some(32.0 * MIB), LINEAR),
         row("peak", "… at its peak", Mebibytes, None, LINEAR),
         row("maps", "Kernel maps", Mebibytes, None, LINEAR),
