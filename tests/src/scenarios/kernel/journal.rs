@@ -78,6 +78,8 @@ fn a_crash_and_a_power_cut_lose_no_record_and_no_id() {
     let agent = Agent::start("");
     bench.s.set_cpus("0-3").unwrap();
     let id = agent.finding("cpu-double-pin", "S").text("id");
+    // So that a file of events exists, however soon the kill comes.
+    agent.catch_up();
     journal("");
     let noisy = Cgroup::create("/noisy");
     (0..200).for_each(|_| noisy.set_cpus("1").unwrap());
