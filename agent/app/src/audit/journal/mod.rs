@@ -49,6 +49,8 @@ struct State {
     /// The series that is being written, up to which `seq`, and how many of those the queue has dropped.
     run: Option<(Series, u64, u64)>,
     failure: Option<String>,
+    /// The newest `seq` at the last failed write, and once the disk has taken that, the newest at that moment.
+    backlog_end: u64,
     open: Open,
     limits: Limits,
     is_stopping: bool,
@@ -78,9 +80,9 @@ impl State {
         Some((series, run))
     }
 
-    /// A record that is not on disk is shown only while it cannot be: after a power cut its `seq` is given again.
+    /// A record that is not on disk is shown only if it came during a failure: after a power cut its `seq` is given again.
     fn readable(&self) -> u64 {
-        if self.failure.is_some() { self.newest } else { self.durable }
+        if self.failure.is_some() { self.newest } else { self.durable.max(self.backlog_end) }
     }
 }
 
@@ -110,11 +112,15 @@ impl Shared {
                 if let Some(queue) = state.queues.get_mut(series as usize) {
                     while queue.pop_if(|entry, _| entry.seq <= last).is_some() {}
                 }
-                (state.durable, state.failure) = (last, None);
+                state.durable = last;
+                // On a full disk a short run can still fit in a file's last block, which is no recovery.
+                if last >= state.backlog_end && state.failure.take().is_some() {
+                    state.backlog_end = state.newest;
+                }
             }
             Err(error) => {
                 self.losses.add(Stage::Journal, dropped);
-                state.failure = Some(format!("{error:#}"));
+                (state.failure, state.backlog_end) = (Some(format!("{error:#}")), state.newest);
             }
         }
         self.announce(&state);
@@ -173,6 +179,7 @@ impl Journal {
             durable: last_seq,
             run,
             failure,
+            backlog_end: 0,
             open: found.open,
             limits,
             is_stopping: false,
@@ -270,8 +277,8 @@ impl Tail {
             let queued = state
                 .queues
                 .iter()
-                .filter(|_| state.failure.is_some())
                 .filter_map(first)
+                .filter(|entry| entry.seq <= state.readable())
                 .min_by_key(|entry| entry.seq);
             (state.durable, queued)
         };

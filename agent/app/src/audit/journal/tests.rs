@@ -104,6 +104,29 @@ async fn while_the_disk_fails_followers_are_served_from_memory_and_each_loss_is_
 }
 
 #[test]
+fn a_run_that_fits_on_a_full_disk_is_no_recovery_and_hides_no_record() {
+    let dir = tempfile::tempdir().unwrap();
+    let (journal, opened) = Journal::open(dir.path(), ROOMY, Losses::default()).unwrap();
+    // The test takes the writer's place.
+    journal.finish(&opened);
+    let _ = opened.finished.recv();
+    let write = |result| {
+        journal.0.state().begin_run().unwrap();
+        journal.0.end_run(result);
+    };
+    let shown = |after| Vec::from_iter(journal.tail(after).take(usize::MAX).iter().map(|entry| entry.seq));
+    journal.append(Series::Findings, entry(1, ""));
+    journal.append(Series::Events, entry(2, ""));
+    write(Err(anyhow::anyhow!("full")));
+    write(Ok(()));
+    journal.append(Series::Findings, entry(3, ""));
+    assert_eq!((journal.failure().is_some(), shown(1)), (true, vec![2, 3]));
+    write(Ok(()));
+    journal.append(Series::Events, entry(4, ""));
+    assert_eq!((journal.failure(), shown(2)), (None, vec![3]));
+}
+
+#[test]
 fn a_later_format_is_left_alone() {
     let dir = tempfile::tempdir().unwrap();
     crate::host::files::make_folder(&folder(dir.path())).unwrap();
