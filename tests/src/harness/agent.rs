@@ -55,6 +55,15 @@ pub fn records(lines: &str) -> Vec<Record> {
     lines.lines().map(|line| Record(line.parse().unwrap())).collect()
 }
 
+/// What their gaps count for this stage.
+pub fn lost(records: &[Record], stage: &str) -> usize {
+    records
+        .iter()
+        .filter(|one| one.text("stage") == stage)
+        .map(|gap| gap.text("count").parse::<usize>().unwrap())
+        .sum()
+}
+
 /// By the published schema.
 #[track_caller]
 pub fn expect_valid(records: &[Record]) {
@@ -150,6 +159,13 @@ impl Agent {
                 .and_then(|()| stream.read_to_string(&mut reply));
         }
         reply
+    }
+
+    /// A whole number, by its name with any labels.
+    pub fn metric(&self, series: &str) -> Option<usize> {
+        self.get("/metrics")
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
     pub fn log(&self) -> String {

@@ -18,7 +18,7 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use self::agent::{Agent, RECORDS, Record, check, expect_valid, records};
+pub use self::agent::{Agent, RECORDS, Record, check, expect_valid, lost, records};
 pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, is_refused, is_v1};

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::{
-    Agent, Bench, Cgroup, Record, expect_valid, is_refused, records, sh, try_sh, wait_for, wait_until,
+    Agent, Bench, Cgroup, Record, expect_valid, is_refused, lost, records, sh, try_sh, wait_for, wait_until,
 };
 
 scenarios![
@@ -38,14 +38,6 @@ fn seq(record: &Record) -> usize {
     record.text("seq").parse().unwrap()
 }
 
-fn lost(records: &[Record], stage: &str) -> usize {
-    records
-        .iter()
-        .filter(|one| one.text("stage") == stage)
-        .map(|gap| gap.text("count").parse::<usize>().unwrap())
-        .sum()
-}
-
 /// Each record that the journal lacks is in a gap.
 #[track_caller]
 fn expect_whole(all: &[Record]) {
@@ -56,12 +48,7 @@ fn expect_whole(all: &[Record]) {
 /// In bursts that fit the kernel's buffer.
 fn flood(agent: &Agent, writes: usize) {
     let noisy = Cgroup::create("/noisy");
-    let seen = || {
-        agent
-            .get("/metrics")
-            .lines()
-            .find_map(|line| line.strip_prefix("allocguard_events_total ")?.parse::<usize>().ok())
-    };
+    let seen = || agent.metric("allocguard_events_total");
     let before = seen().unwrap();
     for burst in 1..=writes / 1000 {
         (0..1000).for_each(|_| noisy.set_cpus("1").unwrap());

@@ -10,7 +10,7 @@ use aya::maps::{HashMap, Map, MapData, loaded_maps};
 use nix::sys::signal::Signal;
 
 use crate::harness::{
-    Agent, Bench, Cgroup, FakeKubelet, Grant, Record, is_refused, kubeconfig, replace_file, sh, try_sh,
+    Agent, Bench, Cgroup, FakeKubelet, Grant, is_refused, kubeconfig, lost, replace_file, sh, try_sh,
     wait_until,
 };
 
@@ -142,12 +142,8 @@ fn writes_whose_hook_was_skipped_are_counted() {
     let _preemption = FullPreemption::start();
     let agent = Agent::start("");
     let cgroups = ["/steady", "/waking"].map(Cgroup::create);
-    let skips = || {
-        let name = r#"allocguard_hook_skips_total{program="cpuset_written"} "#;
-        agent.get("/metrics").lines().find_map(|line| line.strip_prefix(name)?.parse::<usize>().ok())
-    };
-    let count = |gap: &Record| gap.text("count").parse::<usize>().unwrap();
-    let lost = || agent.all(&[("type", "gap"), ("stage", "kernel")]).iter().map(count).sum::<usize>();
+    let skips = || agent.metric(r#"allocguard_hook_skips_total{program="cpuset_written"}"#);
+    let lost = || lost(&agent.all(&[("type", "gap")]), "kernel");
     let delivered = |cgroup: &Cgroup| agent.all(&[("event", "cpuset-write"), ("cgroup", &cgroup.path)]).len();
     (0..BURST).for_each(|_| cgroups[0].set_cpus("1").unwrap());
     agent.catch_up();
