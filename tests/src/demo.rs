@@ -19,6 +19,17 @@ fn report(finding: &Record) {
     println!("  \x1b[33m{rule} {state}, action {action}:\x1b[0m {message}");
 }
 
+/// A write or an open is judged at once, so there is nothing more to wait for.
+#[track_caller]
+fn found(agent: &Agent, rule: &str, container: &Container) -> Record {
+    agent.catch_up();
+    let finding = agent.all(&[("rule", rule), ("state", "open"), ("workload.name", &container.name())]).pop();
+    let finding =
+        finding.unwrap_or_else(|| panic!("the agent has reported no {rule} of {}", container.name()));
+    report(&finding);
+    finding
+}
+
 fn widen(container: &Container) -> Ran {
     let link = "/tmp/web-cgroup";
     sh(&format!("ln -sfn {} {link}", container.cgroup.directory().display()));
@@ -49,26 +60,30 @@ pub fn run() {
     assert_eq!(show("allocguard check").code, 0);
     agent.expect_silence();
 
-    say("3/6 Something widens web onto dpdk's CPUs. The kubelet will never notice");
+    say("3/6 Something widens web onto dpdk's CPUs. The kubelet never looks");
     widen(&web);
-    let double_pin = agent.finding("cpu-double-pin", &web.name());
-    report(&double_pin);
-    assert_eq!(show("allocguard check").code, 1);
+    let double_pin = found(&agent, "cpu-double-pin", &web);
+    double_pin.expect(&[("actor.executable", "/usr/bin/echo")]);
+    // The kubelet updates each new container once, whatever it holds, and that can come just now.
+    if show("allocguard check").code != 1 {
+        assert_eq!(web.affinity(), pool, "`allocguard check` has missed the fault");
+        println!("  The kubelet's first update of web has undone that by chance. It sends no other.");
+    }
     web.cgroup.set_cpus(&pool).unwrap();
     report(&agent.resolution(&double_pin));
 
     say("4/6 web opens dpdk's device, as any privileged pod can");
     open(&web, &device);
-    report(&agent.finding("device-foreign", &web.name()));
+    found(&agent, "device-foreign", &web);
 
     say("5/6 Restarting allocguard with --mode enforce, and trying both again");
     agent.stop();
     let agent = Agent::start("--mode enforce");
 
     agent.expect_refusal(|| widen(&web).was_refused());
-    report(&agent.finding("cpu-double-pin", &web.name()));
+    found(&agent, "cpu-double-pin", &web);
     agent.expect_refusal(|| open(&web, &device).was_refused());
-    report(&agent.finding("device-foreign", &web.name()));
+    found(&agent, "device-foreign", &web);
     println!("  The owner is not affected:");
     assert_eq!(open(&dpdk, "/dev/accel").code, 0);
 

@@ -1,4 +1,4 @@
-//! Answering gRPC calls without generated code, for the lab's plugins.
+//! gRPC without generated code: answering for the lab's plugins, and one call to the runtime.
 
 use std::convert::Infallible;
 
@@ -7,7 +7,7 @@ use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::body::Body;
 use tonic::server::Grpc;
-use tonic::transport::Server;
+use tonic::transport::{Endpoint, Server};
 use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
@@ -45,4 +45,29 @@ where
 {
     let service = service_fn(move |call| async move { Ok::<_, Infallible>(answer(call).await) });
     Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)).await.unwrap();
+}
+
+#[derive(Message)]
+struct Update {
+    #[prost(string, tag = "1")]
+    container_id: String,
+    #[prost(message, optional, tag = "2")]
+    linux: Option<Resources>,
+}
+
+#[derive(Message)]
+struct Resources {
+    #[prost(string, tag = "6")]
+    cpuset_cpus: String,
+}
+
+pub fn update_container(socket: &str, id: &str, cpus: &str) -> Result<(), Status> {
+    let update = Update { container_id: id.into(), linux: Some(Resources { cpuset_cpus: cpus.into() }) };
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let channel = Endpoint::from_shared(format!("unix://{socket}")).unwrap().connect().await.unwrap();
+        let mut runtime = tonic::client::Grpc::new(channel);
+        runtime.ready().await.unwrap();
+        let method = "/runtime.v1.RuntimeService/UpdateContainerResources".parse().unwrap();
+        runtime.unary(Request::new(update), method, ProstCodec::default()).await.map(Response::into_inner)
+    })
 }

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
-use crate::lab::{self, Machine, Payload};
+use crate::lab::{self, Guest, Machine, Payload};
 use crate::{setup, shell};
 
 const LIMIT: Duration = Duration::from_secs(20 * 60);
+/// After a failure and its cause, the logs begin with this line.
+const LOGS: &str = "--- records ---";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,10 +22,16 @@ pub fn run(options: &Options) -> Result<()> {
     setup::run()?;
     lab::prepare()?;
     let payload = Payload::build()?;
-    let mut guest = Machine::NODE.start(&payload)?;
-    shell::step(format!("The node is up: {}", Machine::NODE));
-    let passed = guest.run("scenarios demo", LIMIT, |line| println!("{line}"))?;
-    ensure!(passed, "the demo failed\n{}", guest.logs());
+    let mut log = String::new();
+    let mut guest = show(&payload, &mut log).or_else(|error| {
+        let (error, file) = (format!("{error:#}"), shell::target_dir().join("demo.log"));
+        std::fs::write(&file, format!("{log}{error}\n"))?;
+        bail!(
+            "{}\nThe records and the node's logs are in {}",
+            error.lines().next().unwrap_or_default(),
+            file.display()
+        )
+    })?;
     if options.shell {
         shell::step(
             "The pods are still running. Try `allocguard check` or `allocguard doctor`; `exit` ends the node",
@@ -31,4 +39,20 @@ pub fn run(options: &Options) -> Result<()> {
         guest.shell()?;
     }
     Ok(())
+}
+
+/// Prints the story, and keeps all output in `log`.
+fn show(payload: &Payload, log: &mut String) -> Result<Guest> {
+    let mut guest = Machine::NODE.start(payload)?;
+    shell::step(format!("The node is up: {}", Machine::NODE));
+    let mut is_story = true;
+    let passed = guest.run("scenarios demo", LIMIT, |line| {
+        is_story &= line != LOGS;
+        if is_story {
+            println!("{line}");
+        }
+        log.extend([line, "\n"]);
+    })?;
+    ensure!(passed, "the demo failed, as said above\n{}", guest.logs());
+    Ok(guest)
 }

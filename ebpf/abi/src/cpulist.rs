@@ -27,6 +27,8 @@ pub struct Masks {
 /// Indices of the `MASKS` map. The one for memory nodes stays empty.
 pub const CPU_MASKS: u32 = 0;
 pub const MEMORY_MASKS: u32 = 1;
+/// For the CPUs of a rule that is lenient.
+pub const LENIENT_CPU_MASKS: u32 = 2;
 /// The most that a Linux kernel can be built for.
 pub const MAX_MEMORY_NODES: u32 = 1024;
 

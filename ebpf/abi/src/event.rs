@@ -39,6 +39,10 @@ pub mod kind {
     pub const BIND_FAILED: u32 = 16;
     /// The file named `text`, in the folder with inode `detail`, was written, replaced or removed.
     pub const CONFIG_WRITTEN: u32 = 17;
+    /// A task in `cgroup` is being handed a descriptor of device `detail`.
+    pub const DEVICE_RECEIVED: u32 = 18;
+    /// A process has connected to a container runtime's socket.
+    pub const RUNTIME_CALLED: u32 = 19;
 
     /// Whether a record can name the actor. Finding its executable is most of a program, for the verifier too.
     #[inline(always)]
@@ -53,6 +57,8 @@ pub mod kind {
                 | START_HELD
                 | NRI_SENT
                 | NRI_BARRED
+                | DEVICE_RECEIVED
+                | RUNTIME_CALLED
         )
     }
 }

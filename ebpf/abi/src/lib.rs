@@ -12,7 +12,9 @@ pub mod layout;
 pub mod mounts;
 pub mod policy;
 pub mod socket;
+pub mod witness;
 pub mod writer;
 
-/// Raised with every change to a map's or an event's layout: pinned maps outlive the agent.
+/// Raised with every change to an event's layout or a counter's meaning: those maps outlive the agent, and the
+/// next one reads them.
 pub const VERSION: u32 = 3;

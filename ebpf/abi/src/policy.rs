@@ -8,7 +8,6 @@ pub const MAX_WORKLOADS: u32 = 8192;
 pub const MAX_DEVICES: u32 = 4096;
 pub const MAX_GRANTS: u32 = 32768;
 pub const MAX_PERMITTED: usize = 16;
-pub const MAX_LEDGER_INODES: usize = 8;
 
 /// The one value of the `CONTROL` map.
 #[repr(C)]
@@ -18,10 +17,6 @@ pub struct Control {
     pub generation: u64,
     /// On `CLOCK_BOOTTIME`.
     pub lease_end_ns: u64,
-    /// One bit for each of `ledger_inodes`, so that most writes need not search them.
-    ledger_inode_filter: u64,
-    /// Files whose modification in place makes the policy stale.
-    ledger_inodes: [u64; MAX_LEDGER_INODES],
 }
 
 impl Control {
@@ -29,20 +24,6 @@ impl Control {
     #[inline(always)]
     pub fn is_armed(&self, generation: u64, now_ns: u64) -> bool {
         self.generation == generation && now_ns < self.lease_end_ns
-    }
-
-    pub fn set_ledger_inodes(&mut self, inodes: impl IntoIterator<Item = u64>) {
-        self.ledger_inode_filter = 0;
-        self.ledger_inodes = [0; MAX_LEDGER_INODES];
-        for (slot, inode) in self.ledger_inodes.iter_mut().zip(inodes) {
-            *slot = inode;
-            self.ledger_inode_filter |= 1 << (inode % 64);
-        }
-    }
-
-    #[inline(always)]
-    pub fn may_be_ledger(&self, inode: u64) -> bool {
-        self.ledger_inode_filter >> (inode % 64) & 1 == 1 && contains(&self.ledger_inodes, inode)
     }
 }
 
@@ -54,11 +35,10 @@ pub struct Workload {
     pub mems: SetRule,
     /// One of [`devices`].
     pub devices: u64,
-    /// Not zero if its policy is from an API, whose changes the kernel cannot see. The orchestrator's
-    /// writes to it are then never refused.
-    pub spares_orchestrator: u32,
+    /// The cgroup inside it where its runtime keeps the processes, or 0. The same rules hold there.
+    pub leaf: u64,
     /// Not zero if its own writes count as the orchestrator's.
-    pub is_orchestrator: u32,
+    pub is_orchestrator: u64,
 }
 
 /// When a workload is refused the devices that it was not granted.
@@ -69,13 +49,34 @@ pub mod devices {
     pub const ALWAYS: u64 = 2;
 }
 
+/// A set that may be written until a time on `CLOCK_BOOTTIME`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Permit {
+    /// A collision lets a bad value through, and never refuses a good one.
+    pub fingerprint: u64,
+    pub until_ns: u64,
+}
+
+impl Permit {
+    #[inline(always)]
+    fn covers(&self, value: Summary, now_ns: u64) -> bool {
+        self.fingerprint == value.fingerprint && now_ns < self.until_ns
+    }
+}
+
 /// Which values one cpuset file accepts.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct SetRule {
     others: u64,
-    /// Fingerprints of sets. A collision lets a bad value through, and never refuses a good one.
-    permitted: [u64; MAX_PERMITTED],
+    permitted: [Permit; MAX_PERMITTED],
+    /// What the runtime and systemd may write again, though no one else may.
+    pub stored: Permit,
+    /// Until then they may write anything.
+    pub spared_until_ns: u64,
+    /// Until then an earlier limit still holds, so only CPUs that were exclusive all along are refused.
+    pub lenient_until_ns: u64,
 }
 
 impl SetRule {
@@ -83,14 +84,13 @@ impl SetRule {
     const REFUSE_OTHERS: u64 = 1;
     const REFUSE_PROTECTED: u64 = 2;
 
-    /// Accepts the `permitted` fingerprints. With `only_protected`, it also accepts any other set
-    /// that stays off the protected CPUs. A list that is empty or too long accepts everything.
-    pub fn new(permitted: &[u64], only_protected: bool) -> Self {
+    /// Accepts the `permitted` sets. With `only_protected`, it also accepts any other set that stays off the
+    /// protected CPUs. A list that is empty or too long accepts everything.
+    pub fn new(permitted: &[Permit], only_protected: bool) -> Self {
         let mut rule = Self::zeroed();
-        if let (Some(first), Some(_)) = (permitted.first(), rule.permitted.get(..permitted.len())) {
+        if let Some(slots) = rule.permitted.get_mut(..permitted.len()).filter(|slots| !slots.is_empty()) {
+            slots.copy_from_slice(permitted);
             rule.others = if only_protected { Self::REFUSE_PROTECTED } else { Self::REFUSE_OTHERS };
-            rule.permitted.fill(*first);
-            rule.permitted[..permitted.len()].copy_from_slice(permitted);
         }
         rule
     }
@@ -101,18 +101,23 @@ impl SetRule {
     }
 
     #[inline(always)]
-    pub fn refuses(&self, value: Summary) -> bool {
-        let applies = self.others == Self::REFUSE_OTHERS
-            || (self.others == Self::REFUSE_PROTECTED && value.touches_protected);
-        applies && !contains(&self.permitted, value.fingerprint)
+    pub fn is_lenient(&self, now_ns: u64) -> bool {
+        now_ns < self.lenient_until_ns
     }
-}
 
-/// `slice::contains` is vectorised by hand, into more branches than the verifier likes.
-#[inline(always)]
-#[expect(clippy::manual_contains)]
-fn contains<const N: usize>(values: &[u64; N], wanted: u64) -> bool {
-    values.iter().any(|value| *value == wanted)
+    /// For a writer that does not act for the orchestrator.
+    #[inline(always)]
+    pub fn refuses(&self, value: Summary, now_ns: u64) -> bool {
+        let applies = self.can_refuse()
+            && (value.touches_protected || (self.others == Self::REFUSE_OTHERS && !self.is_lenient(now_ns)));
+        applies && !self.permitted.iter().any(|permit| permit.covers(value, now_ns))
+    }
+
+    /// Whether the orchestrator's writers may write a value that [`Self::refuses`] keeps from others.
+    #[inline(always)]
+    pub fn spares_orchestrator(&self, value: Summary, now_ns: u64) -> bool {
+        now_ns < self.spared_until_ns || self.stored.covers(value, now_ns)
+    }
 }
 
 /// The key of the `DEVICES` map. `number` is in the kernel's own encoding.
@@ -175,15 +180,19 @@ mod tests {
         Summary { fingerprint, touches_protected }
     }
 
+    fn lasting(fingerprint: u64) -> Permit {
+        Permit { fingerprint, until_ns: u64::MAX }
+    }
+
     #[test]
     fn zeroed_maps_refuse_nothing() {
         assert!(!Control::zeroed().is_armed(0, 0));
-        assert!(!SetRule::zeroed().refuses(value(7, true)));
+        assert!(!SetRule::zeroed().refuses(value(7, true), 0));
     }
 
     #[test]
     fn a_new_generation_or_the_end_of_the_lease_disarms() {
-        let control = Control { generation: 4, lease_end_ns: 100, ..Control::zeroed() };
+        let control = Control { generation: 4, lease_end_ns: 100 };
         assert!(control.is_armed(4, 99));
         assert!(!control.is_armed(5, 99));
         assert!(!control.is_armed(4, 100));
@@ -191,29 +200,32 @@ mod tests {
 
     #[test]
     fn padding_does_not_permit_the_empty_set() {
-        let rule = SetRule::new(&[7, 8], false);
-        assert!(!rule.refuses(value(8, true)));
-        assert!(rule.refuses(value(0, false)));
+        let rule = SetRule::new(&[7, 8].map(lasting), false);
+        assert!(!rule.refuses(value(8, true), 0));
+        assert!(rule.refuses(value(0, false), 0) && !rule.spares_orchestrator(value(0, false), 0));
     }
 
     #[test]
     fn a_loose_rule_refuses_protected_cpus_only() {
-        let rule = SetRule::new(&[7], true);
-        assert!(!rule.refuses(value(9, false)));
-        assert!(!rule.refuses(value(7, true)));
-        assert!(rule.refuses(value(9, true)));
+        let rule = SetRule::new(&[lasting(7)], true);
+        assert!(!rule.refuses(value(9, false), 0));
+        assert!(!rule.refuses(value(7, true), 0));
+        assert!(rule.refuses(value(9, true), 0));
     }
 
     #[test]
     fn too_many_values_allow_all() {
-        assert!(!SetRule::new(&[1; MAX_PERMITTED + 1], false).refuses(value(9, true)));
+        assert!(!SetRule::new(&[lasting(1); MAX_PERMITTED + 1], false).refuses(value(9, true), 0));
     }
 
     #[test]
-    fn inodes_that_share_a_filter_bit_are_told_apart() {
-        let mut control = Control::zeroed();
-        control.set_ledger_inodes([5, 900]);
-        assert!(control.may_be_ledger(900));
-        assert!(!control.may_be_ledger(5 + 64));
+    fn each_grace_ends_by_the_clock() {
+        let mut rule = SetRule::new(&[lasting(7), Permit { fingerprint: 8, until_ns: 100 }], false);
+        (rule.stored, rule.spared_until_ns) = (lasting(6), 50);
+        assert_eq!([99, 100].map(|now| rule.refuses(value(8, true), now)), [false, true]);
+        assert_eq!([49, 50].map(|now| rule.spares_orchestrator(value(9, true), now)), [true, false]);
+        assert!(rule.refuses(value(6, true), 100) && rule.spares_orchestrator(value(6, true), 100));
+        rule.lenient_until_ns = 70;
+        assert_eq!([69, 70].map(|now| rule.refuses(value(9, false), now)), [false, true]);
     }
 }

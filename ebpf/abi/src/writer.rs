@@ -1,49 +1,97 @@
-//! The programs that write on an orchestrator's behalf.
+//! The programs that write on an orchestrator's behalf, by the kernel's short names or their beginnings.
 
-/// The kernel's short names, or their beginnings.
-const NAMES: [&[u8]; 12] = [
-    b"runc",
-    b"crun",
-    b"containe",
-    b"crio",
-    b"conmon",
-    b"docker",
-    b"kubel",
-    b"k3s",
-    b"rke2",
-    b"koord",
-    b"systemd",
-    b"nomad",
-];
+/// The first eight bytes of a task's name, the first one lowest.
+pub type Name = u64;
 
-/// For each name, the bytes that count and their values.
-const PATTERNS: [(u64, u64); NAMES.len()] = {
-    let (mut patterns, mut index) = ([(0, 0); NAMES.len()], 0);
-    while index < NAMES.len() {
+/// The bytes that count, and their values.
+type Pattern = (u64, u64);
+
+/// They decide where workloads run.
+const ORCHESTRATORS: [Pattern; 5] = patterns([b"kubel", b"k3s", b"rke2", b"koord", b"nomad"]);
+/// They write whatever they are asked to.
+const RUNTIMES: [Pattern; 7] =
+    patterns([b"runc", b"crun", b"containe", b"crio", b"conmon", b"docker", b"systemd"]);
+/// The parts of a runtime that call its socket themselves.
+const DAEMONS: [Pattern; 4] = patterns([b"containe", b"crio", b"dockerd", b"cri-dock"]);
+const RUNTIME_SOCKETS: [Pattern; 4] = patterns([b"containe", b"crio.soc", b"cri-dock", b"docker.s"]);
+
+const fn patterns<const N: usize>(names: [&[u8]; N]) -> [Pattern; N] {
+    let (mut patterns, mut index) = ([(0, 0); N], 0);
+    while index < N {
         let mut at = 0;
-        while at < NAMES[index].len() {
+        while at < names[index].len() {
             patterns[index].0 |= 0xff << (8 * at);
-            patterns[index].1 |= (NAMES[index][at] as u64) << (8 * at);
+            patterns[index].1 |= (names[index][at] as u64) << (8 * at);
             at += 1;
         }
         index += 1;
     }
     patterns
-};
+}
 
-/// `name` is the first eight bytes of a task's name, the first one lowest. A wrong yes only leaves a bad
-/// value to the repair.
 #[inline(always)]
-pub fn is_orchestrator(name: u64) -> bool {
-    PATTERNS.iter().any(|(mask, value)| name & mask == *value)
+fn is_among<const N: usize>(patterns: [Pattern; N], name: Name) -> bool {
+    patterns.iter().any(|(mask, value)| name & mask == *value)
+}
+
+pub fn name(text: &str) -> Name {
+    text.bytes().take(8).rev().fold(0, |name, byte| name << 8 | u64::from(byte))
+}
+
+pub fn is_orchestrator(name: Name) -> bool {
+    is_among(ORCHESTRATORS, name)
+}
+
+/// Whether a call from this program to the runtime is the orchestrator's, or the runtime's own.
+pub fn is_usual_caller(name: Name) -> bool {
+    is_orchestrator(name) || is_among(DAEMONS, name)
+}
+
+#[inline(always)]
+pub fn is_runtime_socket(file: Name) -> bool {
+    is_among(RUNTIME_SOCKETS, file)
+}
+
+#[derive(Clone, Copy)]
+pub struct Writer {
+    pub pid: u32,
+    pub name: Name,
+    pub parent_pid: u32,
+    pub parent: Name,
+}
+
+impl Writer {
+    /// The parent counts too, since a runtime of any name is started by a shim. So is a container's first process,
+    /// which is why it must be outside every workload. A wrong yes only leaves a bad value to the repair.
+    #[inline(always)]
+    pub fn is_authoritys(self, is_in_a_workload: impl FnOnce() -> bool) -> bool {
+        let is_known = |name| is_among(ORCHESTRATORS, name) || is_among(RUNTIMES, name);
+        self.pid == 1
+            || is_known(self.name)
+            || (self.parent_pid != 1 && is_known(self.parent) && !is_in_a_workload())
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    fn is_authoritys(own: &str, parent: &str, is_in_a_workload: bool) -> bool {
+        Writer { pid: 9, name: name(own), parent_pid: 8, parent: name(parent) }
+            .is_authoritys(|| is_in_a_workload)
+    }
+
     #[test]
     fn names_are_matched_by_their_beginnings() {
-        let names = [b"runc:[2:", b"koordlet", b"kubelet\0", b"run\0\0\0\0\0", b"kubectl\0"];
-        let verdicts = names.map(|name| super::is_orchestrator(u64::from_le_bytes(*name)));
-        assert_eq!(verdicts, [true, true, true, false, false]);
+        let names = ["runc:[2:INIT]", "koordlet", "kubelet", "run", "kubectl"];
+        assert_eq!(names.map(|name| is_authoritys(name, "sh", false)), [true, true, true, false, false]);
+    }
+
+    #[test]
+    fn a_shims_child_is_a_runtime_unless_it_is_the_container() {
+        assert_eq!(
+            [false, true].map(|inside| is_authoritys("youki", "containerd-shim", inside)),
+            [true, false]
+        );
     }
 }

@@ -1,17 +1,16 @@
 //! Writes to `cpuset.cpus` and `cpuset.mems`: all are reported, and bad ones can be refused.
 
-use allocguard_abi::cpulist::{CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
-use allocguard_abi::event::{counter, kind};
+use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
+use allocguard_abi::event::kind;
 use allocguard_abi::policy::SetRule;
-use allocguard_abi::writer;
+use allocguard_abi::writer::{self, Writer};
 use aya_ebpf::macros::{fexit, lsm};
 use aya_ebpf::programs::{FExitContext, LsmContext};
 use aya_log_ebpf::debug;
 
-use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent};
-use crate::maps::{self, CONTROL};
+use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent, now_ns};
 use crate::written_value::Buffer;
-use crate::{events, ledger};
+use crate::{events, ledger, maps};
 
 const MAY_WRITE: u64 = 2;
 const ALLOW: i32 = 0;
@@ -47,6 +46,17 @@ fn cpuset_written(context: FExitContext) -> i32 {
     0
 }
 
+/// Whoever else calls the runtime may be behind its next writes, which are then not the orchestrator's.
+#[fexit(function = "unix_stream_connect")]
+fn runtime_called(context: FExitContext) -> i32 {
+    let listener = Address(context.arg(0)).follow(layout!(socket_sk)).follow(layout!(unix_sock_peer));
+    let name = listener.follow(layout!(unix_sock_dentry)).follow(layout!(dentry_name));
+    if context.arg::<i32>(4) == 0 && writer::is_runtime_socket(name.u64(0)) {
+        events::send(kind::RUNTIME_CALLED, 0, 0, |_| {});
+    }
+    0
+}
+
 /// Runs on every `read` and `write` of the machine, so it leaves as early as it can, on plain loads.
 #[lsm(hook = "file_permission")]
 fn cpuset_guard(context: LsmContext) -> i32 {
@@ -57,32 +67,31 @@ fn cpuset_guard(context: LsmContext) -> i32 {
     }
     let file = Address(context.arg(0));
     // SAFETY: the hook's first argument is a `struct file`, and the offsets are from this kernel's BTF.
-    let (inode, device, number) = unsafe {
+    let (inode, device) = unsafe {
         let inode = Address(file.load(layout!(file_inode)));
-        let device: u32 = Address(inode.load(layout!(inode_sb))).load(layout!(super_block_dev));
-        (inode, device, inode.load(layout!(inode_ino)))
+        (inode, Address(inode.load(layout!(inode_sb))).load::<u32>(layout!(super_block_dev)))
     };
-    if device == layout!(cpuset_device) {
-        return judge(&context, file, inode.follow(layout!(inode_private))).unwrap_or(ALLOW);
+    if device != layout!(cpuset_device) {
+        return ALLOW;
     }
-    if CONTROL.get(0).is_some_and(|control| control.may_be_ledger(number))
-        && ledger::is_ledger(file.follow(layout!(file_dentry)))
-    {
-        // No event: the edit has not happened yet, and inotify wakes the agent when it has.
-        maps::increment(counter::GENERATION);
-    }
-    ALLOW
+    judge(&context, file, inode.follow(layout!(inode_private))).unwrap_or(ALLOW)
 }
 
 #[inline(always)]
 fn judge(context: &LsmContext, file: Address, node: Address) -> Option<i32> {
     let kind = write_kind(node)?;
-    let cgroup = node_id(node_parent(node));
-    if !ledger::policy_is_current() || !rule(cgroup, kind)?.can_refuse() {
+    let (cgroup, above) = (node_id(node_parent(node)), node_id(node_parent(node_parent(node))));
+    let workload =
+        if maps::workload(above).is_some_and(|above| above.leaf == cgroup) { above } else { cgroup };
+    let (generation, now) = (ledger::generation(), now_ns());
+    if !ledger::policy_is_current() || !rule(workload, kind)?.can_refuse() {
         return None;
     }
     let (bits, masks) = if kind == kind::CPUS_WRITE {
-        (layout!(cpu_count), CPU_MASKS)
+        (
+            layout!(cpu_count),
+            if rule(workload, kind)?.is_lenient(now) { LENIENT_CPU_MASKS } else { CPU_MASKS },
+        )
     } else {
         (MAX_MEMORY_NODES, MEMORY_MASKS)
     };
@@ -91,10 +100,13 @@ fn judge(context: &LsmContext, file: Address, node: Address) -> Option<i32> {
         debug!(context, "allowed an unreadable value of {} bytes for cgroup {}", buffer.length, cgroup);
         return None;
     };
-    if !rule(cgroup, kind)?.refuses(value) || !rule(cgroup, kind)?.refuses(value) {
-        return None;
-    }
-    if maps::workload(cgroup)?.spares_orchestrator != 0 && is_orchestrator() {
+    // The masks that it was parsed by belong to the policy of that moment.
+    if !rule(workload, kind)?.refuses(value, now)
+        || !ledger::policy_is_borne_out()
+        || ledger::generation() != generation
+        || !rule(workload, kind)?.refuses(value, now)
+        || (rule(workload, kind)?.spares_orchestrator(value, now) && writer_is_authoritys() != 0)
+    {
         return None;
     }
     events::send(kind, cgroup, buffer.length, |event| {
@@ -104,18 +116,21 @@ fn judge(context: &LsmContext, file: Address, node: Address) -> Option<i32> {
     Some(REFUSE)
 }
 
-/// The parent counts too, since a runtime of any name is started by a shim.
-#[inline(always)]
-fn is_orchestrator() -> bool {
+/// It is exported so that it is verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn writer_is_authoritys() -> u64 {
     let task = current_task();
     let parent = task.follow(layout!(task_real_parent));
-    let node = cgroup_node(task);
-    let is_declared = |node| maps::workload(node_id(node)).is_some_and(|own| own.is_orchestrator != 0);
-    task.u32(layout!(task_tgid)) == 1
-        || writer::is_orchestrator(task.u64(layout!(task_comm)))
-        || (parent.u32(layout!(task_tgid)) != 1 && writer::is_orchestrator(parent.u64(layout!(task_comm))))
-        || is_declared(node)
-        || is_declared(node_parent(node))
+    let workload = maps::enclosing_workload(cgroup_node(task)).and_then(maps::workload);
+    let writer = Writer {
+        pid: task.u32(layout!(task_tgid)),
+        name: task.u64(layout!(task_comm)),
+        parent_pid: parent.u32(layout!(task_tgid)),
+        parent: parent.u64(layout!(task_comm)),
+    };
+    let is_declared = workload.is_some_and(|own| own.is_orchestrator != 0);
+    (is_declared || writer.is_authoritys(|| workload.is_some())).into()
 }
 
 #[inline(always)]

@@ -10,11 +10,12 @@ use aya_ebpf::macros::{cgroup_device, fentry, fexit, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{DeviceContext, FEntryContext, FExitContext};
 
-use crate::kernel::{Address, cgroup_node, current_task, layout, node_id};
+use crate::kernel::{Address, cgroup_node, current_task, file_type, layout, node_id};
 use crate::{cgroup, events, ledger, maps};
 
 const ALLOW: i32 = 1;
 const REFUSE: i32 = 0;
+const BLOCK_DEVICE: u32 = 0o060_000;
 
 #[map]
 static DEVICES: HashMap<u64, u32> = HashMap::with_max_entries(MAX_DEVICES, 0);
@@ -39,6 +40,17 @@ fn report_open(context: &FExitContext, is_block: bool) -> i32 {
     if DEVICES.get_ptr(device).is_some() {
         let cgroup = node_id(cgroup_node(current_task()));
         events::send(kind::DEVICE_OPEN, cgroup, device, |event| events::set_result(event, returned));
+    }
+    0
+}
+
+/// A descriptor that comes over a socket, or is taken from another process, passes no open.
+#[fentry(function = "security_file_receive")]
+fn device_received(context: FEntryContext) -> i32 {
+    let inode = Address(context.arg(0)).follow(layout!(file_inode));
+    let device = device_key(file_type(inode) == BLOCK_DEVICE, inode.u32(layout!(inode_rdev)));
+    if DEVICES.get_ptr(device).is_some() {
+        events::send(kind::DEVICE_RECEIVED, node_id(cgroup_node(current_task())), device, |_| {});
     }
     0
 }
@@ -92,7 +104,10 @@ fn device_guard(context: DeviceContext) -> i32 {
     let node = cgroup_node(current_task());
     let own_cgroup = node_id(node);
     let Some(workload) = maps::enclosing_workload(node) else { return ALLOW };
-    if !is_foreign(workload, own_cgroup, device) || !is_foreign(workload, own_cgroup, device) {
+    if !is_foreign(workload, own_cgroup, device)
+        || !ledger::policy_is_borne_out()
+        || !is_foreign(workload, own_cgroup, device)
+    {
         return ALLOW;
     }
     events::send(kind::DEVICE_OPEN, own_cgroup, device, events::set_refused);

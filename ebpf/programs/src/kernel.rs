@@ -97,6 +97,19 @@ pub fn current_task() -> Address {
     Address(unsafe { generated::bpf_get_current_task() })
 }
 
+/// What one of the current task's descriptors stands for.
+#[inline(always)]
+pub fn file_of(descriptor: u32) -> Address {
+    let table = current_task().follow(layout!(task_files)).follow(layout!(files_fdt));
+    table.follow(layout!(fdtable_fd)).follow(descriptor.wrapping_mul(8))
+}
+
+/// The bits of an inode's mode that give its kind.
+#[inline(always)]
+pub fn file_type(inode: Address) -> u32 {
+    u32::from(u16::from_ne_bytes(inode.at(layout!(inode_mode)).bytes())) & 0o170_000
+}
+
 #[inline(always)]
 pub fn now_ns() -> u64 {
     // SAFETY: the helper takes no arguments.

@@ -30,6 +30,8 @@ mod socket;
 #[cfg(target_arch = "bpf")]
 mod start;
 #[cfg(target_arch = "bpf")]
+mod witness;
+#[cfg(target_arch = "bpf")]
 mod written_value;
 
 /// The kernel lends its tracing helpers only to programs that declare a GPL-compatible licence.

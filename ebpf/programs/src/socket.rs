@@ -8,14 +8,15 @@ use aya_ebpf::macros::{fentry, fexit, lsm, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{FEntryContext, FExitContext, LsmContext};
 
-use crate::kernel::{Address, cgroup_node, current_task, folder_of, layout, node_id, node_parent, now_ns};
+use crate::kernel::{
+    Address, cgroup_node, current_task, file_type, folder_of, layout, node_id, node_parent, now_ns,
+};
 use crate::maps::{self, COUNTERS, MAX_NESTING};
 use crate::{events, ledger};
 
 const ALLOW: i32 = 0;
 const REFUSE: i32 = -1;
 const ADDRESS_IN_USE: i32 = -98;
-const FILE_TYPE: u32 = 0o170_000;
 const SOCKET: u32 = 0o140_000;
 
 /// By inode number alone. The agent drops what comes from another file system's folder.
@@ -89,8 +90,7 @@ fn socket_renamed(context: FEntryContext) -> i32 {
 #[inline(always)]
 fn socket_file(dentry: Address) -> Option<u64> {
     let inode = dentry.follow(layout!(dentry_inode));
-    let mode = u16::from_ne_bytes(inode.at(layout!(inode_mode)).bytes());
-    (u32::from(mode) & FILE_TYPE == SOCKET).then(|| inode.u64(layout!(inode_ino)))
+    (file_type(inode) == SOCKET).then(|| inode.u64(layout!(inode_ino)))
 }
 
 #[inline(always)]

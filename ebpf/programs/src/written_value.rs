@@ -9,7 +9,7 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user, generated
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 
-use crate::kernel::{Address, current_task, layout};
+use crate::kernel::{Address, current_task, file_of, layout};
 
 const STEPS_PER_BATCH: u32 = 128;
 
@@ -22,7 +22,7 @@ static PARSERS: HashMap<u64, Parser> = HashMap::with_max_entries(32, 0);
 static BLANK_PARSER: Array<Parser> = Array::with_max_entries(1, 0);
 
 #[map]
-static MASKS: Array<Masks> = Array::with_max_entries(2, 0);
+static MASKS: Array<Masks> = Array::with_max_entries(3, 0);
 
 /// The user-space buffer of the current task's write.
 #[derive(Clone, Copy)]
@@ -42,9 +42,7 @@ impl Buffer {
             task.follow(layout!(task_stack)).at(layout!(registers_in_stack))
         };
         // io_uring can finish a write on the way out of an unrelated call, whose registers these then are.
-        let descriptor = registers.u32(layout!(registers_arguments[0]));
-        let table = task.follow(layout!(task_files)).follow(layout!(files_fdt)).follow(layout!(fdtable_fd));
-        if table.follow(descriptor.wrapping_mul(8)) != file {
+        if file_of(registers.u32(layout!(registers_arguments[0]))) != file {
             return None;
         }
         let call = registers.u32(layout!(registers_syscall));

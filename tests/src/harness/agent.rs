@@ -209,7 +209,7 @@ impl Agent {
 
     pub fn wait_until_armed(&self) {
         self.catch_up();
-        wait_until("the policy to be armed", || self.get("/metrics").contains("allocguard_armed 1"));
+        wait_until("the policy to be armed", || self.metric("allocguard_armed") == Some(1));
     }
 
     /// Asserts that `attempt` is refused. Any save of a live kubelet's suspends refusals for a moment, so
@@ -281,6 +281,16 @@ impl Agent {
                 fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap().contains(") T ")
             });
         }
+    }
+
+    /// Takes the pinned programs whose names begin so off their hooks, as if the kernel skipped each run.
+    pub fn skip_hooks(&self, start: &str) {
+        let links = || aya::programs::loaded_links().count();
+        let (before, pins) = (links(), format!("/sys/fs/bpf/allocguard/*/{start}*"));
+        let count = super::sh(&format!("ls {pins} && rm {pins}")).lines().count();
+        // A worker thread takes a link off the list first, and off its hook afterwards.
+        let is_idle = || try_sh("grep -q '(kworker.*) [RD] ' /proc/[0-9]*/stat").code != 0;
+        wait_until("the programs to be detached", || links() <= before - count && is_idle());
     }
 
     /// Ends it as a service manager would.

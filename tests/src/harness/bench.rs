@@ -50,6 +50,14 @@ impl Bench {
         bench
     }
 
+    /// Adds so many shared workloads, `S0` and on, to the ledger. Returns them, and their part of its text.
+    pub fn add_shared(count: usize) -> (Vec<Cgroup>, String) {
+        let entries: String =
+            (0..count).map(|n| format!("[[workload]]\nname = 'S{n}'\ncgroup = '/lab/s{n}'\n")).collect();
+        replace_file(Self::LEDGER, &(Self::ledger("2-3") + &entries));
+        ((0..count).map(|n| Cgroup::running(&format!("/lab/s{n}"), "0-1")).collect(), entries)
+    }
+
     pub fn ledger(cpus_of_a: &str) -> String {
         format!(
             "[[workload]]\nname = 'A'\ncgroup = '/lab/a'\ncpus = '{cpus_of_a}'\nmems = '1'\ndevices = ['{}', '{}', '/dev/zero']\n\

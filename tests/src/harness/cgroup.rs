@@ -5,6 +5,10 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use allocguard_core::model::CpuSet;
+use nix::sched::sched_getaffinity;
+use nix::unistd::Pid;
+
 use super::{Ran, try_sh, wait_until};
 
 pub fn is_v1() -> bool {
@@ -13,6 +17,11 @@ pub fn is_v1() -> bool {
 
 pub fn is_refused<T>(result: io::Result<T>) -> bool {
     result.is_err_and(|error| error.raw_os_error() == Some(nix::libc::EPERM))
+}
+
+pub fn affinity(pid: u32) -> String {
+    let mask = sched_getaffinity(Pid::from_raw(pid.cast_signed())).unwrap();
+    CpuSet::from_members((0..64).filter(|cpu| mask.is_set(*cpu as usize).unwrap())).unwrap().to_string()
 }
 
 pub struct Cgroup {
@@ -89,6 +98,19 @@ impl Cgroup {
 
     pub fn set_cpus(&self, value: &str) -> io::Result<()> {
         self.write("cpuset.cpus", value)
+    }
+
+    /// From a thread with this program's name, which is all that the kernel knows of a runtime.
+    pub fn set_cpus_as(&self, program: &str, value: &str) -> io::Result<()> {
+        let thread = std::thread::Builder::new().name(program.to_owned());
+        std::thread::scope(|scope| {
+            thread.spawn_scoped(scope, || self.set_cpus(value)).unwrap().join().unwrap()
+        })
+    }
+
+    /// Where its first process can run, by the scheduler's word.
+    pub fn affinity(&self) -> String {
+        affinity(self.read("cgroup.procs").lines().next().unwrap().parse().unwrap())
     }
 
     #[track_caller]

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use self::agent::{Agent, RECORDS, Record, check, expect_valid, lost, records};
 pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
-pub use self::cgroup::{Cgroup, is_refused, is_v1};
+pub use self::cgroup::{Cgroup, affinity, is_refused, is_v1};
 pub use self::cluster::Cluster;
 pub use self::device_ledger::{Grant, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};

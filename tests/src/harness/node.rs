@@ -71,6 +71,13 @@ impl Pod {
         self
     }
 
+    /// Adds shared containers, `c0` and on.
+    pub fn with_containers(mut self, count: usize) -> Self {
+        let more = (0..count).map(|number| Self::container(&format!("c{number}"), "exec sleep inf", None));
+        self.spec["containers"].as_array_mut().unwrap().extend(more);
+        self
+    }
+
     /// Mounts these host folders at the same paths.
     pub fn mounting(mut self, folders: &[&str]) -> Self {
         let named = || folders.iter().enumerate().map(|(index, path)| (format!("v{index}"), path));
@@ -99,7 +106,9 @@ pub struct Container {
     pod: String,
     pub id: String,
     pub pid: u32,
+    /// Where its process is, which under crun is inside `scope`.
     pub cgroup: Cgroup,
+    pub scope: Cgroup,
 }
 
 impl Container {
@@ -126,8 +135,9 @@ impl Container {
                 .lines()
                 .find_map(|line| line.split_once(if is_v1() { ":cpuset:" } else { "0::" }))?
                 .1;
-            let cgroup = Cgroup::existing(path.trim_end_matches("/container"));
-            Some(Self { pod: pod.to_owned(), id: bundle.file_name().into_string().ok()?, pid, cgroup })
+            let [cgroup, scope] =
+                [path, path.strip_suffix("/container").unwrap_or(path)].map(Cgroup::existing);
+            Some(Self { pod: pod.to_owned(), id: bundle.file_name().into_string().ok()?, pid, cgroup, scope })
         })
     }
 
@@ -136,8 +146,23 @@ impl Container {
         format!("default/{}-lab/main", self.pod)
     }
 
+    /// Where its process can run, by the scheduler's word.
+    pub fn affinity(&self) -> String {
+        super::affinity(self.pid)
+    }
+
+    #[track_caller]
+    pub fn wait_for_cpus(&self, cpus: &str) {
+        wait_until(&format!("{} to run on CPUs {cpus}", self.name()), || self.affinity() == cpus);
+    }
+
+    /// Makes the call that `crictl update --cpuset-cpus` makes. Returns whether it succeeded.
+    pub fn update_as_crictl(&self, cpus: &str) -> bool {
+        crate::grpc::update_container("/run/containerd/containerd.sock", &self.id, cpus).is_ok()
+    }
+
     pub fn unit(&self) -> &str {
-        self.cgroup.path.rsplit('/').next().unwrap()
+        self.scope.path.rsplit('/').next().unwrap()
     }
 
     /// Older systemd applies a scope's stored values at each reload, and newer only when one of them changes.
@@ -181,7 +206,7 @@ impl Container {
 
     /// Kills all of its pod's processes, the sandbox's first.
     pub fn kill_pod(&self) {
-        let pod = self.cgroup.directory().parent().unwrap().display().to_string();
+        let pod = self.scope.directory().parent().unwrap().display().to_string();
         try_sh(&format!("kill -9 $(find {pod} -name cgroup.procs | xargs cat | sort -n)"));
         wait_until("the container to end", || Self::find(&self.pod).is_none_or(|found| found.id != self.id));
     }

@@ -53,6 +53,7 @@ macro_rules! scenarios {
 }
 
 mod kernel {
+    pub mod brake;
     pub mod commands;
     pub mod config;
     pub mod container;
@@ -61,12 +62,16 @@ mod kernel {
     pub mod device_reach;
     pub mod devices;
     pub mod gpus;
+    pub mod graces;
     pub mod holds;
     pub mod journal;
     pub mod kubelet_files;
     pub mod lifecycle;
+    pub mod limits;
     pub mod nri;
+    pub mod patrols;
     pub mod pci;
+    pub mod placing;
     pub mod repair;
     pub mod sockets;
     pub mod staleness;
@@ -88,6 +93,8 @@ mod node {
     pub mod numa;
     pub mod packages;
     pub mod repair;
+    pub mod runtimes;
+    pub mod strangers;
     pub mod topology;
 }
 
@@ -112,6 +119,11 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::holds::ALL,
         kernel::staleness::ALL,
         kernel::repair::ALL,
+        kernel::brake::ALL,
+        kernel::graces::ALL,
+        kernel::limits::ALL,
+        kernel::placing::ALL,
+        kernel::patrols::ALL,
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
         kernel::config::ALL,
@@ -122,6 +134,8 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::stress::ALL,
         node::main_job::ALL,
         node::repair::ALL,
+        node::runtimes::ALL,
+        node::strangers::ALL,
         node::devices::ALL,
         node::holds::ALL,
         node::nri::ALL,

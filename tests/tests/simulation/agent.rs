@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use allocguard_core::engine::{Effect, Engine, Input, Settings};
 use allocguard_core::model::{
-    Actor, CgroupId, CgroupState, CpuLedger, CpuSet, CpusetFile, CpusetWrite, Doubt, Finding, Ledger, Mode,
-    Modes, Part, Resource, Roster, Time,
+    Actor, CgroupId, CgroupState, CpuLedger, CpuSet, CpusetWrite, Doubt, Finding, Ledger, Mode, Modes,
+    Origin, Part, Resource, Roster, Time,
 };
 
 use crate::all_cpus;
@@ -45,8 +45,7 @@ pub struct Agent {
 
 fn state_of(kernel: &Kernel, id: CgroupId) -> Option<CgroupState> {
     let cgroup = kernel.cgroups.get(&id)?;
-    let effective = if cgroup.cpus.is_empty() { all_cpus() } else { cgroup.cpus.clone() };
-    let cpus = CpusetFile { configured: cgroup.cpus.clone(), effective };
+    let cpus = kernel.file(id);
     Some(CgroupState { at: kernel.now, running: cgroup.running, cpus, ..CgroupState::default() })
 }
 
@@ -55,6 +54,8 @@ impl Agent {
         let settings = Settings {
             modes: Modes { default: mode, overrides: Vec::new() },
             narrow_early,
+            // Two workloads would pull the brake, if anything here counted towards it.
+            action_limit: 1,
             ..Settings::default()
         };
         Self {
@@ -125,7 +126,7 @@ impl Agent {
                 Phase::NoteGeneration
             }
             Phase::NoteGeneration => {
-                self.generation = (kernel.generation, kernel.now);
+                self.generation = (kernel.show_witnesses(), kernel.now);
                 Phase::ReadLedger
             }
             Phase::ReadLedger => {
@@ -174,9 +175,11 @@ impl Agent {
             }
             Effect::Write { cgroup, resource, value, .. } => {
                 self.narrowed.insert(cgroup, value.clone());
-                let state =
-                    kernel.write(cgroup, &value, Writer::Agent).then(|| state_of(kernel, cgroup)).flatten();
-                self.feed(Input::Wrote { cgroup, resource, state }, kernel);
+                let is_written = [true, false]
+                    .into_iter()
+                    .all(|to_own| kernel.write_to(cgroup, to_own, &value, Writer::Agent));
+                let state = is_written.then(|| state_of(kernel, cgroup)).flatten();
+                self.feed(Input::Wrote { cgroup, resource, state, obstacle: None }, kernel);
             }
             _ => {}
         }
@@ -226,7 +229,13 @@ fn input_for(event: Event) -> Option<Input> {
     match event {
         Event::Created(id, workload) => Some(Input::Workload(id, workload)),
         Event::Removed(id) => Some(Input::Gone(id)),
-        Event::Write { at, cgroup, value, writer, outcome } => {
+        Event::Skipped => Some(Input::EventsLost),
+        Event::Write { at, cgroup, value, writer, is_outer, outcome } => {
+            let origin = match writer {
+                Writer::Runtime => Origin::Orchestrator,
+                Writer::Systemd => Origin::Runtime,
+                Writer::Agent | Writer::Intruder => Origin::Stranger,
+            };
             let actor = Actor { executable: format!("{writer:?}").into(), ..Actor::default() };
             let (cgroup_path, text, value, workload) =
                 (String::new(), String::new(), Some(value), Some(cgroup));
@@ -241,6 +250,8 @@ fn input_for(event: Event) -> Option<Input> {
                     value,
                     outcome,
                     actor,
+                    origin,
+                    is_outer,
                 }
                 .into(),
             ))

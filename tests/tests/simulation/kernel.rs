@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allocguard_abi::cpulist::{Masks, Parser, fingerprint};
-use allocguard_abi::policy::{Control, SetRule};
-use allocguard_core::model::{CgroupId, CpuSet, Outcome, PolicyChange, Time, Workload};
+use allocguard_abi::policy::{Control, Permit, SetRule};
+use allocguard_core::model::{CgroupId, CpuSet, CpusetFile, Outcome, PolicyChange, SetGuard, Time, Workload};
 use bytemuck::Zeroable;
+
+use crate::{Dice, all_cpus};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Writer {
     Systemd,
-    Runc,
+    Runtime,
     Agent,
     Intruder,
 }
@@ -19,12 +21,25 @@ pub enum Writer {
 pub enum Event {
     Created(CgroupId, Box<Workload>),
     Removed(CgroupId),
-    Write { at: Time, cgroup: CgroupId, value: CpuSet, writer: Writer, outcome: Outcome },
+    Write {
+        at: Time,
+        cgroup: CgroupId,
+        value: CpuSet,
+        writer: Writer,
+        is_outer: bool,
+        outcome: Outcome,
+    },
+    /// The kernel's count of a write whose hook it skipped.
+    Skipped,
 }
 
 pub struct Cgroup {
     pub workload: Workload,
     pub cpus: CpuSet,
+    /// In crun's child.
+    pub leaf: Option<CpuSet>,
+    /// It has taken its CPUs from all others, as CRI-O has it do.
+    pub is_partition: bool,
     /// What systemd writes again at a reload.
     pub unit_cpus: CpuSet,
     pub running: bool,
@@ -34,12 +49,21 @@ pub struct Cgroup {
 pub struct Programs {
     control: Control,
     masks: Masks,
+    lenient_masks: Masks,
+    /// The version of the ledger's folder that the witnesses were shown.
+    pub witnessed: u64,
     rules: BTreeMap<CgroupId, SetRule>,
 }
 
 impl Programs {
     pub fn new() -> Self {
-        Self { control: Control::zeroed(), masks: Masks::zeroed(), rules: BTreeMap::new() }
+        Self {
+            control: Control::zeroed(),
+            masks: Masks::zeroed(),
+            lenient_masks: Masks::zeroed(),
+            witnessed: 0,
+            rules: BTreeMap::new(),
+        }
     }
 
     pub fn apply(&mut self, change: PolicyChange, now: Time) {
@@ -49,33 +73,66 @@ impl Programs {
                 self.control.generation = generation;
                 self.control.lease_end_ns = (now + Duration::from_secs(3600)).as_nanos() as u64;
             }
-            PolicyChange::Masks { protected, .. } => {
-                self.masks.protected[0] = protected.words().first().copied().unwrap_or(0)
+            PolicyChange::Masks(masks) => {
+                self.masks.protected[0] = masks.protected.words().first().copied().unwrap_or(0);
+                self.lenient_masks.protected[0] = masks.lenient.words().first().copied().unwrap_or(0);
             }
             PolicyChange::Workload(cgroup, None) => drop(self.rules.remove(&cgroup)),
-            PolicyChange::Workload(cgroup, Some(guard)) => {
-                let permitted: Vec<_> =
-                    guard.cpus.permitted.iter().map(|set| fingerprint(set.words())).collect();
-                self.rules.insert(cgroup, SetRule::new(&permitted, guard.cpus.only_protected));
-            }
+            PolicyChange::Workload(cgroup, Some(guard)) => drop(self.rules.insert(cgroup, rule(&guard.cpus))),
             PolicyChange::Devices(_) | PolicyChange::Holds(_) => {}
         }
     }
 
-    fn refuses(&self, cgroup: CgroupId, value: &CpuSet, generation: u64, now: Time) -> bool {
-        let summary = || {
-            Parser::run(value.to_string().as_bytes(), crate::CPUS, &self.masks).unwrap().summary().unwrap()
+    fn refuses(&self, cgroup: CgroupId, value: &CpuSet, writer: Writer, kernel: &Kernel) -> bool {
+        let now = nanoseconds(kernel.now);
+        let by_rule = |rule: &SetRule| {
+            let masks = if rule.is_lenient(now) { &self.lenient_masks } else { &self.masks };
+            let value =
+                Parser::run(value.to_string().as_bytes(), crate::CPUS, masks).unwrap().summary().unwrap();
+            let is_authoritys = matches!(writer, Writer::Systemd | Writer::Runtime);
+            rule.refuses(value, now) && !(is_authoritys && rule.spares_orchestrator(value, now))
         };
-        self.control.is_armed(generation, now.as_nanos() as u64)
-            && self.rules.get(&cgroup).is_some_and(|rule| rule.refuses(summary()))
+        self.control.is_armed(kernel.generation, now)
+            && self.witnessed == kernel.ledger_version
+            && self.rules.get(&cgroup).is_some_and(by_rule)
     }
+}
+
+fn nanoseconds(time: Time) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
+fn rule(guard: &SetGuard) -> SetRule {
+    let permit = |(set, until): (&CpuSet, &Time)| Permit {
+        fingerprint: fingerprint(set.words()),
+        until_ns: nanoseconds(*until),
+    };
+    let mut rule = SetRule::new(&Vec::from_iter(guard.permitted.iter().map(permit)), guard.only_protected);
+    rule.stored = guard.stored.as_ref().map_or(rule.stored, |set| permit((set, &Time::MAX)));
+    [rule.spared_until_ns, rule.lenient_until_ns] =
+        [guard.spared_until, guard.lenient_until].map(nanoseconds);
+    rule
+}
+
+/// What sets one kind of node apart.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    pub has_crun: bool,
+    pub has_partitions: bool,
+    /// It skips one hook in four.
+    pub is_preemptible: bool,
 }
 
 pub struct Kernel {
     seed: u64,
     trace: bool,
     pub now: Time,
+    pub traits: Traits,
+    skips: Dice,
     pub generation: u64,
+    ledger_version: u64,
+    /// The CPUs of a partition that is nobody's workload.
+    pub foreign_partition: CpuSet,
     pub cgroups: BTreeMap<CgroupId, Cgroup>,
     pub programs: Vec<Programs>,
     pub ring: Vec<Event>,
@@ -83,12 +140,16 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(seed: u64, now: Time, trace: bool) -> Self {
+    pub fn new(seed: u64, now: Time, traits: Traits, trace: bool) -> Self {
         Self {
             seed,
             trace,
             now,
+            traits,
+            skips: Dice(seed),
             generation: 0,
+            ledger_version: 0,
+            foreign_partition: CpuSet::default(),
             cgroups: BTreeMap::new(),
             programs: Vec::new(),
             ring: Vec::new(),
@@ -108,13 +169,25 @@ impl Kernel {
         let workload = describe(id);
         self.note(format_args!("create {id:?} for {:?}", workload.holder.group));
         self.ring.push(Event::Created(id, workload.clone().into()));
-        self.cgroups.insert(id, Cgroup { workload, cpus: none.clone(), unit_cpus: none, running: false });
+        let leaf = self.traits.has_crun.then(CpuSet::default);
+        self.cgroups.insert(
+            id,
+            Cgroup {
+                workload,
+                cpus: none.clone(),
+                leaf,
+                is_partition: false,
+                unit_cpus: none,
+                running: false,
+            },
+        );
         id
     }
 
-    pub fn start(&mut self, id: CgroupId) {
+    pub fn start(&mut self, id: CgroupId, is_exclusive: bool) {
         self.note(format_args!("start {id:?}"));
-        self.cgroups.get_mut(&id).unwrap().running = true;
+        let cgroup = self.cgroups.get_mut(&id).unwrap();
+        (cgroup.running, cgroup.is_partition) = (true, is_exclusive && self.traits.has_partitions);
     }
 
     pub fn remove(&mut self, id: CgroupId) {
@@ -123,16 +196,54 @@ impl Kernel {
         self.ring.push(Event::Removed(id));
     }
 
-    pub fn cpus(&self, id: CgroupId) -> &CpuSet {
-        &self.cgroups[&id].cpus
+    fn skips_a_hook(&mut self) -> bool {
+        self.traits.is_preemptible && self.skips.below(4) == 0
     }
 
-    /// Returns whether the value was applied.
+    /// A save, whether or not it succeeds, or the kubelet's start.
+    pub fn touch_ledger(&mut self) {
+        self.ledger_version += 1;
+        self.generation += u64::from(!self.skips_a_hook());
+    }
+
+    /// Returns the generation to arm for.
+    pub fn show_witnesses(&mut self) -> u64 {
+        let programs = self.programs.last_mut().unwrap();
+        self.generation +=
+            u64::from(std::mem::replace(&mut programs.witnessed, self.ledger_version) != self.ledger_version);
+        self.generation
+    }
+
+    /// The innermost value.
+    pub fn cpus(&self, id: CgroupId) -> &CpuSet {
+        let cgroup = &self.cgroups[&id];
+        cgroup.leaf.as_ref().filter(|leaf| !leaf.is_empty()).unwrap_or(&cgroup.cpus)
+    }
+
+    pub fn file(&self, id: CgroupId) -> CpusetFile {
+        let partitions = self.cgroups.iter().filter(|(other, cgroup)| **other != id && cgroup.is_partition);
+        let taken =
+            CpuSet::union_of(partitions.map(|(other, _)| self.cpus(*other)).chain([&self.foreign_partition]));
+        let within = |above: CpuSet, own: &CpuSet| if above.intersects(own) { &above & own } else { above };
+        let cgroup = &self.cgroups[&id];
+        let effective = cgroup.leaf.iter().fold(within(&all_cpus() - &taken, &cgroup.cpus), within);
+        let has_both = cgroup.leaf.as_ref().is_some_and(|leaf| !leaf.is_empty()) && !cgroup.cpus.is_empty();
+        CpusetFile {
+            outer: has_both.then(|| cgroup.cpus.clone()),
+            ..CpusetFile::new(self.cpus(id).clone(), effective)
+        }
+    }
+
+    /// systemd writes the workload's own cgroup, and the others the innermost. Returns whether the value was applied.
     pub fn write(&mut self, id: CgroupId, value: &CpuSet, writer: Writer) -> bool {
-        self.note(format_args!("{writer:?} writes {value} to {id:?}"));
+        self.write_to(id, writer == Writer::Systemd, value, writer)
+    }
+
+    pub fn write_to(&mut self, id: CgroupId, to_own: bool, value: &CpuSet, writer: Writer) -> bool {
+        self.note(format_args!("{writer:?} writes {value} to {id:?}, to its own cgroup: {to_own}"));
+        let refused = self.programs.iter().any(|programs| programs.refuses(id, value, writer, self));
+        let is_skipped = self.skips_a_hook();
         let Some(cgroup) = self.cgroups.get_mut(&id) else { return false };
-        let refused =
-            self.programs.iter().any(|programs| programs.refuses(id, value, self.generation, self.now));
         assert!(
             !refused || matches!(writer, Writer::Intruder | Writer::Agent),
             "seed {}: {writer:?} was refused {value} for {id:?}",
@@ -141,12 +252,22 @@ impl Kernel {
         if writer == Writer::Systemd {
             cgroup.unit_cpus = value.clone();
         }
+        let is_outer = to_own && cgroup.leaf.is_some();
         if !refused {
-            cgroup.cpus = value.clone();
+            *cgroup.leaf.as_mut().filter(|_| !to_own).unwrap_or(&mut cgroup.cpus) = value.clone();
         }
-        if writer != Writer::Agent {
-            let outcome = if refused { Outcome::Refused } else { Outcome::Done };
-            self.ring.push(Event::Write { at: self.now, cgroup: id, value: value.clone(), writer, outcome });
+        let outcome = if refused { Outcome::Refused } else { Outcome::Done };
+        match writer {
+            Writer::Agent => {}
+            _ if is_skipped && !refused => self.ring.push(Event::Skipped),
+            _ => self.ring.push(Event::Write {
+                at: self.now,
+                cgroup: id,
+                value: value.clone(),
+                writer,
+                is_outer,
+                outcome,
+            }),
         }
         !refused
     }

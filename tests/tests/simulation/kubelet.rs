@@ -75,7 +75,7 @@ impl Kubelet {
             self.disk_full
         ));
         self.memory = state;
-        kernel.generation += 1;
+        kernel.touch_ledger();
         self.failed_saves += u64::from(self.disk_full);
         if !self.disk_full {
             (self.file, self.modified) = (self.memory.clone(), kernel.now);
@@ -173,8 +173,8 @@ impl Kubelet {
                 Stage::Created(cgroup, cpus.clone())
             }
             Stage::Created(cgroup, cpus) => {
-                kernel.write(*cgroup, cpus, Writer::Runc);
-                kernel.start(*cgroup);
+                kernel.write(*cgroup, cpus, Writer::Runtime);
+                kernel.start(*cgroup, self.memory.entries.contains_key(holder));
                 Stage::Running(*cgroup)
             }
             Stage::Running(_) => return,
@@ -184,7 +184,7 @@ impl Kubelet {
     /// It forgets what it has sent, and so sends everything again.
     pub fn restart(&mut self, kernel: &mut Kernel) {
         if self.file == self.memory && self.second_half.is_none() && self.in_flight.is_empty() {
-            kernel.generation += 1;
+            kernel.touch_ledger();
             self.pods.values_mut().for_each(|pod| pod.last_sent = None);
         }
     }
@@ -212,7 +212,7 @@ impl Kubelet {
                 && last_sent.replace(wanted.clone()).as_ref() != Some(&wanted)
             {
                 self.in_flight.extend(
-                    [Writer::Systemd, Writer::Runc]
+                    [Writer::Systemd, Writer::Runtime]
                         .map(|writer| (*cgroup, wanted.clone(), writer, kernel.now)),
                 );
             }

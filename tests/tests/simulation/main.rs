@@ -1,6 +1,7 @@
 //! The real engine and the real in-kernel logic, among a simulated kubelet, runtime, systemd and kernel.
 //!
-//! A seed decides how their steps interleave, when the agent stalls or crashes, and when a disk is full.
+//! A seed decides how their steps interleave, when the agent stalls or crashes, when a disk is full and which
+//! hooks are skipped, and whether the node has crun and partitions.
 //! `SIMULATION_SCHEDULES` sets how many seeds run, and `SIMULATION_SEED` runs one with a trace.
 
 mod agent;
@@ -9,10 +10,10 @@ mod kubelet;
 
 use std::time::Duration;
 
-use allocguard_core::model::{CpuSet, Mode, Rule, Time};
+use allocguard_core::model::{CgroupId, CpuSet, Mode, Rule, Time};
 
 use self::agent::Agent;
-use self::kernel::{Kernel, Writer};
+use self::kernel::{Kernel, Traits, Writer};
 use self::kubelet::Kubelet;
 
 const CPUS: u32 = 6;
@@ -79,56 +80,101 @@ impl World {
     }
 }
 
+impl World {
+    #[track_caller]
+    fn expect_health(&self, seed: u64) {
+        let mut untrue =
+            self.agent.findings.iter().filter(|finding| finding.fault.rule != Rule::LedgerUnusable);
+        assert_eq!(untrue.next().map(|finding| &finding.fault.message), None, "seed {seed}");
+        for (cgroup, cpus) in self.kubelet.placements() {
+            assert!(
+                self.kernel.file(cgroup).holds(&cpus),
+                "seed {seed}: {cgroup:?} was left on the wrong CPUs"
+            );
+        }
+    }
+
+    /// Someone takes one CPU of the pool for themselves, which leaves the shared containers the rest.
+    fn make_a_harmless_partition(&mut self) {
+        let pool = &self.kubelet.memory.pool;
+        let last = pool.last().filter(|_| pool.len() > 1 && self.kernel.traits.has_partitions);
+        self.kernel.foreign_partition = CpuSet::from_members(last.map(u64::from)).unwrap();
+    }
+
+    /// A stranger writes a wrong value to each of these. Returns how many there were.
+    fn inject(&mut self, victims: &[(CgroupId, CpuSet)], mode: Mode, seed: u64) -> usize {
+        // A partition would take its new value away from all the others.
+        self.kernel.cgroups.values_mut().for_each(|cgroup| cgroup.is_partition = false);
+        self.kernel.foreign_partition = CpuSet::default();
+        let mut faults = Vec::new();
+        for (victim, right) in victims {
+            let wrong = CpuSet::from_words([1 + self.dice.below((1 << CPUS) - 1) as u64]);
+            if wrong != *right {
+                let is_applied =
+                    self.kernel.write_to(*victim, self.dice.below(2) == 0, &wrong, Writer::Intruder);
+                assert_eq!(
+                    is_applied,
+                    mode != Mode::Enforce,
+                    "seed {seed}: {wrong} for {victim:?} in {mode}"
+                );
+                faults.push((victim, right));
+            }
+        }
+        self.agent.finish_rounds(&mut self.kernel, &self.kubelet);
+        for (victim, right) in &faults {
+            let name = format!("c{}", victim.0);
+            let found = self.agent.findings.iter().map(|finding| &finding.fault);
+            let mut own = found.filter(|fault| fault.workload.as_ref().is_some_and(|own| own.name == name));
+            let is_named = own.any(|fault| fault.actor.is_some() || self.kernel.traits.is_preemptible);
+            assert!(is_named, "seed {seed}: the fault of {victim:?} was missed");
+            assert_eq!(
+                self.kernel.file(**victim).holds(right),
+                mode != Mode::Audit,
+                "seed {seed}: {victim:?} in {mode}"
+            );
+        }
+        let is_braked =
+            self.agent.findings.iter().any(|finding| finding.fault.rule == Rule::ActionLimitReached);
+        assert!(!is_braked, "seed {seed}: a stranger has pulled the brake");
+        faults.len()
+    }
+}
+
 /// Returns whether a fault could be injected at the end.
 fn run(seed: u64, trace: bool) -> bool {
     let mut dice = Dice(seed.wrapping_mul(0x2545_f491_4f6c_dd1d));
     let mode = [Mode::Enforce, Mode::Enforce, Mode::Repair, Mode::Audit][dice.below(4)];
     let agent = Agent::new(mode, dice.below(3) > 0);
-    let mut world = World {
-        dice,
-        kernel: Kernel::new(seed, Time::from_secs(100), trace),
-        kubelet: Kubelet::new(),
-        agent,
-    };
+    // From dice of their own, so that a seed keeps its schedule.
+    let mut node = Dice(!seed);
+    let [has_crun, has_partitions, is_preemptible, is_broad, is_in_grace] =
+        [2, 3, 3, 2, 3].map(|odds| node.below(odds) == 0);
+    let kernel =
+        Kernel::new(seed, Time::from_secs(100), Traits { has_crun, has_partitions, is_preemptible }, trace);
+    kernel.note(format_args!("{mode}, {:?}", kernel.traits));
+    let mut world = World { dice, kernel, kubelet: Kubelet::new(), agent };
     (0..BUSY_STEPS).for_each(|_| world.random_step());
 
     world.kubelet.free_disk(&mut world.kernel);
     world.agent.stall(Time::ZERO);
     world.run_quietly(4);
-    let untrue: Vec<_> =
-        world.agent.findings.iter().filter(|finding| finding.fault.rule != Rule::LedgerUnusable).collect();
-    assert!(untrue.is_empty(), "seed {seed}: {}", untrue[0].fault.message);
-    let placed = world.kubelet.placements();
-    for (cgroup, cpus) in &placed {
-        assert_eq!(world.kernel.cpus(*cgroup), cpus, "seed {seed}: {cgroup:?} was left on the wrong CPUs");
-    }
+    world.make_a_harmless_partition();
+    world.run_quietly(2);
+    world.expect_health(seed);
 
-    let Some((victim, right)) = placed.get(world.dice.below(placed.len().max(1))).cloned() else {
-        return false;
-    };
-    let wrong = CpuSet::from_words([1 + world.dice.below((1 << CPUS) - 1) as u64]);
-    if wrong == right {
-        return false;
+    if is_in_grace {
+        // A new agent allows for pools that it may have missed. Only a writer's name ends that early.
+        world.kernel.traits.is_preemptible = false;
+        world.agent.crash(world.kernel.now);
+        world.agent.stall(Time::ZERO);
+        world.agent.finish_rounds(&mut world.kernel, &world.kubelet);
     }
     world.agent.findings.clear();
-    let stuck = world.kernel.write(victim, &wrong, Writer::Intruder);
-    world.agent.finish_rounds(&mut world.kernel, &world.kubelet);
-    let names_victim = |name: &str| name == format!("c{}", victim.0);
-    let mut found = world.agent.findings.iter().map(|finding| &finding.fault);
-    assert!(
-        found.any(|fault| fault.workload.as_ref().is_some_and(|name| names_victim(&name.name))
-            && fault.actor.is_some()),
-        "seed {seed}: the fault was missed"
-    );
-    // An agent that takes over a narrowing cannot know that the runtime no longer has the first value.
-    let may_be_stored = world.kernel.cgroups[&victim].workload.initial_cpus.as_ref() == Some(&wrong);
-    assert!(stuck == (mode != Mode::Enforce) || (stuck && may_be_stored), "seed {seed}: {mode}");
-    assert_eq!(
-        world.kernel.cpus(victim),
-        if mode == Mode::Audit { &wrong } else { &right },
-        "seed {seed}: {mode}"
-    );
-    true
+    let placed = world.kubelet.placements();
+    let first = if is_broad { 0 } else { world.dice.below(placed.len().max(1)) };
+    let victims: Vec<_> =
+        placed.into_iter().skip(first).take(if is_broad { usize::MAX } else { 1 }).collect();
+    world.inject(&victims, mode, seed) > 0
 }
 
 /// In these a pool comes and goes unseen, behind failed saves or a stalled agent.

@@ -101,7 +101,8 @@ impl Line<'_> {
 /// Returns whether `bytes` now holds what serde would have made of the record.
 pub fn write(record: &Record, bytes: &mut Vec<u8>) -> bool {
     let Record { schema, seq, time, node, body: Body::Event(event) } = record else { return false };
-    let Event { event, message, workload, actor, cgroup, file, observed, errno, duration_ms } = &**event;
+    let Event { event, message, workload, actor, cgroup, file, observed, previous, errno, duration_ms } =
+        &**event;
     bytes.clear();
     let mut line = Line { bytes, quotes: 0 };
     line.number(r#"{"schema":"#, Some(schema));
@@ -116,6 +117,7 @@ pub fn write(record: &Record, bytes: &mut Vec<u8>) -> bool {
     line.text(r#","cgroup":"#, cgroup.as_deref());
     line.text(r#","file":"#, file.as_deref());
     line.text(r#","observed":"#, observed.as_deref());
+    line.text(r#","previous":"#, previous.as_deref());
     line.number(r#","errno":"#, *errno);
     line.number(r#","duration_ms":"#, *duration_ms);
     line.syntax("}", 0);

@@ -102,7 +102,9 @@ pub fn schema() -> schemars::Schema {
 impl Body {
     pub fn gap(stage: Stage, count: u64) -> Self {
         let message = match &stage {
-            Stage::Kernel => format!("{count} events did not fit in the kernel's buffer; a scan follows."),
+            Stage::Kernel => {
+                format!("{count} events were missed: the kernel's buffer was full, or a hook did not run.")
+            }
             Stage::Stdout => {
                 format!("{count} records were not printed, since the reader of stdout fell behind.")
             }

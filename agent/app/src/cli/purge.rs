@@ -47,7 +47,7 @@ pub async fn run(options: Options) -> Result<u8> {
     switch::require_root()?;
     let lock = succession::take_node().context("stop the agent first")?;
     switch::remove_all(&switch::pinned_programs()?)?;
-    crate::repair::narrowed::undo(&settings).await?;
+    crate::repair::narrowed::undo(&settings).await?.ensure_whole()?;
     if !options.keep_journal {
         remove_own(&settings.state_dir(), &audit::STATE_ENTRIES)?;
     }

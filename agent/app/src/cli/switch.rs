@@ -7,7 +7,7 @@ use super::Output;
 use crate::audit::Silences;
 use crate::host::switch;
 use crate::kernel::pins::{self, Pinned};
-use crate::repair::narrowed;
+use crate::repair::narrowed::{self, Undone};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -23,6 +23,8 @@ struct Report {
     programs: usize,
     /// Cgroups that were given back the CPUs which their orchestrator last sent.
     restored: usize,
+    /// Cgroups for which that could not be done yet.
+    kept: usize,
 }
 
 pub fn require_root() -> Result<()> {
@@ -40,8 +42,15 @@ pub fn remove_all(pinned: &[Pinned]) -> Result<()> {
     pinned.iter().map(Pinned::remove).fold(Ok(()), Result::and)
 }
 
-async fn undo_narrowing() -> Result<usize> {
-    narrowed::undo(&Settings::default().load_what_is_valid()).await
+/// An agent that runs takes care of whatever is kept.
+async fn undo_narrowing() -> Result<Undone> {
+    let mut undone = narrowed::undo(&Settings::default().load_what_is_valid()).await?;
+    undone.kept.retain(|_| !agent_runs());
+    Ok(undone)
+}
+
+fn agent_runs() -> bool {
+    crate::daemon::lock::acquire().is_err()
 }
 
 pub async fn disarm(options: Options) -> Result<u8> {
@@ -49,11 +58,17 @@ pub async fn disarm(options: Options) -> Result<u8> {
     // Each step is taken even if the other fails.
     let marked = switch::set_disarmed(true);
     pinned.iter().map(|programs| programs.set_disarmed(true)).fold(marked, Result::and)?;
-    let report = Report { state: "disarmed", programs: pinned.len(), restored: undo_narrowing().await? };
+    let undone = undo_narrowing().await?;
+    let report = Report {
+        state: "disarmed",
+        programs: pinned.len(),
+        restored: undone.restored,
+        kept: undone.kept.len(),
+    };
     options.output.print(&report, || {
         "Refusals and repairs are suspended until `allocguard arm` or a reboot.\n".to_owned()
     })?;
-    Ok(0)
+    undone.ensure_whole().map(|()| 0)
 }
 
 pub fn arm(options: &Options) -> Result<u8> {
@@ -67,7 +82,7 @@ pub fn arm(options: &Options) -> Result<u8> {
         bail!("the node stays in maintenance until {}; see `allocguard maintenance --end`", silence.until);
     }
     pinned.iter().try_for_each(|programs| programs.set_disarmed(false))?;
-    let report = Report { state: "armed", programs: pinned.len(), restored: 0 };
+    let report = Report { state: "armed", programs: pinned.len(), restored: 0, kept: 0 };
     options.output.print(&report, || {
         "Refusals and repairs are resumed, as far as the agent's mode has them.\n".to_owned()
     })?;
@@ -78,12 +93,18 @@ pub async fn unload(options: Options) -> Result<u8> {
     let pinned = pinned_programs()?;
     remove_all(&pinned)?;
     // An agent that goes on running would still repair, and would narrow again.
-    let agent_runs = crate::daemon::lock::acquire().is_err();
+    let agent_runs = agent_runs();
     if agent_runs {
         switch::set_disarmed(true)?;
     }
-    let report = Report { state: "unloaded", programs: pinned.len(), restored: undo_narrowing().await? };
+    let undone = undo_narrowing().await?;
+    let report = Report {
+        state: "unloaded",
+        programs: pinned.len(),
+        restored: undone.restored,
+        kept: undone.kept.len(),
+    };
     let note = if agent_runs { " The running agent is disarmed until `allocguard arm`." } else { "" };
     options.output.print(&report, || format!("Nothing of allocguard is left in the kernel.{note}\n"))?;
-    Ok(0)
+    undone.ensure_whole().map(|()| 0)
 }

@@ -16,6 +16,14 @@ use tokio::time::{Interval, MissedTickBehavior};
 use crate::host::devices::filter::DeviceRule;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// An earlier one hides the same name in a later one.
+pub const UNIT_FOLDERS: [&str; 5] = [
+    "/etc/systemd/system",
+    "/run/systemd/system",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/lib/systemd/system",
+];
 
 /// The unit whose cgroup this is, if systemd manages it.
 pub fn unit_of(cgroup_path: &str) -> Option<&str> {
@@ -23,6 +31,16 @@ pub fn unit_of(cgroup_path: &str) -> Option<&str> {
     // A scope has no file but the one that systemd writes for it.
     let proof = if unit.ends_with(".scope") { Path::new("transient").join(unit) } else { "system".into() };
     Path::new("/run/systemd").join(proof).exists().then_some(unit)
+}
+
+/// Whether the unit has a file, or its template has.
+pub fn is_installed(unit: &str) -> bool {
+    let template = unit
+        .split_once('@')
+        .zip(unit.rsplit_once('.'))
+        .map(|((name, _), (_, kind))| format!("{name}@.{kind}"));
+    let has = |name: &str| UNIT_FOLDERS.iter().any(|folder| Path::new(folder).join(name).exists());
+    has(unit) || template.is_some_and(|template| has(&template))
 }
 
 /// A slice's name spells out the slices above it. Nomad's `nomad.slice/share.slice` only looks like one.
@@ -71,7 +89,7 @@ fn notify(message: &str) -> io::Result<()> {
     UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address).map(drop)
 }
 
-fn property(resource: Resource) -> &'static str {
+pub fn property(resource: Resource) -> &'static str {
     if resource == Resource::Cpus { "AllowedCPUs" } else { "AllowedMemoryNodes" }
 }
 

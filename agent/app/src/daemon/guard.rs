@@ -51,11 +51,6 @@ impl Guard {
         let unread: Vec<_> = unread.collect();
         let taken_over = unread.len() as u64;
         monitor.inherit(unread, narrowed::load());
-        monitor.feed_all(
-            before
-                .filter(|guard| guard.monitor.engine.has_reached_action_limit())
-                .map(|_| Input::StillLimited),
-        );
         let starts = Starts::load();
         monitor.recall(&starts);
         monitor.feed_all([Input::Carried(audit.open_findings())]);
@@ -222,12 +217,11 @@ impl Guard {
         if let Some(kernel) = &mut self.monitor.kernel {
             kernel.policy.set_disarmed(reason.is_some());
         }
-        let stays_limited = self.monitor.engine.has_reached_action_limit() && !was_touched;
+        let is_by_arm = was_touched && reason.is_none();
         self.monitor.feed_all(
-            [Input::Disarmed(reason.is_some())]
-                .into_iter()
-                .chain(stays_limited.then_some(Input::StillLimited)),
+            [Input::Disarmed(reason.is_some())].into_iter().chain(is_by_arm.then_some(Input::Armed)),
         );
+        let stays_limited = !self.monitor.engine.held_by_the_brake().is_empty();
         self.monitor.request_scan();
         let mode = self.monitor.engine.mode();
         audit.publish([match reason {
@@ -259,12 +253,15 @@ impl Guard {
         let (mut overview, has_hooks) =
             (self.monitor.overview(&audit.silences, with_users), self.monitor.kernel.is_some());
         (overview.agent_runs, overview.configured_mode) = (true, self.settings.modes().default);
+        let held = self.monitor.engine.held_by_the_brake();
         overview.restraint = match &self.disarmed {
             Some(reason) => Some(format!("disarmed by {reason}")),
-            None if self.monitor.engine.has_reached_action_limit() => {
-                Some("the action limit was reached; `allocguard arm` resumes".to_owned())
-            }
+            None if !held.is_empty() => Some(format!(
+                "the action limit was reached for {}; `allocguard arm` resumes",
+                held.join(" and ")
+            )),
             None if overview.mode != Mode::Enforce || self.is_armed() => None,
+            None if let Some(why) = &self.monitor.why_unarmed => Some(format!("nothing is refused: {why}")),
             None if has_hooks => Some("refusals wait for the ledger to be confirmed".to_owned()),
             None => Some("nothing can be refused without kernel hooks".to_owned()),
         };
@@ -292,7 +289,7 @@ impl Guard {
     pub async fn stop(mut self, audit: &mut Audit) -> Body {
         self.last_round(audit).await;
         // With no agent to follow the pool, what it narrowed could stay narrow for good.
-        if let Err(error) = narrowed::undo(&self.settings).await {
+        if let Err(error) = narrowed::undo(&self.settings).await.and_then(|undone| undone.ensure_whole()) {
             tracing::warn!("{error:#}");
         }
         let mode = self.monitor.engine.mode();

@@ -11,6 +11,7 @@ pub mod succession;
 
 use std::os::fd::{AsFd, OwnedFd};
 
+use allocguard_core::engine::Input;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use tokio::io::Interest;
@@ -75,10 +76,11 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
             () = wake(&daemon.wakers) => {}
             () = tokio::time::sleep(pause) => {}
             () = monitor.source.api_changed() => monitor.request_ledger_now(),
-            Some(result) = monitor.access_repairs.join_next() => monitor.feed_all(result),
+            Some(result) = monitor.slow_repairs.join_next() => monitor.feed_all(result.ok().flatten()),
             answer = monitor.units.next_answer() => {
                 let right = monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());
-                monitor.units.act_on(answer, right);
+                let change = monitor.units.act_on(answer, right);
+                monitor.feed_all(change.map(|change| Input::Changed(change.into())));
             }
         }
         daemon.guard.round(&mut daemon.audit).await;

@@ -75,6 +75,11 @@ impl Hierarchy {
         self.root.join(path.trim_start_matches('/'))
     }
 
+    /// The other way round.
+    pub fn path_at(&self, directory: &Path) -> String {
+        format!("/{}", directory.strip_prefix(&self.root).unwrap_or(directory).display())
+    }
+
     pub fn id_of(&self, path: &str) -> Option<CgroupId> {
         fs::metadata(self.directory(path)).ok().map(|directory| CgroupId(directory.ino()))
     }
@@ -204,7 +209,15 @@ pub fn processes(directory: &Path) -> Vec<i32> {
 }
 
 pub fn own_processes(cgroup: &Folder) -> Vec<i32> {
-    cgroup.read("cgroup.procs").unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
+    numbers(cgroup.read("cgroup.procs"))
+}
+
+pub fn own_threads(cgroup: &Folder) -> Vec<i32> {
+    numbers(cgroup.read("cgroup.threads").or_else(|| cgroup.read("tasks")))
+}
+
+fn numbers(lines: Option<String>) -> Vec<i32> {
+    lines.unwrap_or_default().lines().filter_map(|line| line.parse().ok()).collect()
 }
 
 /// Calls `probe` in a child that has joined these cgroups.

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use allocguard_core::model::{CpuSet, CpusetFile, Resource};
 
 use super::cgroups::Hierarchy;
-use super::folder::Folder;
+use super::folder::{self, Folder};
+
+pub const PARTITION_FILE: &str = "cpuset.cpus.partition";
 
 pub fn read_list(path: impl AsRef<Path>) -> Option<CpuSet> {
-    fs::read_to_string(path).ok()?.parse().ok()
+    folder::read(path.as_ref())?.parse().ok()
 }
 
 pub fn online_cpus() -> Option<CpuSet> {
@@ -71,32 +73,26 @@ impl Hierarchy {
         if self.is_v1() { [prefix, "effective_", stem] } else { [prefix, stem, ".effective"] }.concat()
     }
 
-    /// `None` if it has no such files. A leaf that has them needs none of the care of [`Self::read_cpuset`].
+    /// `None` if it has no such files. A cgroup that has them, and no children, needs none of a `Placing`'s care.
     pub fn read_own_cpuset(&self, cgroup: &Folder, resource: Resource) -> Option<CpusetFile> {
         let read = |name: String| cgroup.read(&name)?.parse().ok();
-        Some(CpusetFile {
-            configured: read(self.configured_name(resource))?,
-            effective: read(self.effective_name(resource))?,
-        })
+        Some(CpusetFile::new(read(self.configured_name(resource))?, read(self.effective_name(resource))?))
     }
 
-    /// The directory whose file places a container. crun runs it in a child, and some versions set only that.
-    pub fn placing_directory(&self, directory: &Path, resource: Resource) -> PathBuf {
-        let is_set = |directory: &Path| {
-            read_list(self.configured_file(directory, resource)).is_some_and(|set| !set.is_empty())
-        };
-        let child = directory.join("container");
-        if child.exists() && !is_set(directory) && is_set(&child) { child } else { directory.to_owned() }
+    /// Empty also if it has no such file.
+    pub fn configured(&self, directory: &Path, resource: Resource) -> CpuSet {
+        read_list(self.configured_file(directory, resource)).unwrap_or_default()
     }
 
-    /// `None` if the cgroup has gone.
-    pub fn read_cpuset(&self, directory: &Path, resource: Resource) -> Option<CpusetFile> {
-        let directory = self.placing_directory(directory, resource);
-        // Without the controller a cgroup has no such files, and runs where its nearest ancestor with it does.
-        let configured = read_list(self.configured_file(&directory, resource)).unwrap_or_default();
+    /// Without the controller a cgroup has no such files, and runs where its nearest ancestor with it does.
+    pub fn effective(&self, directory: &Path, resource: Resource) -> CpuSet {
         let mut above = directory.ancestors().take_while(|ancestor| ancestor.starts_with(&self.root));
-        let effective =
-            above.find_map(|ancestor| read_list(self.effective_file(ancestor, resource))).unwrap_or_default();
-        directory.exists().then_some(CpusetFile { configured, effective })
+        above.find_map(|ancestor| read_list(self.effective_file(ancestor, resource))).unwrap_or_default()
     }
+}
+
+/// Whether it has taken its CPUs away from all other cgroups. An invalid partition has not.
+pub fn is_partition(directory: &Path) -> bool {
+    fs::read_to_string(directory.join(PARTITION_FILE))
+        .is_ok_and(|kind| ["root", "isolated"].contains(&kind.trim()))
 }

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+use nix::NixPath;
 use nix::fcntl::{AT_FDCWD, OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
 
@@ -36,11 +37,11 @@ impl Folder {
 }
 
 /// One of the kernel's files, in three system calls.
-pub fn read(path: &str) -> Option<String> {
+pub fn read(path: &(impl NixPath + ?Sized)) -> Option<String> {
     read_at(AT_FDCWD, path)
 }
 
-fn read_at(folder: impl AsFd, name: &str) -> Option<String> {
+fn read_at(folder: impl AsFd, name: &(impl NixPath + ?Sized)) -> Option<String> {
     let file = openat(folder, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
     let (mut content, mut buffer) = (Vec::new(), [0; 512]);
     loop {

@@ -35,7 +35,7 @@ pub fn is_workload(pid: i32) -> bool {
         return true;
     }
 
-    let line = folder::read(&format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let line = folder::read(&*format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let mut arguments = line.split('\0').filter(|word| !word.is_empty());
     arguments.next().is_some_and(|program| {
         let name = program.rsplit('/').next().unwrap_or(program);

@@ -12,8 +12,10 @@ pub enum Capability {
     CgroupEvents,
     TaskMoves,
     CpusetWrites,
+    RuntimeCallers,
     CharDeviceOpens,
     BlockDeviceOpens,
+    PassedDevices,
     DeviceDenials,
     DeviceUnbinds,
     /// The kernel notices by itself that a ledger file has changed.
@@ -54,6 +56,12 @@ impl Capability {
             Self::CpusetWrites => "wrong cpusets are found by the next scan, without their writer",
             Self::CharDeviceOpens | Self::BlockDeviceOpens => {
                 "foreign opens are found only while the device stays open"
+            }
+            Self::PassedDevices => {
+                "a device that is handed to a workload open is found only by the next scan"
+            }
+            Self::RuntimeCallers => {
+                "updates through the runtime count towards the action limit, whoever asked for them"
             }
             Self::DeviceDenials => "a revoked device is found only by the next scan",
             Self::DeviceUnbinds => "a device that is unbound or unplugged is found without who did it",

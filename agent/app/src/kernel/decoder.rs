@@ -100,6 +100,8 @@ impl Decoder {
             }
             kind::CGROUP_STARTED => Happening::Started,
             kind::DEVICE_OPEN => Happening::Opened(device),
+            kind::DEVICE_RECEIVED => Happening::Received(device),
+            kind::RUNTIME_CALLED => Happening::RuntimeCalled,
             kind::DEVICE_DENIED => {
                 let has = |bit| raw.origin & u64::from(bit) != 0;
                 Happening::Denied(device, Permissions { read: has(READ), write: has(WRITE) })
@@ -192,7 +194,7 @@ mod tests {
     #[test]
     fn fuzz_kernel_events() {
         let samples: Vec<_> =
-            (kind::CPUS_WRITE..=kind::CONFIG_WRITTEN).map(|kind| Event { kind, ..Event::zeroed() }).collect();
+            (kind::CPUS_WRITE..=kind::RUNTIME_CALLED).map(|kind| Event { kind, ..Event::zeroed() }).collect();
         crate::fuzz::bytes(&samples.iter().map(bytemuck::bytes_of).collect::<Vec<_>>(), |bytes| {
             let mut event = Event::zeroed();
             bytemuck::bytes_of_mut(&mut event).iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);

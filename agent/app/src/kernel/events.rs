@@ -42,12 +42,15 @@ pub enum Happening {
     },
     Started,
     Opened(DeviceNumber),
+    /// A descriptor of this device was handed to the actor.
+    Received(DeviceNumber),
     Denied(DeviceNumber, Permissions),
     /// With the device's name.
     Unbound(String),
     /// With the name of the pod's cgroup.
     Held(String),
     LedgerTouched,
+    RuntimeCalled,
     Socket(SocketHappening),
     BindFailed(FailedBind),
     /// With the file's name.

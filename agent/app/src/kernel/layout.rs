@@ -27,6 +27,8 @@ pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
         types.offset(structure, member).with_context(|| format!("its struct {structure} has no {member}"))
     };
     let device = std::fs::metadata(&hierarchy.root)?.dev();
+    // Before Linux 6.11 this is one struct, of seconds and nanoseconds.
+    let ctime = || at("inode", "__i_ctime").or_else(|_| at("inode", "i_ctime"));
     let register = |name| at("pt_regs", name);
     let (registers_syscall, registers_arguments) = if cfg!(target_arch = "aarch64") {
         (register("syscallno")?, [register("orig_x0")?, register("regs")? + 8, register("regs")? + 16])
@@ -50,6 +52,9 @@ pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
         css_cgroup: at("cgroup_subsys_state", "cgroup")?,
         css_set_dfl_cgrp: at("css_set", "dfl_cgrp")?,
         css_set_subsys: at("css_set", "subsys")?,
+        dentry_flags: at("dentry", "d_flags")?,
+        dentry_hashed: at("dentry", "d_hash")? + at("hlist_bl_node", "pprev")?,
+        dentry_name_hash: at("dentry", "d_name")? + at("qstr", "hash_len")?,
         dentry_inode: at("dentry", "d_inode")?,
         dentry_name: at("dentry", "d_name")? + at("qstr", "name")?,
         dentry_parent: at("dentry", "d_parent")?,
@@ -60,6 +65,10 @@ pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
         file_mount: at("file", "f_path")? + at("path", "mnt")?,
         files_fdt: at("files_struct", "fdt")?,
         fs_root_mount: at("fs_struct", "root")? + at("path", "mnt")?,
+        inode_ctime_nsec: at("inode", "i_ctime_nsec").or_else(|_| ctime().map(|whole| whole + 8))?,
+        inode_ctime_sec: at("inode", "i_ctime_sec").or_else(|_| ctime())?,
+        inode_size: at("inode", "i_size")?,
+        inode_writecount: at("inode", "i_writecount")?,
         inode_ino: at("inode", "i_ino")?,
         inode_mode: at("inode", "i_mode")?,
         inode_private: at("inode", "i_private")?,
@@ -82,6 +91,7 @@ pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
         socket_file: at("socket", "file")?,
         socket_sk: at("socket", "sk")?,
         super_block_dev: at("super_block", "s_dev")?,
+        super_block_flags: at("super_block", "s_flags")?,
         task_cgroups: at("task_struct", "cgroups")?,
         task_comm: at("task_struct", "comm")?,
         task_files: at("task_struct", "files")?,
@@ -95,6 +105,7 @@ pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
             .and_then(|path| Ok(path + at("path", "dentry")?))
             .unwrap_or(0),
         unix_sock_peer: at("unix_sock", "peer").unwrap_or(0),
+        vfsmount_flags: at("vfsmount", "mnt_flags")?,
         vfsmount_root: at("vfsmount", "mnt_root")?,
     })
 }

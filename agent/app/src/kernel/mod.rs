@@ -15,6 +15,7 @@ mod skips;
 mod socket_policy;
 mod socket_trial;
 mod trial;
+mod witnesses;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,7 +23,7 @@ use std::path::PathBuf;
 
 use allocguard_abi::layout::Layout;
 use allocguard_core::model::Time;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use aya::{Btf, EbpfLoader};
 use aya_log::EbpfLogger;
 
@@ -30,11 +31,14 @@ pub use self::capability::{Capability, Coverage, Status};
 use self::config_watch::ConfigWatch;
 pub use self::events::{Events, FailedBind, Happening, KernelEvent, SocketHappening};
 pub use self::policy::Policy;
+pub use self::programs::capability_of;
 use self::programs::{Dormant, Loaded};
 use self::skips::Skips;
 pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
+use self::witnesses::Witnesses;
 use crate::host::cgroups::Hierarchy;
+use crate::host::watch::Followed;
 use crate::host::{clock, sockets};
 use crate::memory;
 use crate::settings::Settings;
@@ -51,6 +55,8 @@ pub struct Kernel {
     pub coverage: Coverage,
     /// Events before this were seen only by an earlier agent's programs.
     pub attached_at: Time,
+    /// Only where something is refused by the ledger.
+    witnesses: Option<Witnesses>,
     hierarchy: Hierarchy,
     links: BTreeMap<&'static str, Link>,
     dormant: Dormant,
@@ -98,9 +104,16 @@ impl Kernel {
             .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
             .load(OBJECT)
             .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;
-        let Loaded { links, coverage, dormant, skips } =
+        let Loaded { links, mut coverage, dormant, skips } =
             programs::attach_all(&mut ebpf, &btf, hierarchy, settings);
         let attached_at = clock::now();
+        let witnesses = coverage.contains_key(&Capability::LedgerSignal).then(|| Witnesses::load(&mut ebpf));
+        if let Some(Err(error)) = &witnesses {
+            coverage.insert(
+                Capability::LedgerSignal,
+                Status::Missing(format!("cannot look at files: {error:#}")),
+            );
+        }
         let log = EbpfLogger::init(&mut ebpf).ok();
         let mut kernel = Self {
             events: Events::new(&mut ebpf, layout.cpu_count)?,
@@ -109,6 +122,7 @@ impl Kernel {
             config: ConfigWatch::new(&mut ebpf)?,
             dormant,
             skips,
+            witnesses: witnesses.and_then(Result::ok),
             folder: None,
             links: links.into_iter().map(|(name, link)| (name, Link::Held(link))).collect(),
             hierarchy: hierarchy.clone(),
@@ -118,6 +132,7 @@ impl Kernel {
         };
         kernel.prove();
         kernel.prove_sockets();
+        kernel.prove_runtime_callers();
         kernel.prove_failed_binds();
         kernel.prove_config_writes();
         if !sockets::can_look() {
@@ -155,6 +170,34 @@ impl Kernel {
         true
     }
 
+    /// Call this before the files are read. Returns the generation for which that reading may be armed, or why
+    /// the kernel could not tell when it is out of date.
+    pub fn follow_ledger(&mut self, followed: &Followed) -> Result<Option<u64>> {
+        self.policy.watch_files(&followed.names);
+        if let Some(witnesses) = &self.witnesses {
+            witnesses.show(&followed.steps)?;
+            // The kubelet carries on from memory there, and its attempts to save reach no hook.
+            let read_only =
+                followed.steps.iter().find(|step| step.holds_content && step.is_a_read_only_folder());
+            if let Some(folder) = read_only {
+                bail!(
+                    "{} is read-only, so a change of the ledger would leave no trace",
+                    folder.path.display()
+                );
+            }
+        }
+        Ok(self.policy.generation())
+    }
+
+    /// Whether the kernel finds the ledger's files changed since [`Self::follow_ledger`].
+    pub fn finds_ledger_changed(&self) -> bool {
+        self.witnesses.as_ref().is_some_and(|witnesses| !witnesses.hold(&self.policy))
+    }
+
+    pub fn has_proven(&self, capability: Capability) -> bool {
+        matches!(self.coverage.get(&capability), Some(Status::Proven(_)))
+    }
+
     /// How many events were lost since the last call, for want of room or because their hook did not run.
     pub fn take_losses(&mut self) -> u64 {
         self.policy.take_losses() + self.skips.take_writes()
@@ -176,6 +219,7 @@ impl Kernel {
         }
         self.coverage.insert(capability, Status::Missing(why));
         if capability == Capability::LedgerSignal {
+            self.witnesses = None;
             for dependent in [Capability::CpusetRefusal, Capability::DeviceRefusal] {
                 if self.coverage.contains_key(&dependent) {
                     self.give_up(dependent, format!("it is safe only with {capability}"));

@@ -5,18 +5,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use allocguard_abi::cpulist::{CPU_MASKS, Masks, fingerprint};
+use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, Masks, fingerprint};
 use allocguard_abi::event::counter;
 use allocguard_abi::hold;
-use allocguard_abi::policy::{self, Control, FileKey, Grant, SetRule, Workload, devices};
+use allocguard_abi::policy::{self, Control, FileKey, Grant, Permit, SetRule, Workload, devices};
 use allocguard_core::model::{
-    CgroupId, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard, Time,
+    CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard, Time,
 };
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use bytemuck::Zeroable;
 
+use super::mirrored::Mirrored;
 use crate::host::clock;
 use crate::host::watch::{TEMPORARIES, WatchedFile};
 
@@ -35,7 +36,7 @@ pub struct Policy {
     workloads: HashMap<MapData, u64, Plain<Workload>>,
     devices: HashMap<MapData, u64, u32>,
     grants: HashMap<MapData, Plain<Grant>, u32>,
-    ledger_files: HashMap<MapData, Plain<FileKey>, u32>,
+    ledger_files: Mirrored<FileKey, u32>,
     holds: HashMap<MapData, hold::Key, u64>,
     lease: Duration,
     losses_reported: u64,
@@ -43,7 +44,6 @@ pub struct Policy {
     installed_control: Control,
     installed_devices: BTreeMap<DeviceNumber, bool>,
     installed_grants: BTreeMap<CgroupId, BTreeSet<DeviceNumber>>,
-    installed_files: BTreeSet<FileKey>,
     installed_holds: BTreeSet<hold::Key>,
     /// A write failed and could not be made harmless, so the maps are never armed again.
     is_broken: bool,
@@ -57,11 +57,19 @@ fn key(device: DeviceNumber) -> u64 {
     policy::device_key(device.kind == DeviceKind::Block, policy::device_number(device.major, device.minor))
 }
 
+fn nanoseconds(time: Time) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
 fn rule(guard: &SetGuard) -> SetRule {
-    SetRule::new(
-        &guard.permitted.iter().map(|set| fingerprint(set.words())).collect::<Vec<_>>(),
-        guard.only_protected,
-    )
+    let permit =
+        |set: &CpuSet, until| Permit { fingerprint: fingerprint(set.words()), until_ns: nanoseconds(until) };
+    let permitted: Vec<_> = guard.permitted.iter().map(|(set, until)| permit(set, *until)).collect();
+    let mut rule = SetRule::new(&permitted, guard.only_protected);
+    rule.stored = guard.stored.as_ref().map_or(rule.stored, |set| permit(set, Time::MAX));
+    (rule.spared_until_ns, rule.lenient_until_ns) =
+        (nanoseconds(guard.spared_until), nanoseconds(guard.lenient_until));
+    rule
 }
 
 impl Policy {
@@ -73,14 +81,13 @@ impl Policy {
             workloads: take(ebpf, "WORKLOADS")?,
             devices: take(ebpf, "DEVICES")?,
             grants: take(ebpf, "GRANTS")?,
-            ledger_files: take(ebpf, "LEDGER_FILES")?,
+            ledger_files: Mirrored::new(ebpf, "LEDGER_FILES")?,
             holds: take(ebpf, "HOLDS")?,
             lease,
             losses_reported: 0,
             installed_control: Control::zeroed(),
             installed_devices: BTreeMap::new(),
             installed_grants: BTreeMap::new(),
-            installed_files: BTreeSet::new(),
             installed_holds: BTreeSet::new(),
             is_broken: false,
         })
@@ -125,12 +132,9 @@ impl Policy {
                     (control.generation, control.lease_end_ns) = (generation, lease_end_ns)
                 })
             }
-            PolicyChange::Masks { protected, ignored } => {
-                let mut masks = Masks::zeroed();
-                masks.protected.iter_mut().zip(protected.words()).for_each(|(slot, word)| *slot = *word);
-                masks.ignored.iter_mut().zip(ignored.words()).for_each(|(slot, word)| *slot = *word);
-                self.masks.set(CPU_MASKS, Plain(masks), 0)
-            }
+            PolicyChange::Masks(masks) => self
+                .set_masks(CPU_MASKS, &masks.protected, &masks.ignored)
+                .and_then(|()| self.set_masks(LENIENT_CPU_MASKS, &masks.lenient, &masks.ignored)),
             PolicyChange::Workload(cgroup, guard) => self.set_workload(cgroup, guard),
             PolicyChange::Devices(devices) => self.set_devices(devices),
             PolicyChange::Holds(holds) => self.set_holds(&holds),
@@ -153,6 +157,13 @@ impl Policy {
         self.control.set(0, Plain(self.installed_control), 0)
     }
 
+    fn set_masks(&mut self, index: u32, protected: &CpuSet, ignored: &CpuSet) -> Result<(), MapError> {
+        let mut masks = Masks::zeroed();
+        masks.protected.iter_mut().zip(protected.words()).for_each(|(slot, word)| *slot = *word);
+        masks.ignored.iter_mut().zip(ignored.words()).for_each(|(slot, word)| *slot = *word);
+        self.masks.set(index, Plain(masks), 0)
+    }
+
     /// A workload that does not fit is left out, and so allowed everything.
     fn set_workload(&mut self, cgroup: CgroupId, guard: Option<Guard>) -> Result<(), MapError> {
         let grant = |device: &DeviceNumber| Plain(Grant { cgroup: cgroup.0, device: key(*device) });
@@ -168,7 +179,7 @@ impl Policy {
                 DeviceGuard::OnceStarted => devices::ONCE_STARTED,
                 DeviceGuard::On => devices::ALWAYS,
             },
-            spares_orchestrator: guard.spares_orchestrator.into(),
+            leaf: guard.leaf.map_or(0, |leaf| leaf.0),
             is_orchestrator: guard.is_orchestrator.into(),
         });
         if entry.is_none_or(|entry| self.workloads.insert(cgroup.0, Plain(entry), 0).is_err()) {
@@ -235,17 +246,7 @@ impl Policy {
                 if file.name == TEMPORARIES { FileKey::TEMPORARY } else { file.name.as_bytes() },
             )
         };
-        let wanted: BTreeSet<_> = files.iter().map(entry).collect();
-        let before = std::mem::replace(&mut self.installed_files, wanted.clone());
-        let result = (wanted
-            .difference(&before)
-            .try_for_each(|file| self.ledger_files.insert(Plain(*file), 0, 0)))
-        .and_then(|()| {
-            before.difference(&wanted).try_for_each(|file| self.ledger_files.remove(&Plain(*file)))
-        })
-        .and_then(|()| {
-            self.set_control(|control| control.set_ledger_inodes(files.iter().filter_map(|file| file.inode)))
-        });
-        self.check(result);
+        // A name that does not fit is left to the witnesses.
+        self.ledger_files.set(files.iter().map(|file| (entry(file), 0)).collect(), false);
     }
 }

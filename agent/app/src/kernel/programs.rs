@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
+use allocguard_core::model::Mode;
 use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::{Program, ProgramError};
 use aya::{Btf, Ebpf};
@@ -16,21 +17,24 @@ use crate::host::devices::filter::DEVICE_GUARD;
 use crate::settings::Settings;
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 29] = [
+const PROGRAMS: [(&str, &str, Capability); 32] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
     ("task_moving", "cgroup_attach_task", TaskMoves),
     ("task_moved", "cgroup_attach_task", TaskMoves),
     ("cpuset_written", "cpuset_write_resmask", CpusetWrites),
+    ("runtime_called", "unix_stream_connect", RuntimeCallers),
     ("char_opened", "chrdev_open", CharDeviceOpens),
     ("block_opened", "blkdev_open", BlockDeviceOpens),
+    ("device_received", "security_file_receive", PassedDevices),
     ("device_denied", "devcgroup_check_permission", DeviceDenials),
     ("device_unbound", "pci_device_remove", DeviceUnbinds),
     ("ledger_replaced", "d_move", LedgerSignal),
     ("ledger_renamed", "security_inode_rename", LedgerSignal),
     ("ledger_deleted", "security_inode_unlink", LedgerSignal),
     ("ledger_saving", "security_inode_create", LedgerSignal),
+    ("ledger_creating", "inode_create", LedgerSignal),
     ("cpuset_guard", "file_permission", CpusetRefusal),
     (DEVICE_GUARD, "the root cgroup", DeviceRefusal),
     ("start_guard", "inode_mkdir", StartHolds),
@@ -63,6 +67,10 @@ pub fn names_of(capability: Capability) -> impl Iterator<Item = &'static str> {
     PROGRAMS.iter().filter(move |(_, _, own)| *own == capability).map(|(name, ..)| *name)
 }
 
+pub fn capability_of(program: &str) -> Option<Capability> {
+    PROGRAMS.iter().find(|(name, ..)| *name == program).map(|(.., capability)| *capability)
+}
+
 /// Whether a program hooks the function or tracepoint of this name, in any of the ways.
 pub fn is_hooked() -> impl Fn(&[u8]) -> bool {
     let names = PROGRAMS
@@ -80,6 +88,7 @@ pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &
     let is_wanted = |capability| match capability {
         CpusetRefusal => modes.enforces_cpusets(),
         DeviceRefusal => modes.enforces_devices(),
+        RuntimeCallers => modes.default >= Mode::Repair,
         StartHolds => modes.holds_starts(),
         LedgerSignal => modes.enforces_cpusets() || modes.enforces_devices(),
         SocketRefusal => settings.refuses_takeover(),
@@ -153,7 +162,7 @@ pub fn attach(
 }
 
 /// A verifier's log runs to megabytes, and gives the reason at its end.
-fn summarise(error: ProgramError) -> anyhow::Error {
+pub(super) fn summarise(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = &error else { return error.into() };
     let log = verifier_log.to_string();
     let mut ending: Vec<&str> = log.lines().rev().take(40).collect();

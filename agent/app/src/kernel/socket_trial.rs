@@ -66,6 +66,21 @@ impl Kernel {
         self.conclude(Capability::SocketRefusal, "a live socket was kept, and a dead one was not", refused);
     }
 
+    pub(super) fn prove_runtime_callers(&mut self) {
+        if !self.is_waiting(Capability::RuntimeCallers) {
+            return;
+        }
+        let called = on_scratch(|| {
+            let path = Path::new(SCRATCH).join("crio.sock");
+            let _listener = UnixListener::bind(&path)?;
+            Ok(UnixStream::connect(path).map(drop)?)
+        });
+        let own = self.events.own_pid;
+        let is_it = |event: &KernelEvent| event.actor.pid == own && event.what == Happening::RuntimeCalled;
+        let result = called.and_then(|()| seen(&self.events.pick(is_it), "a call", is_it));
+        self.conclude(Capability::RuntimeCallers, "a call to a runtime's socket was seen", result);
+    }
+
     pub(super) fn prove_failed_binds(&mut self) {
         let own = self.events.own_pid;
         let _ = UnixListener::bind("/proc/allocguard/trial.sock");

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,6 +20,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, recvmsg, sendmsg};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::{Capability, Happening, Kernel, KernelEvent, Status, programs};
@@ -127,6 +130,7 @@ impl Kernel {
         if let Err(error) = self.try_cgroups().and_then(|()| self.try_holds()) {
             self.note_untried(&format!("{error:#}"));
         }
+        self.try_passing_a_device();
         self.policy.apply(PolicyChange::Devices(BTreeMap::new()));
         self.prove_cpusets();
         self.policy.apply(PolicyChange::Disarm);
@@ -168,7 +172,7 @@ impl Kernel {
     }
 
     fn try_on_scratch_files(&mut self) {
-        let (policy, hierarchy) = (&mut self.policy, &self.hierarchy);
+        let (policy, hierarchy, witnesses) = (&mut self.policy, &self.hierarchy, self.witnesses.as_ref());
         let trial = move || {
             let path = |name: &str| Path::new(SCRATCH).join(name);
             mknod(
@@ -183,21 +187,21 @@ impl Kernel {
             }
 
             let directory_inode = fs::metadata(SCRATCH)?.ino();
-            policy.watch_files(&["ledger", TEMPORARIES].map(|name| WatchedFile {
-                directory_inode,
-                name: name.into(),
-                inode: None,
-            }));
+            policy.watch_files(
+                &["ledger", TEMPORARIES].map(|name| WatchedFile { directory_inode, name: name.into() }),
+            );
             let before = policy.generation();
             File::create(path(".new"))?;
             fs::rename(path(".new"), path("ledger"))?;
             fs::remove_file(path("ledger"))?;
             policy.watch_files(&[]);
-            anyhow::Ok(policy.generation().zip(before).map(|(after, before)| after - before))
+            let raised = policy.generation().zip(before).map(|(after, before)| after - before);
+            witnesses.map(|witnesses| witnesses.try_on(&path("ledger"), policy)).transpose()?;
+            anyhow::Ok(raised)
         };
-        // One each for the creation and the deletion, and two for the rename.
+        // Two each for the creation and the rename, and one for the deletion.
         let signal = on_scratch(trial).and_then(|raised| {
-            ensure!(raised == Some(4), "the hooks attached, but did not see a file being saved");
+            ensure!(raised == Some(5), "the hooks attached, but did not see a file being saved");
             Ok(())
         });
         self.conclude(Capability::LedgerSignal, "a saved file made the policy stale", signal);
@@ -213,6 +217,25 @@ impl Kernel {
         self.conclude(Capability::BlockDeviceOpens, "an open was seen", opened);
         let checked = seen(&events, "a verdict", |event| matches!(event.what, Happening::Denied(..)));
         self.conclude(Capability::DeviceDenials, "a filter's verdict was seen", checked);
+    }
+
+    fn try_passing_a_device(&mut self) {
+        let pass = || {
+            let ((sender, receiver), device) = (UnixDatagram::pair()?, File::open("/dev/full")?);
+            let rights = [ControlMessage::ScmRights(&[device.as_raw_fd()])];
+            sendmsg::<()>(sender.as_raw_fd(), &[], &rights, socket::MsgFlags::empty(), None)?;
+            let mut space = nix::cmsg_space!(RawFd);
+            let flags = socket::MsgFlags::MSG_CMSG_CLOEXEC;
+            for message in recvmsg::<()>(receiver.as_raw_fd(), &mut [], Some(&mut space), flags)?.cmsgs()? {
+                if let ControlMessageOwned::ScmRights(copies) = message {
+                    copies.into_iter().try_for_each(nix::unistd::close)?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        let is_it = |event: &KernelEvent| event.what == Happening::Received(CHAR_DEVICE);
+        let result = pass().and_then(|()| seen(&self.events.pick(is_it), "a descriptor being passed", is_it));
+        self.conclude(Capability::PassedDevices, "a passed descriptor was seen", result);
     }
 
     fn try_holds(&mut self) -> Result<()> {
@@ -303,9 +326,9 @@ impl Kernel {
         let id = cgroup.id;
         // Memory nodes, because no mask applies to them. Their hooks are the same as for CPUs.
         let file = self.hierarchy.configured_file(&cgroup.directory, Resource::Mems);
-        let nodes =
-            self.hierarchy.read_cpuset(&self.hierarchy.root, Resource::Mems).unwrap_or_default().effective;
-        let permitted = SetGuard { permitted: [nodes.clone()].into(), only_protected: false };
+        let nodes = self.hierarchy.effective(&self.hierarchy.root, Resource::Mems);
+        let permitted =
+            SetGuard { permitted: [(nodes.clone(), Duration::MAX)].into(), ..SetGuard::default() };
         self.policy.apply(PolicyChange::Workload(id, Some(Guard { mems: permitted, ..Guard::default() })));
         let good = fs::write(&file, format!("{nodes}\n"));
         let bad = fs::write(&file, "1023");

@@ -30,7 +30,15 @@ impl Monitor {
         }
         let (mut inputs, mut spent) = (Vec::new(), Duration::ZERO);
         for id in if all_descriptors { self.workloads.keys().copied().collect() } else { due.clone() } {
-            if all_descriptors || self.engine.watches_descriptors(id) {
+            let expected = self.descriptors_due.remove(&id);
+            if let Some(at) = expected.filter(|at| clock::now() < *at) {
+                self.descriptors_due.insert(id, at);
+                self.observations_due.add(id, at);
+            }
+            if all_descriptors
+                || self.engine.watches_descriptors(id)
+                || (expected.is_some() && !self.descriptors_due.contains_key(&id))
+            {
                 let began = clock::worked();
                 inputs.push(Input::Descriptors(id, self.descriptors(id)));
                 spent += clock::worked().saturating_sub(began);
@@ -40,6 +48,7 @@ impl Monitor {
             }
             let nodes = self.engine.nodes_to_inspect(id);
             if !nodes.is_empty() || self.engine.watches_reach(id) {
+                self.note_glimpse(id, &nodes);
                 inputs.push(Input::Inspected(id, self.inspect(id, nodes)));
             }
         }
@@ -78,11 +87,11 @@ impl Monitor {
     pub(super) fn restore_access(&mut self, id: CgroupId, nodes: Vec<DeviceNode>) {
         let path = self.tree.path(id);
         let repair = access::restore(Place::of(&self.hierarchy, &path), path.to_string(), nodes);
-        self.access_repairs.spawn(async move {
+        self.slow_repairs.spawn(async move {
             let result = repair
                 .await
                 .inspect_err(|error| tracing::warn!("cannot restore the devices of {path:?}: {error:#}"));
-            Input::AccessRestored(id, result.is_ok())
+            Some(Input::AccessRestored(id, result.is_ok()))
         });
     }
 

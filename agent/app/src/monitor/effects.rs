@@ -1,17 +1,19 @@
 //! Carrying out what the engine asks for.
 
 use std::collections::VecDeque;
+use std::path::Path;
 
 use allocguard_core::engine::{Effect, Input, Purpose};
-use allocguard_core::model::{CgroupId, CpuSet, Resource, Time};
+use allocguard_core::model::{CgroupId, CpuSet, FileChange, Resource, Time};
 
 use super::Monitor;
 use crate::audit::{Body, Status};
 use crate::host::{clock, switch};
+use crate::repair::cpusets::{Change, Failure, Writer};
 use crate::repair::{self, narrowed, units};
 
 /// Each repair is judged once more. A writer that keeps interfering waits for the next round.
-const MAX_TICKS: usize = 3;
+const MAX_TICKS: usize = 4;
 
 impl Monitor {
     pub fn feed_all(&mut self, inputs: impl IntoIterator<Item = Input>) {
@@ -65,9 +67,10 @@ impl Monitor {
             Effect::LookAtSockets(at) => self.plugins.look_at(at),
             Effect::ReadApi => self.source.read_afresh(),
             Effect::ConfirmLedger => self.request_ledger(),
-            Effect::ActionLimitReached => {
-                let message = "So many workloads were refused or repaired at once that the ledger is the likelier \
-                               fault. The agent has dropped to audit; `allocguard arm` resumes.";
+            Effect::ActionLimitReached(what) => {
+                let message = format!(
+                    "Refusals and repairs are suspended for {what}, since the ledger is the likelier fault."
+                );
                 self.records.push(Body::agent(Status::ActionLimitReached, self.engine.mode(), message));
             }
         }
@@ -83,18 +86,32 @@ impl Monitor {
             self.feed_all([Input::Disarmed(true)]);
             return Input::NotWritten(cgroup, resource);
         }
-        let Some(path) = self.tree.live.get(&cgroup).map(|cgroup| cgroup.path.clone()) else {
-            return Input::Wrote { cgroup, resource, state: None };
+        let Some(placing) = self.tree.live.contains_key(&cgroup).then(|| self.placing(cgroup)) else {
+            return Input::Wrote { cgroup, resource, state: None, obstacle: None };
         };
-        let (hierarchy, directory) = (&self.hierarchy, self.hierarchy.directory(&path));
-        let needed = self.engine.needed_of(cgroup, resource, value);
-        let written = match purpose {
-            Purpose::FollowPool => repair::set_cpuset(hierarchy, &directory, resource, value),
-            Purpose::Repair => repair::restore_cpuset(hierarchy, &directory, resource, (value, &needed))
-                .map(|widened| widened.iter().for_each(|above| units::widen(hierarchy, above, resource))),
+        let (mut writer, needed) =
+            (Writer::new(&self.hierarchy, resource), self.engine.needed_of(cgroup, resource, value));
+        let written = match needed.is_empty() {
+            true => writer.share(&placing, value),
+            false => writer.restore(&placing, (value, &needed), || self.neighbours(cgroup)),
         };
-        if let Err(error) = &written {
-            tracing::warn!("cannot write {value} to {} of {path:?}: {error}", resource.file_name());
+        if purpose == Purpose::Repair {
+            self.report_changes((cgroup, resource), &placing.directory, writer.changes);
+        }
+        let obstacle = match &written {
+            Err(Failure::Obstacle(why)) => Some(why.clone()),
+            Err(Failure::Io(error)) => {
+                tracing::warn!(
+                    "cannot write {value} to {} of {:?}: {error}",
+                    resource.file_name(),
+                    self.tree.path(cgroup)
+                );
+                None
+            }
+            Ok(()) => None,
+        };
+        if let Some(known) = self.workloads.get_mut(&cgroup) {
+            known.written_at[resource as usize] = clock::now();
         }
         let state = written.ok().and_then(|()| self.observe(cgroup, false));
         let cause = self.workloads.get_mut(&cgroup).and_then(|known| known.last_writes.remove(&resource));
@@ -103,7 +120,25 @@ impl Monitor {
         }) {
             self.timings.repairs.push(clock::now().saturating_sub(at));
         }
-        Input::Wrote { cgroup, resource, state }
+        Input::Wrote { cgroup, resource, state, obstacle }
+    }
+
+    fn report_changes(&mut self, key: (CgroupId, Resource), workload: &Path, changes: Vec<Change>) {
+        for Change { file, previous, value } in changes {
+            let directory = file.parent().unwrap_or(&file);
+            if directory != workload {
+                // That cgroup may be another workload's, and the agent's own writes have no events.
+                self.unseen.explained_at = clock::now();
+            }
+            if directory != workload && workload.starts_with(directory) {
+                let told = units::widen(&self.hierarchy, directory, key);
+                self.slow_repairs.spawn(async { Some(Input::Changed(told.await?.into())) });
+            }
+            let (cgroup, name) = (self.hierarchy.path_at(directory), file.file_name().unwrap_or_default());
+            let change =
+                FileChange { workload: key.0, cgroup, file: name.to_string_lossy().into(), previous, value };
+            self.feed_all([Input::Changed(change.into())]);
+        }
     }
 
     /// Takes the engine's narrowings since the last call, and tells whether the saved list lacks one.
@@ -120,7 +155,12 @@ impl Monitor {
             _ => None,
         });
         let entry = |(id, cpus): (CgroupId, &CpuSet)| {
-            (id, narrowed::Entry { path: self.tree.path(id).to_string(), cpus: cpus.clone() })
+            let leaf = self
+                .workloads
+                .get(&id)
+                .and_then(|known| known.leaf)
+                .map(|leaf| self.tree.path(leaf).to_string());
+            (id, narrowed::Entry { path: self.tree.path(id).to_string(), cpus: cpus.clone(), leaf })
         };
         let now: narrowed::Narrowed = self.engine.narrowed().chain(writes).map(entry).collect();
         if now != self.narrowed {

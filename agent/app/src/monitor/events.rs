@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use allocguard_core::engine::Input;
-use allocguard_core::model::{Actor, CpusetWrite, DeviceOpen, Outcome, TaskMove, Time};
+use allocguard_core::model::{Actor, CgroupId, CpusetWrite, DeviceOpen, Outcome, TaskMove, Time};
 
 use super::{Gathered, Monitor};
 use crate::kernel::{Happening, KernelEvent};
@@ -31,7 +31,12 @@ impl Monitor {
             Happening::Started if self.unnamed.contains(&cgroup) => {
                 self.classify(cgroup, None, gathered).await
             }
-            Happening::Started => gathered.touched.extend(workload),
+            Happening::Started => {
+                gathered.touched.extend(workload);
+                self.expect_descriptors(workload, event.at);
+            }
+            Happening::Received(_) => self.expect_descriptors(workload, event.at),
+            Happening::RuntimeCalled => self.callers.note(event.at, &event.actor),
             Happening::Opened(_) => {
                 if let Some(workload) = workload.filter(|workload| !self.observations_due.has(*workload)) {
                     self.observations_due.add(workload, event.at + DESCRIPTOR_DELAY);
@@ -45,10 +50,12 @@ impl Monitor {
                     }
                 }
                 gathered.touched.extend(workload.into_iter().chain(self.tree.workload(*origin)));
+                self.expect_descriptors(workload, event.at);
             }
             Happening::Write { resource, value, .. } if event.outcome == Outcome::Done => {
                 gathered.touched.extend(workload);
-                if let Some(known) = self.workloads.get_mut(&cgroup) {
+                if let Some(known) = self.workloads.get_mut(&self.outer_of(cgroup)) {
+                    known.written_at[*resource as usize] = event.at;
                     known.last_writes.insert(*resource, (event.at, value.clone()));
                 }
                 // An empty value takes nothing away, and systemd writes many of those.
@@ -74,6 +81,14 @@ impl Monitor {
         gathered.inputs.extend(self.input_for(event, true));
     }
 
+    /// A process can bring a descriptor along, or be handed one.
+    fn expect_descriptors(&mut self, workload: Option<CgroupId>, at: Time) {
+        if let Some(workload) = workload.filter(|_| self.engine.manages_devices()) {
+            self.descriptors_due.insert(workload, at + DESCRIPTOR_DELAY);
+            self.observations_due.add(workload, at + DESCRIPTOR_DELAY);
+        }
+    }
+
     pub(super) fn actor_of(&self, event: &KernelEvent) -> Actor {
         Actor { cgroup: self.tree.path(event.actor_cgroup), ..event.actor.clone() }
     }
@@ -82,16 +97,31 @@ impl Monitor {
     fn input_for(&self, event: KernelEvent, judged: bool) -> Option<Input> {
         let known = self.tree.get(event.cgroup);
         let workload = known.and_then(|known| known.workload).filter(|_| judged);
+        let is_a_workloads = workload.is_some() && matches!(event.what, Happening::Write { .. });
+        let origin = if is_a_workloads { self.origin_of(&event) } else { Default::default() };
         let actor = Actor { cgroup: self.tree.path(event.actor_cgroup), ..event.actor };
         let KernelEvent { at, cgroup, outcome, .. } = event;
         match event.what {
             Happening::Write { resource, text, value } => {
                 let cgroup_path =
                     known.map_or_else(|| format!("cgroup {}", cgroup.0), |known| (*known.path).to_owned());
-                Some(Input::Write(
-                    CpusetWrite { at, cgroup, cgroup_path, workload, resource, text, value, outcome, actor }
-                        .into(),
-                ))
+                let leaf = workload.and_then(|workload| self.workloads.get(&workload)?.leaf);
+                let is_outer = leaf.is_some() && workload == Some(cgroup);
+                let cgroup = workload.filter(|_| leaf == Some(cgroup)).unwrap_or(cgroup);
+                let write = CpusetWrite {
+                    at,
+                    cgroup,
+                    cgroup_path,
+                    workload,
+                    resource,
+                    text,
+                    value,
+                    outcome,
+                    actor,
+                    origin,
+                    is_outer,
+                };
+                Some(Input::Write(write.into()))
             }
             Happening::Opened(device) => {
                 Some(Input::Open(DeviceOpen { at, workload, device, outcome, actor }))
@@ -119,8 +149,10 @@ impl Monitor {
         let mut unstarted = BTreeSet::new();
         for event in std::mem::take(&mut self.inherited) {
             let workload = self.tree.workload(event.cgroup);
-            if let Happening::Socket(what) = &event.what {
-                self.note_socket_event(&event, what);
+            match &event.what {
+                Happening::Socket(what) => self.note_socket_event(&event, what),
+                Happening::RuntimeCalled => self.callers.note(event.at, &event.actor),
+                _ => {}
             }
             match event.what {
                 Happening::Created { .. } if workload == Some(event.cgroup) => unstarted.insert(workload),

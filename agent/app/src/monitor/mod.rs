@@ -5,11 +5,14 @@ mod agenda;
 mod devices;
 mod effects;
 mod events;
+mod glance;
 mod mounts;
+mod origins;
 pub mod overview;
 mod patrol;
 mod plugins;
 mod starts;
+mod unseen;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -48,8 +51,10 @@ pub struct Monitor {
     pub units: Units,
     pub plugins: plugins::Plugins,
     mounts: mounts::Mounts,
-    /// Each ends with the input that tells its result.
-    pub access_repairs: JoinSet<Input>,
+    /// Those that wait for systemd. Each ends with the input that tells its result.
+    pub slow_repairs: JoinSet<Option<Input>>,
+    /// Why the kernel could not tell when the ledger is out of date, and so refuses nothing.
+    pub why_unarmed: Option<String>,
     settings: Settings,
     tree: Tree,
     /// The workloads' cgroups, and what is kept about each between readings.
@@ -62,7 +67,13 @@ pub struct Monitor {
     inherited: Vec<KernelEvent>,
     inherited_holds: Vec<Input>,
     schedule: patrol::Schedule,
+    callers: origins::Callers,
+    unseen: unseen::Unseen,
+    /// The ledger's entries that were reported as having no cgroup.
+    absent_entries: BTreeSet<String>,
     next_descriptor_scan: Time,
+    /// Workloads that may have come by a descriptor without opening it, and from when on that shows.
+    descriptors_due: BTreeMap<CgroupId, Time>,
     ledger_due: Option<Time>,
     ledger_read_at: Time,
     observations_due: Agenda,
@@ -107,7 +118,8 @@ impl Monitor {
             units: Units::default(),
             plugins: Default::default(),
             mounts: Default::default(),
-            access_repairs: JoinSet::new(),
+            slow_repairs: JoinSet::new(),
+            why_unarmed: None,
             settings: settings.clone(),
             tree: Tree::default(),
             workloads: BTreeMap::new(),
@@ -116,7 +128,11 @@ impl Monitor {
             inherited: Vec::new(),
             inherited_holds: Vec::new(),
             schedule: Default::default(),
+            callers: Default::default(),
+            unseen: Default::default(),
+            absent_entries: BTreeSet::new(),
             next_descriptor_scan: Time::ZERO,
+            descriptors_due: BTreeMap::new(),
             ledger_due: None,
             ledger_read_at: Time::ZERO,
             observations_due: Agenda::default(),
@@ -189,9 +205,15 @@ impl Monitor {
         let started = clock::now();
         let lost = self.kernel.as_mut().map_or(0, Kernel::take_losses);
         self.lost_events += lost;
+        if lost > 0 {
+            self.unseen.explained_at = started;
+        }
         let renamed = self.source.has_new_names(&mut self.watch);
         if lost > 0 || renamed {
             self.request_scan();
+        }
+        if self.is_look_due() {
+            self.make_up_for_skips();
         }
         let look = self.choose_look(started);
         let scans = look == Look::Scan;
@@ -212,6 +234,7 @@ impl Monitor {
         for event in self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default() {
             self.take_in(event, &mut gathered).await;
         }
+        self.count_unseen_changes(started);
         match look {
             Look::Scan if !is_first => self.scan_tree(&mut gathered).await?,
             Look::Patrol => self.name_the_unnamed(&mut gathered).await,
@@ -274,8 +297,14 @@ impl Monitor {
         if look == Look::Patrol && self.ledger_read_at + 2 * patrol::INTERVAL > started {
             memory::return_free();
         }
-        if let Some(kernel) = self.kernel.as_mut().filter(|_| look != Look::Events) {
-            self.skips.extend(kernel.skips.take_all());
+        if scans {
+            self.report_absent_entries();
+        }
+        // A file beside the kubelet's own counts as a save for the kernel, which then waits for a new reading.
+        if (self.watch.take_stir() || look != Look::Events)
+            && self.kernel.as_ref().is_some_and(Kernel::finds_ledger_changed)
+        {
+            self.request_ledger();
         }
         self.schedule.finish(look);
         Ok(std::mem::take(&mut self.records))
@@ -291,6 +320,9 @@ impl Monitor {
         let at = clock::now();
         let is_recent = at < self.ledger_read_at + patrol::READ_INTERVAL && !self.engine.awaits_a_reading(at);
         let Some(kubelet) = self.source.kubelet().filter(|_| is_recent) else { return false };
+        if !self.schedule.asks_the_authority() {
+            return true;
+        }
         let stands = kubelet.is_as_last_read().await;
         self.feed_all(stands.then_some(Input::Reconfirmed(at)));
         stands
@@ -300,11 +332,10 @@ impl Monitor {
     /// at any later moment then leaves the policy stale.
     async fn read_ledger(&mut self, pace: Pace) -> (Reading, Input) {
         self.source.reconsider(&self.settings);
-        let files = self.watch.follow(&self.source.locate());
-        let generation = self.kernel.as_mut().and_then(|kernel| {
-            kernel.policy.watch_files(&files);
-            kernel.policy.generation()
-        });
+        let followed = self.watch.follow_routes(&self.source.locate());
+        let generation = self.kernel.as_mut().map_or(Ok(None), |kernel| kernel.follow_ledger(&followed));
+        self.why_unarmed = generation.as_ref().err().map(|error| format!("{error:#}"));
+        let generation = generation.ok().flatten();
         let at = clock::now();
         let mut reading = self.source.read(&mut self.watch, pace).await;
         if let Some(devices) = &mut reading.ledger.devices.value {
@@ -313,6 +344,10 @@ impl Monitor {
         self.ledger_read_at = clock::now();
         let is_settling = reading.setup.as_ref().is_some_and(|setup| setup.is_settling);
         self.ledger_due = (!reading.vouched || is_settling).then_some(self.ledger_read_at + RETRY_UNVOUCHED);
+        // The watch starts anew with the reading, which is a moment after the kernel was shown the files.
+        if self.kernel.as_ref().is_some_and(Kernel::finds_ledger_changed) {
+            self.request_ledger();
+        }
         if let (Some(kernel), Some(kubelet)) = (&mut self.kernel, self.source.kubelet()) {
             kernel.config.follow(&kubelet.configuration.watched());
         }

@@ -90,6 +90,7 @@ impl Monitor {
             .chain(descriptors)
             .chain(self.unchecked_sources())
             .chain(self.engine.unchecked_tasks())
+            .chain(self.absent_entries().into_iter().filter(|one| !one.is_stopped).map(|one| one.description))
             .collect()
     }
 
@@ -106,6 +107,8 @@ impl Monitor {
             .chain(engine.setup().unchecked.values())
             .cloned()
             .chain(sockets)
+            .chain(engine.unchecked_work())
+            .chain(self.absent_entries().into_iter().filter(|one| one.is_stopped).map(|one| one.description))
             .collect()
     }
 

@@ -6,10 +6,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use allocguard_core::model::{CgroupId, CpuSet, Resource};
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::cpusets::Writer;
 use crate::host::cgroups::Hierarchy;
+use crate::host::placing::Placing;
 use crate::host::run_dir;
 use crate::host::watch::Watch;
 use crate::settings::Settings;
@@ -19,6 +21,9 @@ use crate::sources::{Pace, Source};
 pub struct Entry {
     pub path: String,
     pub cpus: CpuSet,
+    /// The path of the runtime's leaf.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leaf: Option<String>,
 }
 
 pub type Narrowed = BTreeMap<CgroupId, Entry>;
@@ -33,43 +38,72 @@ pub fn save(narrowed: &Narrowed) -> Result<()> {
     run_dir::save(FILE, narrowed)
 }
 
+#[derive(Default)]
+pub struct Undone {
+    pub restored: usize,
+    /// The cgroups that stay on the list, each with why.
+    pub kept: Vec<(String, String)>,
+}
+
+impl Undone {
+    pub fn ensure_whole(&self) -> Result<()> {
+        let (path, why) = self.kept.first().cloned().unwrap_or_default();
+        ensure!(
+            self.kept.is_empty(),
+            "{} of the containers that allocguard narrowed may still be narrow, such as {path:?}: {why}. They stay on \
+             its list; run `allocguard disarm` again later, or start an agent",
+            self.kept.len()
+        );
+        Ok(())
+    }
+}
+
 /// Gives each cgroup what its orchestrator believes it has, so that its later updates add up again.
-/// Returns how many were changed.
-pub async fn undo(settings: &Settings) -> Result<usize> {
-    let narrowed = load();
+pub async fn undo(settings: &Settings) -> Result<Undone> {
+    let (narrowed, mut undone) = (load(), Undone::default());
     if narrowed.is_empty() {
-        return Ok(0);
+        return Ok(undone);
     }
     let (hierarchy, mut source) = (Hierarchy::find()?, Source::new(settings)?);
     source.locate();
-    let pool = source
-        .read(&mut Watch::new()?, Pace::Thorough)
-        .await
-        .ledger
-        .cpus
-        .usable()
-        .map(|cpus| cpus.pool.clone());
-    let mut changed = 0;
-    for (id, Entry { path, cpus }) in narrowed {
-        let directory = hierarchy.directory(&path);
-        let holds = |cpus: &CpuSet| {
-            fs::metadata(&directory).is_ok_and(|metadata| metadata.ino() == id.0)
-                && hierarchy
-                    .read_cpuset(&directory, Resource::Cpus)
-                    .is_some_and(|file| file.configured == *cpus)
-        };
-        let mut held = cpus;
-        // A second round catches an update of the kubelet's that the first one overwrote.
-        for round in 0..2 {
-            let sent = source.last_sent(&path).await.or(pool.clone());
-            if let Some(sent) = sent.filter(|sent| *sent != held && holds(&held)) {
-                super::set_cpuset(&hierarchy, &directory, Resource::Cpus, &sent)
-                    .with_context(|| format!("cannot restore {path}"))?;
-                changed += usize::from(round == 0);
-                held = sent;
-            }
+    let ledger = source.read(&mut Watch::new()?, Pace::Thorough).await.ledger;
+    let pool = ledger.cpus.usable().map(|cpus| &cpus.pool);
+    let mut kept = Narrowed::new();
+    for (id, mut entry) in narrowed {
+        let before = entry.cpus.clone();
+        let outcome = undo_one(&hierarchy, &source, id, &mut entry, pool).await;
+        undone.restored += usize::from(entry.cpus != before);
+        if let Err(error) = outcome {
+            undone.kept.push((entry.path.clone(), format!("{error:#}")));
+            kept.insert(id, entry);
         }
     }
-    save(&Narrowed::new())?;
-    Ok(changed)
+    save(&kept).map(|()| undone)
+}
+
+/// `entry` follows what is written. With no word from the runtime, the pool is the best that can be had for now.
+async fn undo_one(
+    hierarchy: &Hierarchy,
+    source: &Source,
+    id: CgroupId,
+    entry: &mut Entry,
+    pool: Option<&CpuSet>,
+) -> Result<()> {
+    let leaf = entry.leaf.as_ref().map(|leaf| hierarchy.directory(leaf));
+    let placing = Placing { directory: hierarchy.directory(&entry.path), leaf };
+    // A second round catches an update of the kubelet's that the first one overwrote.
+    for _ in 0..2 {
+        let sent = source.last_sent(&entry.path).await;
+        let is_still_ours = fs::metadata(&placing.directory).is_ok_and(|metadata| metadata.ino() == id.0)
+            && placing.read(hierarchy, Resource::Cpus).is_some_and(|file| file.configured == entry.cpus);
+        if !is_still_ours {
+            break;
+        }
+        if let Some(value) = sent.as_ref().or(pool).filter(|value| **value != entry.cpus) {
+            Writer::new(hierarchy, Resource::Cpus).share(&placing, value)?;
+            entry.cpus = value.clone();
+        }
+        ensure!(sent.is_some() || source.runtime_answers().await, "the container runtime does not answer");
+    }
+    Ok(())
 }

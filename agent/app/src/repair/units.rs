@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use allocguard_core::model::{CgroupId, CpuSet, Resource};
+use allocguard_core::model::{CgroupId, CpuSet, FileChange, Resource};
 use anyhow::Result;
 use tokio::task::JoinSet;
 
@@ -17,11 +17,40 @@ use crate::host::devices::filter::Place;
 
 type Key = (CgroupId, Resource);
 
+struct Unit {
+    name: String,
+    cgroup_path: String,
+    filters: Place,
+}
+
+impl Unit {
+    /// On cgroup v1 systemd leaves cpusets alone.
+    fn of(hierarchy: &Hierarchy, cgroup_path: &str) -> Option<Self> {
+        let name = systemd::unit_of(cgroup_path).filter(|_| !hierarchy.is_v1())?.to_owned();
+        Some(Self { name, cgroup_path: cgroup_path.to_owned(), filters: Place::of(hierarchy, cgroup_path) })
+    }
+
+    async fn set(&self, resource: Resource, value: &CpuSet) -> Result<()> {
+        let assignments = vec![systemd::assignment(resource, value)];
+        systemd::set_properties(&self.name, assignments, &self.filters.read().allowed()?).await
+    }
+
+    fn change(&self, (workload, resource): Key, previous: &CpuSet, value: &CpuSet) -> FileChange {
+        let (cgroup, file) = (self.cgroup_path.clone(), systemd::property(resource).to_owned());
+        FileChange { workload, cgroup, file, previous: previous.list(), value: value.list() }
+    }
+
+    fn warn(&self, error: &anyhow::Error) {
+        tracing::warn!("the repair of {} may not outlast a reload: {error:#}", self.name);
+    }
+}
+
 pub struct Answer {
     pub key: Key,
-    unit: String,
-    filters: Place,
+    unit: Unit,
     stored: Result<CpuSet>,
+    /// What it held before, if it has just been set.
+    replaced: Option<CpuSet>,
     /// How often the property has been set in this check.
     attempts: u32,
 }
@@ -37,27 +66,25 @@ pub struct Units {
 
 impl Units {
     pub fn check(&mut self, key: Key, hierarchy: &Hierarchy, cgroup_path: &str) {
-        // On cgroup v1 systemd leaves cpusets alone.
-        match (self.busy.get_mut(&key), systemd::unit_of(cgroup_path).filter(|_| !hierarchy.is_v1())) {
+        match (self.busy.get_mut(&key), Unit::of(hierarchy, cgroup_path)) {
             (Some(again), _) => *again = true,
-            (None, Some(unit)) => {
-                self.ask(key, (unit.to_owned(), Place::of(hierarchy, cgroup_path)), None, 0)
-            }
+            (None, Some(unit)) => self.ask(key, unit, None, 0),
             (None, None) => {}
         }
     }
 
-    fn ask(&mut self, key: Key, (unit, filters): (String, Place), set_first: Option<CpuSet>, attempts: u32) {
+    /// With `set_first` goes the value that it replaces.
+    fn ask(&mut self, key: Key, unit: Unit, set_first: Option<(CpuSet, CpuSet)>, attempts: u32) {
         self.busy.insert(key, false);
         self.tasks.spawn(async move {
+            let (value, replaced) = set_first.unzip();
             let stored = async {
-                if let Some(value) = set_first {
-                    let assignments = vec![systemd::assignment(key.1, &value)];
-                    systemd::set_properties(&unit, assignments, &filters.read().allowed()?).await?;
+                if let Some(value) = value {
+                    unit.set(key.1, &value).await?;
                 }
-                systemd::allowed(&unit, key.1).await
+                systemd::allowed(&unit.name, key.1).await
             };
-            Answer { key, stored: stored.await, unit, filters, attempts }
+            Answer { key, stored: stored.await, replaced, unit, attempts }
         });
     }
 
@@ -73,43 +100,37 @@ impl Units {
 
     /// `right` are the values that systemd may hold now, the preferred one first. Every change is read
     /// back and compared again, so one that the ledger has overtaken is redone.
-    pub fn act_on(
-        &mut self,
-        Answer { key, unit, filters, stored, attempts }: Answer,
-        right: Option<Vec<CpuSet>>,
-    ) {
+    pub fn act_on(&mut self, answer: Answer, right: Option<Vec<CpuSet>>) -> Option<FileChange> {
+        let Answer { key, unit, stored, replaced, attempts } = answer;
         let again = self.busy.remove(&key).unwrap_or(false);
-        match (stored, right) {
-            (Err(error), _) => tracing::warn!("the repair of {unit} may not outlast a reload: {error:#}"),
-            (Ok(_), _) if again => self.ask(key, (unit, filters), None, attempts),
-            (Ok(stored), Some(right)) if !right.contains(&stored) && attempts < MAX_ATTEMPTS => {
-                self.ask(key, (unit, filters), right.into_iter().next(), attempts + 1);
+        let stored = stored.inspect_err(|error| unit.warn(error)).ok()?;
+        let change = replaced
+            .filter(|replaced| *replaced != stored)
+            .map(|replaced| unit.change(key, &replaced, &stored));
+        match right {
+            _ if again => self.ask(key, unit, None, attempts),
+            Some(right) if !right.contains(&stored) && attempts < MAX_ATTEMPTS => {
+                self.ask(key, unit, right.into_iter().next().map(|value| (value, stored)), attempts + 1);
             }
             _ => {}
         }
+        change
     }
 }
 
-/// Tells systemd what a repair has added to this cgroup above a workload.
-pub fn widen(hierarchy: &Hierarchy, directory: &Path, resource: Resource) {
-    let path = format!("/{}", directory.strip_prefix(&hierarchy.root).unwrap_or(directory).display());
-    let Some(unit) = systemd::unit_of(&path).filter(|_| !hierarchy.is_v1()).map(str::to_owned) else {
-        return;
-    };
-    let (file, filters) = (hierarchy.configured_file(directory, resource), Place::of(hierarchy, &path));
-    tokio::spawn(async move {
-        let told = async {
-            let stored = systemd::allowed(&unit, resource).await?;
-            match read_list(file).filter(|now| !stored.is_empty() && !now.is_subset(&stored)) {
-                Some(now) => {
-                    let assignments = vec![systemd::assignment(resource, &now)];
-                    systemd::set_properties(&unit, assignments, &filters.read().allowed()?).await
-                }
-                None => Ok(()),
-            }
-        };
-        if let Err(error) = told.await {
-            tracing::warn!("the repair of {unit} may not outlast a reload: {error:#}");
-        }
-    });
+/// Tells systemd what the repair of `key` has added to this cgroup above its workload.
+pub fn widen(
+    hierarchy: &Hierarchy,
+    directory: &Path,
+    key: Key,
+) -> impl Future<Output = Option<FileChange>> + use<> {
+    let (unit, file) =
+        (Unit::of(hierarchy, &hierarchy.path_at(directory)), hierarchy.configured_file(directory, key.1));
+    async move {
+        let unit = unit?;
+        let stored = systemd::allowed(&unit.name, key.1).await.inspect_err(|error| unit.warn(error)).ok()?;
+        let now = read_list(file).filter(|now| !stored.is_empty() && !now.is_subset(&stored))?;
+        unit.set(key.1, &now).await.inspect_err(|error| unit.warn(error)).ok()?;
+        Some(unit.change(key, &stored, &now))
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use allocguard_core::model::{DeviceKind, DeviceNumber, Mount, Time};
+use allocguard_core::model::{DeviceKind, DeviceNumber, Mount, Time, Workload};
 use serde::Deserialize;
 
 use crate::host::clock;
@@ -15,6 +15,19 @@ pub fn container_id(leaf: &str) -> Option<&str> {
     let (prefix, id) = name.split_at_checked(name.len().checked_sub(64)?)?;
     let is_containers = (prefix.is_empty() || prefix.ends_with(['-', ':'])) && !prefix.contains("conmon");
     (is_containers && id.bytes().all(|digit| digit.is_ascii_hexdigit())).then_some(id)
+}
+
+const USUAL_LEAF: &str = "container";
+const RUNC_STATES: [&str; 3] = ["/run/containerd/runc/k8s.io", "/run/runc", "/run/docker/runtime-runc/moby"];
+
+/// Whether `path`, a child of the workload's cgroup, is where crun keeps its processes. runc makes no such child, so
+/// there it is the workload's own.
+pub fn is_leaf_of(workload: &Workload, path: &str) -> bool {
+    let mut names = path.rsplit('/');
+    let is_runcs =
+        |id: &str| RUNC_STATES.iter().any(|root| Path::new(root).join(id).join("state.json").exists());
+    names.next() == Some(workload.leaf_name.as_deref().unwrap_or(USUAL_LEAF))
+        && names.next().and_then(container_id).is_some_and(|id| !is_runcs(id))
 }
 
 #[derive(Default, Deserialize)]
@@ -94,6 +107,10 @@ impl Bundle {
 
     pub fn cpu(&self) -> &Cpu {
         &self.linux.resources.cpu
+    }
+
+    pub fn leaf_name(&self) -> Option<String> {
+        self.annotations.get("run.oci.systemd.subgroup").cloned()
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {

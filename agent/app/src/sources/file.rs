@@ -1,8 +1,10 @@
 //! A ledger that the operator writes, for nodes without an orchestrator. `docs/ledger-file.md` has the format.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use allocguard_core::model::{
     CpuLedger, CpuSet, DeviceAllocation, DeviceLedger, Doubt, Holder, Ledger, Part, Time, Workload,
@@ -13,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::devices::{Handout, Resolver};
 use super::{Reading, Recognition};
+use crate::clients::systemd;
 use crate::host::devices::sysfs;
 use crate::host::watch::Watch;
 use crate::host::{clock, cpusets};
@@ -20,6 +23,8 @@ use crate::{settings, text};
 
 const VERSION: u32 = 1;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+/// Two of the longest that a kernel can be built with.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -157,6 +162,14 @@ impl LedgerFile {
     }
 }
 
+/// An entry that no cgroup matches.
+pub struct Absent {
+    pub name: String,
+    pub description: String,
+    /// It names a unit that is installed, so it is no typing error.
+    pub is_stopped: bool,
+}
+
 pub struct FileSource {
     path: PathBuf,
     /// The last version that could be read. It goes on naming cgroups while the file is broken.
@@ -171,14 +184,24 @@ impl FileSource {
         Self { path, file: None, cpus: CpuSet::default(), resolver: Resolver::new(Vec::new()) }
     }
 
-    /// The file, its target if it is a link, and the link that a ConfigMap volume swaps.
     pub fn locate(&self) -> Vec<PathBuf> {
-        let target = self.path.canonicalize().ok().filter(|target| *target != self.path);
-        [self.path.clone(), self.path.with_file_name("..data")].into_iter().chain(target).collect()
+        vec![self.path.clone()]
     }
 
-    pub fn read(&mut self, watch: &mut Watch) -> Reading {
+    /// A file's time moves in steps, so a second edit within one step would leave the kernel nothing to see.
+    async fn wait_out_time_step(&self) {
+        let Ok(found) = fs::metadata(&self.path) else { return };
+        let step = if found.ctime_nsec() == 0 { Duration::from_secs(1) } else { Duration::ZERO } + CLOCK_TICK;
+        let changed =
+            UNIX_EPOCH + Duration::new(found.ctime().try_into().unwrap_or(0), found.ctime_nsec() as u32);
+        if let Some(rest) = changed.elapsed().ok().and_then(|age| step.checked_sub(age)) {
+            tokio::time::sleep(rest).await;
+        }
+    }
+
+    pub async fn read(&mut self, watch: &mut Watch) -> Reading {
         watch.settle();
+        self.wait_out_time_step().await;
         self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
         let read = text::read(&self.path).map_err(anyhow::Error::from);
         match read.and_then(|(content, metadata)| Ok((LedgerFile::parse(&self.path, &content)?, metadata))) {
@@ -214,6 +237,21 @@ impl FileSource {
         Recognition::Workload(
             Workload { manages_devices: entry.infrastructure, ..Workload::new(entry.holder(), name) }.into(),
         )
+    }
+
+    pub fn absent(&self, has_cgroup: impl Fn(&str) -> bool) -> Vec<Absent> {
+        let describe = |entry: &Entry| {
+            let is_stopped = entry.unit.as_deref().is_some_and(systemd::is_installed);
+            let why = match (&entry.unit, &entry.cgroup) {
+                (Some(unit), _) if is_stopped => format!("its unit {unit} does not run"),
+                (Some(unit), _) => format!("there is no unit {unit}"),
+                (None, cgroup) => format!("there is no cgroup {}", cgroup.as_deref().unwrap_or_default()),
+            };
+            let description = format!("the ledger's workload {:?}, since {why}", entry.name());
+            Absent { name: entry.name().to_owned(), description, is_stopped }
+        };
+        let entries = self.file.iter().flat_map(|file| &file.workloads);
+        entries.filter(|entry| !has_cgroup(entry.name())).map(describe).collect()
     }
 
     pub fn describe(&self) -> String {

@@ -1,6 +1,6 @@
 //! The authorities. Each yields a ledger, names for cgroups, and the files that make the ledger stale.
 
-mod bundle;
+pub mod bundle;
 pub mod cdi;
 pub mod devices;
 pub mod file;
@@ -17,6 +17,7 @@ use anyhow::Result;
 use self::file::FileSource;
 use self::kubelet::Kubelet;
 use self::nomad::Nomad;
+use crate::clients::cri;
 use crate::clients::nomad::LocalClient;
 use crate::host::watch::Watch;
 use crate::settings::Settings;
@@ -98,7 +99,7 @@ impl Source {
                 watch.settle();
                 nomad.read().await
             }
-            Self::File(file) => file.read(watch),
+            Self::File(file) => file.read(watch).await,
         }
     }
 
@@ -238,6 +239,21 @@ impl Source {
         }
     }
 
+    /// Some runtimes never tell [`Self::last_sent`], and one that is down may yet.
+    pub async fn runtime_answers(&self) -> bool {
+        match self {
+            Self::Kubelet(kubelet) if let Some(socket) = kubelet.runtime_socket() => {
+                cri::is_up(&socket).await
+            }
+            _ => false,
+        }
+    }
+
+    /// The entries of a ledger file for which `has_cgroup` is false.
+    pub fn absent_entries(&self, has_cgroup: impl Fn(&str) -> bool) -> Vec<file::Absent> {
+        if let Self::File(file) = self { file.absent(has_cgroup) } else { Vec::new() }
+    }
+
     pub fn forget(&mut self, cgroup_path: &str) {
         match self {
             Self::Kubelet(kubelet) => kubelet.forget(cgroup_path),
@@ -256,7 +272,10 @@ impl Source {
         match self {
             Self::Kubelet(_) => false,
             Self::Nomad(nomad) => nomad.has_new_names(),
-            Self::File(_) => watch.has_changed(),
+            Self::File(_) => {
+                watch.check_routes();
+                watch.has_changed()
+            }
         }
     }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::findings::Scope;
 use super::history::Standing;
-use super::node::Tracked;
+use super::node::{Tracked, WrongWrite};
 use super::repairs::PendingWrite;
 use super::{Effect, Engine};
-use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Request, Resource, Role, Time};
+use crate::model::{Action, CgroupId, CpuSet, Fault, Listing, Mode, Origin, Resource, Role, Time};
 use crate::rules::cpu::{self, Cause, Misplacement};
 
 /// For a new cgroup to get its first value, and for hotplug to finish.
@@ -39,17 +39,16 @@ pub(super) enum Reason {
 
 impl Engine {
     pub(super) fn judge_cpusets(&mut self, cgroup: CgroupId, now: Time) {
-        let (reconciler, grace) = (self.ledger.reconciler, self.ledger.grace);
-        let pass_ends = self.last_update.map_or(Time::ZERO, |at| at + PASS_PAUSE);
+        let (reconciler, pass_ends) = (self.ledger.reconciler, self.pass_ends());
+        let Some(seen_at) = self.node.workloads.get(&cgroup).map(|tracked| tracked.state.at) else { return };
+        let (known_until, grace) = (self.caught_up.min(seen_at), self.grace_at(seen_at));
+        let is_in_pass = known_until < pass_ends;
         for resource in Resource::BOTH {
             self.note_value(cgroup, resource);
             let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
-            let known_until = self.caught_up.min(tracked.state.at);
             let placement = tracked.placement_mut(resource);
             placement.undecided = false;
             let is_busy = placement.write_pending.is_some();
-            let is_in_pass = known_until < pass_ends;
-            let grace = if is_in_pass { grace * SLOWEST_PASS } else { grace };
             if let Some(at) = placement.history.expire(reconciler, grace, known_until) {
                 self.effects.push(Effect::Observe(cgroup, if is_in_pass { at.min(pass_ends) } else { at }));
             }
@@ -61,10 +60,35 @@ impl Engine {
         self.judge_cpu_health(cgroup, now);
     }
 
+    fn pass_ends(&self) -> Time {
+        self.last_update.map_or(Time::ZERO, |at| at + PASS_PAUSE)
+    }
+
+    /// The grace of a workload that was last read at this time.
+    pub(super) fn grace_at(&self, seen_at: Time) -> Duration {
+        let is_in_pass = self.caught_up.min(seen_at) < self.pass_ends();
+        self.ledger.grace * if is_in_pass { SLOWEST_PASS } else { 1 }
+    }
+
     /// What the file asks for. An empty one asks for whatever the parent has.
     pub(super) fn value_of(tracked: &Tracked, resource: Resource) -> &CpuSet {
         let file = tracked.state.file(resource);
-        if file.configured.is_empty() { &file.effective } else { &file.configured }
+        match &file.outer {
+            Some(outer) if tracked.placement(resource).is_outer_worse => outer,
+            _ if file.configured.is_empty() => &file.effective,
+            _ => &file.configured,
+        }
+    }
+
+    /// Of a workload's two files, the one that is further from the promise stands for both.
+    fn choose_file(tracked: &mut Tracked, resource: Resource, ignored: &CpuSet) {
+        let (file, placement) = (tracked.state.file(resource), tracked.placement(resource));
+        let distance = |value: &CpuSet| {
+            let was_wrong = placement.wrong_write.as_ref().is_some_and(|write| write.value == *value);
+            (was_wrong, placement.history.standing(value, ignored, tracked.state.at))
+        };
+        let is_worse = file.outer.as_ref().is_some_and(|outer| distance(outer) > distance(&file.configured));
+        tracked.placement_mut(resource).is_outer_worse = is_worse;
     }
 
     /// Learns from the state what an event would have told, had there been one.
@@ -73,10 +97,12 @@ impl Engine {
         let Some(tracked) = self.node.workloads.get_mut(&cgroup).filter(|tracked| tracked.is_judged()) else {
             return;
         };
+        Self::choose_file(tracked, resource, &ignored);
         let (value, at) = (Self::value_of(tracked, resource).clone(), tracked.state.at);
         let is_initial = tracked.workload.initial(resource) == Some(&value);
         let placement = tracked.placement_mut(resource);
-        if placement.ours.is_some() || placement.history.current().is_none() {
+        if placement.ours.is_some() || placement.history.current().is_none() || placement.is_strangers(&value)
+        {
             return;
         }
         match placement.history.standing(&value, &ignored, at) {
@@ -101,16 +127,25 @@ impl Engine {
             _ => false,
         };
         let is_inside = tracked.workload.role == Role::InPool;
+        // No grace is a stranger's.
+        if placement.is_strangers(value) && self.has_own_writers() && !range.surely_admits(value, &ignored) {
+            return Verdict::Wrong;
+        }
+        // A limit or a partition that leaves a shared workload part of the pool breaks no promise.
+        let is_in_effect = || {
+            range.admits(effective, &ignored)
+                || (self.needed_by(tracked, resource, value).is_subset(effective)
+                    && !effective.is_empty()
+                    && (effective - &ignored).is_subset(&range.most))
+        };
         match placement.history.standing(value, &ignored, tracked.state.at) {
             // What comes from above is the pool's fault.
             _ if is_inside && tracked.state.file(resource).configured.is_empty() => Verdict::Right,
             Standing::Current if is_inside => Verdict::Right,
             // With all its CPUs offline it runs on its parent's, which `cpu-offline` reports.
-            Standing::Current if range.admits(effective, &ignored) || value.is_subset(&ignored) => {
-                Verdict::Right
-            }
+            Standing::Current if is_in_effect() || value.is_subset(&ignored) => Verdict::Right,
             Standing::Current => Verdict::Overridden,
-            _ if is_left_alone || placement.ours.is_some() => Verdict::Behind(Reason::Lasting),
+            _ if is_left_alone || placement.ours.as_ref() == Some(value) => Verdict::Behind(Reason::Lasting),
             Standing::Earlier => Verdict::Behind(Reason::EarlierValue),
             Standing::Possible => Verdict::Behind(Reason::PossibleValue),
             Standing::Never => Verdict::Wrong,
@@ -162,20 +197,24 @@ impl Engine {
         now: Time,
     ) -> Vec<Fault> {
         let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return Vec::new() };
+        let effective = tracked.state.cpus.effective.clone();
         let placement = tracked.placement_mut(resource);
         placement.suspect_since = None;
-        placement.ancestor_writer = None;
+        (placement.ancestor_writer, placement.has_strangers_value) = (None, false);
+        if !matches!(verdict, Verdict::Behind(Reason::EarlierValue | Reason::PossibleValue)) {
+            self.brake.agrees(resource.into(), cgroup);
+        }
         placement.undecided = matches!(verdict, Verdict::Behind(Reason::PossibleValue));
         if resource == Resource::Mems {
             return Vec::new();
         }
         let victims = match verdict {
             Verdict::NotJudged => Vec::new(),
-            _ => self.victims(cgroup, value),
+            _ => self.victims(cgroup, &(value & &effective)),
         };
         if matches!(verdict, Verdict::Right) && self.promises.contradictory && !victims.is_empty() {
             // It holds what the ledger says, and the ledger is wrong.
-            return self.misplacement(cgroup, resource, value, Cause::Unknown);
+            return self.misplacement(cgroup, resource, (value, false), Cause::Unknown);
         }
         // A double pin that restores an earlier pool looks the same, until the grace is over.
         if matches!(verdict, Verdict::Behind(Reason::EarlierValue))
@@ -197,6 +236,9 @@ impl Engine {
         overridden: bool,
         now: Time,
     ) -> Option<Vec<Fault>> {
+        if !overridden {
+            self.node.workloads.get_mut(&cgroup)?.placement_mut(resource).revoke_excuse();
+        }
         let tracked = self.node.workloads.get(&cgroup)?;
         let pinned_by = self.first_pinning_due(tracked, resource);
         let passing_ends = self.passing_ends(tracked, resource, overridden);
@@ -239,38 +281,70 @@ impl Engine {
 
         let tracked = self.node.workloads.get(&cgroup)?;
         let placement = tracked.placement(resource);
+        let (file, scope) = (tracked.state.file(resource), Scope::Cpuset(cgroup, resource));
+        let parents_writer = placement.ancestor_writer.as_ref().filter(|_| file.configured.is_empty());
         let cause = match (&placement.wrong_write, &placement.last_writer) {
-            _ if overridden => Cause::Overridden(placement.ancestor_writer.as_ref()),
+            _ if overridden => Cause::Overridden(placement.ancestor_writer.as_ref(), file.limit.as_deref()),
             (Some(write), _) => Cause::Written(&write.actor),
+            (None, Some((actor, _))) if placement.has_strangers_value => Cause::Written(actor),
             _ if placement.delivered.as_ref() == Some(&observed) && placement.found.is_none() => {
                 Cause::NeverUpdated
             }
+            _ if let Some(actor) = parents_writer => Cause::Written(actor),
             (None, Some((actor, _))) => Cause::Written(actor),
             (None, None) => Cause::Unknown,
         };
-        let faults = self.misplacement(cgroup, resource, &observed, cause);
+        let faults =
+            self.misplacement(cgroup, resource, (&observed, placement.is_outer_worse && !overridden), cause);
+        let may_be_the_ledgers = match cause {
+            Cause::Written(_) => {
+                placement.wrong_write.as_ref().is_some_and(|write| write.origin == Origin::Orchestrator)
+            }
+            Cause::NeverUpdated => true,
+            // A value that has changed under watch has a writer, seen or not.
+            Cause::Unknown => placement.found.is_some() && !self.was_an_outsiders(cgroup, resource, &faults),
+            Cause::Attempted(_) | Cause::Overridden(..) => false,
+        };
         let target = self.repair_target(tracked, resource)?;
-        let possible =
-            self.may_act_on(resource) && !target.is_empty() && placement.fight.opponent(now).is_none();
+        // Only widening someone's limit would help, which is done for an owner alone.
+        let is_futile =
+            overridden && file.holds(&target) && self.needed_by(tracked, resource, &target).is_empty();
+        let possible = self.may_act_on(resource)
+            && !target.is_empty()
+            && !is_futile
+            && (resource == Resource::Mems || !target.intersects(&self.node.vacating))
+            && placement.fight.opponent(now).is_none();
         let wanted = faults.iter().any(|fault| self.mode_for(fault.rule, tracked) >= Mode::Repair);
-        let (was_written, ready_at) = (placement.wrong_write.is_some(), placement.no_write_before);
+        let action = match (possible && !wanted, &placement.wrong_write) {
+            (true, Some(WrongWrite { is_refusable: true, .. })) => Action::WouldRefuse,
+            (true, _) => Action::WouldRepair,
+            (false, _) => Action::None,
+        };
+        let repairs = possible && wanted && placement.no_write_before <= now;
+        if may_be_the_ledgers {
+            self.brake.disagrees(resource.into(), cgroup);
+            if repairs && !self.brake.admits(resource.into(), cgroup, now) {
+                return None;
+            }
+        }
 
         let write = self.node.workloads.get_mut(&cgroup)?.placement_mut(resource).wrong_write.as_mut();
         let times = write.map_or(0, |write| std::mem::take(&mut write.unreported));
-        if possible && wanted && ready_at <= now && self.count_action(cgroup, now) {
+        if repairs {
             self.request_write(cgroup, resource, PendingWrite { value: target, faults, times: times.max(1) });
             return None;
         }
-        let action = match (possible && !wanted, was_written) {
-            (true, true) => Action::WouldRefuse,
-            (true, false) => Action::WouldRepair,
-            (false, _) => Action::None,
-        };
         let faults: Vec<_> = faults.into_iter().map(|fault| fault.with_action(action)).collect();
         for fault in faults.iter().filter(|_| times > 0) {
-            self.findings.strike(Scope::Cpuset(cgroup, resource), fault.clone(), times, now);
+            self.findings.strike(scope, fault.clone(), times, now);
         }
         Some(faults)
+    }
+
+    /// Whether an earlier run saw who wrote the value that this run has found, and that was not the orchestrator.
+    fn was_an_outsiders(&self, cgroup: CgroupId, resource: Resource, faults: &[Fault]) -> bool {
+        let blamed = |fault| self.findings.blamed_for(Scope::Cpuset(cgroup, resource), fault);
+        !self.brake.holds(resource.into()) && faults.iter().any(|fault| blamed(fault).is_some())
     }
 
     /// After a failed save the orchestrator hands out pools that its files do not show. So a shared
@@ -290,17 +364,21 @@ impl Engine {
             && (tracked.listing == Listing::Unknown || self.node.victims(cgroup, value, None).is_empty())
     }
 
+    /// With the value goes whether it is that of the cgroup above the runtime's leaf.
     pub(super) fn misplacement(
         &self,
         cgroup: CgroupId,
         resource: Resource,
-        observed: &CpuSet,
+        (observed, is_outer): (&CpuSet, bool),
         cause: Cause,
     ) -> Vec<Fault> {
         let Some(tracked) = self.node.workloads.get(&cgroup) else { return Vec::new() };
         let Some(range) = tracked.placement(resource).history.current() else { return Vec::new() };
+        // The leaf keeps its processes to what it has in common with the cgroup above, if anything.
+        let common =
+            Some(observed & &tracked.state.cpus.configured).filter(|common| is_outer && !common.is_empty());
         let victims = match resource {
-            Resource::Cpus => self.victims(cgroup, observed),
+            Resource::Cpus => self.victims(cgroup, common.as_ref().unwrap_or(observed)),
             Resource::Mems => Vec::new(),
         };
         let named = |(owner, cpus)| Some((self.node.workloads.get(&owner)?.name().clone(), cpus));
@@ -309,56 +387,7 @@ impl Engine {
             || (self.client().is_some() && !range.is_exact() && tracked.workload.role != Role::InPool);
         let target = is_loose.then(|| self.repair_target(tracked, resource)).flatten();
         let expected = target.as_ref().unwrap_or(range.target());
-        Misplacement { workload: tracked.name(), resource, expected, observed, cause }.faults(&victims)
-    }
-
-    fn judge_cpu_health(&mut self, cgroup: CgroupId, now: Time) {
-        let Some(tracked) = self.node.workloads.get(&cgroup).filter(|_| !self.is_in_doubt(Resource::Cpus))
-        else {
-            return;
-        };
-        let (name, holder, effective) =
-            (tracked.name(), &tracked.workload.holder, &tracked.state.cpus.effective);
-        let mut faults = Vec::new();
-        if tracked.is_judged() {
-            match (self.own_cpus(holder), self.entitled.get(holder)) {
-                (Some(given), _) => faults.extend(cpu::offline(name, given, &self.node.online, effective)),
-                (None, Some(had)) if self.is_still_expected(tracked) => {
-                    faults.push(cpu::entitlement_lost(name, had, effective))
-                }
-                (None, None)
-                    if self.ledger.roster.is_some()
-                        && self.ledger.api.is_none()
-                        && self.is_still_expected(tracked) =>
-                {
-                    let fault = match (self.request_of(holder), tracked.workload.whole_cpus) {
-                        (Some(Request { exclusive_cpus: 0, .. }), _) | (None, None) => None,
-                        (Some(spec), _) => Some(cpu::entitled_by_spec(name, spec.exclusive_cpus, effective)),
-                        (None, Some(count)) => Some(cpu::never_seen_exclusive(name, count, effective)),
-                    };
-                    faults.extend(fault.filter(|_| self.may_act_on(Resource::Cpus)));
-                }
-                _ => {}
-            }
-            let affinity = tracked.state.inherited_affinity.as_ref();
-            faults.extend(affinity.map(|affinity| cpu::affinity_narrowed(name, effective, affinity)));
-        }
-        self.findings.set(Scope::CpuHealth(cgroup), faults, now);
-    }
-
-    /// Whether a workload whose entry has gone ought to have one, as opposed to being on its way out.
-    fn is_still_expected(&self, tracked: &Tracked) -> bool {
-        if let Some(api) = &self.ledger.api {
-            let holder = &tracked.workload.holder;
-            return api.groups.contains(&holder.group) && !self.is_disputed(holder);
-        }
-        match &self.ledger.roster {
-            Some(_) => self.ledger_confirmed && tracked.listing == Listing::Listed { has_cpus: false },
-            // With no kubelet to ask, CPUs that went to another pod mean a forced deletion.
-            None => self
-                .entitled
-                .get(&tracked.workload.holder)
-                .is_some_and(|had| !had.intersects(&self.node.exclusive)),
-        }
+        Misplacement { workload: tracked.name(), resource, expected, observed, cause, is_outer }
+            .faults(&victims)
     }
 }

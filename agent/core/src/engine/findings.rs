@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::model::{Action, CgroupId, Fault, Finding, Resource, Rule, State, Time};
+use crate::model::{Action, Actor, CgroupId, Fault, Finding, Resource, Rule, State, Time};
 
 /// How long a fault must stay away before it is resolved. Doubles each time it comes back.
 const FIRST_QUIET: Duration = Duration::from_secs(3);
@@ -15,6 +15,7 @@ const MEMORY: Duration = Duration::from_secs(900);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope {
     Ledger,
+    Brake,
     DeviceNodes,
     Holds,
     Sockets,
@@ -109,6 +110,14 @@ impl Findings {
             let twin = self.carried.insert(finding.key.clone(), finding);
             self.changes.extend(twin.map(|twin| Finding { state: State::Resolved, ..twin }));
         }
+    }
+
+    /// Whom this run or an earlier one has blamed for a fault that is still open.
+    pub fn blamed_for(&self, scope: Scope, fault: &Fault) -> Option<&Actor> {
+        let entry =
+            self.scopes.get(&scope).and_then(|entries| entries.get(&(fault.rule, fault.about.clone())));
+        let open = entry.filter(|entry| entry.ended.is_none()).map(|entry| &entry.finding);
+        open.or_else(|| self.carried.get(&key_of(scope, fault)))?.fault.actor.as_ref()
     }
 
     pub fn resolve_carried(&mut self) {

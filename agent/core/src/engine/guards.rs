@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::brake::Matter;
 use super::node::Tracked;
 use super::{Effect, Engine};
 use crate::model::{
-    CgroupId, CpuSet, DeviceGuard, DeviceNumber, Guard, Mode, PolicyChange, Resource, Role, Rule, SetGuard,
-    Time,
+    CgroupId, CpuSet, DeviceGuard, DeviceNumber, Guard, Masks, Mode, PolicyChange, Resource, Role, Rule,
+    SetGuard, Time,
 };
+use crate::rules::cpu::Range;
 
 /// What the kernel was last told.
 #[derive(Default)]
 pub struct Installed {
-    protected: CpuSet,
-    ignored: CpuSet,
+    masks: Masks,
     devices: BTreeMap<DeviceNumber, bool>,
     armed_for: Option<u64>,
     lease_due: bool,
@@ -30,7 +31,7 @@ impl Engine {
         let mut changes = Vec::new();
         let generation = self.generation.filter(|_| self.mode() == Mode::Enforce);
         // Fingerprints depend on what is ignored, so the two cannot change one after the other.
-        if (generation.is_none() || self.kernel.ignored != self.node.ignored)
+        if (generation.is_none() || self.kernel.masks.ignored != self.node.ignored)
             && self.kernel.armed_for.take().is_some()
         {
             changes.push(PolicyChange::Disarm);
@@ -39,10 +40,10 @@ impl Engine {
             .iter()
             .filter_map(|id| Some((*id, self.guard(self.node.workloads.get(id)?, now))))
             .collect();
-        let protected = self.protected(dirty, sweep, now);
-        if (&protected, &self.node.ignored) != (&self.kernel.protected, &self.kernel.ignored) {
-            (self.kernel.protected, self.kernel.ignored) = (protected.clone(), self.node.ignored.clone());
-            changes.push(PolicyChange::Masks { protected, ignored: self.node.ignored.clone() });
+        let masks = self.masks(dirty, sweep, now);
+        if masks != self.kernel.masks {
+            self.kernel.masks = masks.clone();
+            changes.push(PolicyChange::Masks(masks));
         }
         // A device is unguarded before its grants go, and guarded after they come.
         let devices = sweep.then(|| self.guarded_devices()).filter(|devices| *devices != self.kernel.devices);
@@ -78,7 +79,7 @@ impl Engine {
     }
 
     fn guarded_devices(&self) -> BTreeMap<DeviceNumber, bool> {
-        let trusted = self.ledger.devices.doubt.is_none();
+        let trusted = self.ledger.devices.doubt.is_none() && !self.brake.holds(Matter::Devices);
         self.devices
             .managed
             .iter()
@@ -86,15 +87,29 @@ impl Engine {
             .collect()
     }
 
-    /// Exclusive CPUs that no shared workload can rightly be given. Between sweeps this only shrinks.
-    fn protected(&self, dirty: &BTreeSet<CgroupId>, sweep: bool, now: Time) -> CpuSet {
-        let shared = dirty
-            .iter()
-            .filter_map(|id| self.node.workloads.get(id))
-            .filter(|tracked| self.is_shared(tracked));
-        let ranges = shared.flat_map(|tracked| tracked.placement(Resource::Cpus).history.open(now));
-        let possible = CpuSet::union_of(ranges.filter(|range| !range.is_exact()).map(|range| &range.most));
-        (if sweep { &self.node.exclusive } else { &self.kernel.protected }) - &possible
+    /// Between sweeps they only shrink.
+    fn masks(&self, dirty: &BTreeSet<CgroupId>, sweep: bool, now: Time) -> Masks {
+        let mut masks = self.kernel.masks.clone();
+        masks.ignored.clone_from(&self.node.ignored);
+        if sweep {
+            (masks.protected, masks.lenient) = (self.node.exclusive.clone(), self.node.exclusive.clone());
+        }
+        let guarded = dirty.iter().filter_map(|id| self.node.workloads.get(id));
+        for tracked in guarded.filter(|tracked| tracked.is_judged() && tracked.workload.role != Role::InPool)
+        {
+            let history = &tracked.placement(Resource::Cpus).history;
+            let current = history.current().and_then(limit_in);
+            if current.is_some() && !self.is_shared(tracked) {
+                continue;
+            }
+            if let Some(limit) = current.filter(|limit| limit.intersects(&masks.protected)) {
+                masks.protected = &masks.protected - &limit;
+            }
+            for limit in history.open(now).filter_map(limit_in) {
+                masks.lenient = &masks.lenient - &limit;
+            }
+        }
+        masks
     }
 
     fn is_shared(&self, tracked: &Tracked) -> bool {
@@ -104,8 +119,7 @@ impl Engine {
     }
 
     fn guard(&self, tracked: &Tracked, now: Time) -> Option<Guard> {
-        if tracked.workload.role == Role::Sandbox || self.mode() != Mode::Enforce || self.awaits_api(tracked)
-        {
+        if !tracked.workload.role.is_placed() || self.mode() != Mode::Enforce || self.awaits_api(tracked) {
             return None;
         }
         let guards_devices = self.mode_for(Rule::DeviceForeign, tracked) == Mode::Enforce
@@ -120,7 +134,7 @@ impl Engine {
                 (true, true) => DeviceGuard::On,
             },
             granted: self.granted_devices(tracked),
-            spares_orchestrator: self.ledger.api.is_some(),
+            leaf: tracked.state.leaf,
             is_orchestrator: self
                 .ledger
                 .api
@@ -131,10 +145,11 @@ impl Engine {
 
     fn set_guard(&self, tracked: &Tracked, resource: Resource, now: Time) -> Option<SetGuard> {
         let placement = tracked.placement(resource);
-        placement.history.current().filter(|_| tracked.is_judged() && self.may_act_on(resource))?;
+        let current =
+            placement.history.current().filter(|_| tracked.is_judged() && self.may_act_on(resource))?;
         let enforces = |rule| self.mode_for(rule, tracked) == Mode::Enforce;
         let drift = if resource == Resource::Cpus { Rule::CpuDrift } else { Rule::MemsDrift };
-        let only_protected = !enforces(drift) || placement.history.open(now).any(|range| !range.is_exact());
+        let only_protected = !enforces(drift) || limit_in(current).is_some();
         let usable = match resource {
             Resource::Cpus => enforces(Rule::CpuDoublePin) && (!only_protected || self.is_shared(tracked)),
             Resource::Mems => !only_protected,
@@ -142,20 +157,51 @@ impl Engine {
         if !usable {
             return None;
         }
-        // Writing again what is there, or what the runtime has stored, changes nothing and is never refused.
-        let file = tracked.state.file(resource);
+        let (ignored, reconciler, grace) =
+            (self.ignored_for(resource), self.ledger.reconciler, self.grace_at(tracked.state.at));
         let stored = placement.delivered.as_ref().or(tracked.workload.initial(resource));
-        let promised =
-            placement.history.open(now).map(|range| range.target()).filter(|target| !target.is_empty());
-        let exact = placement.history.open(now).filter(|range| range.is_exact()).map(|range| &range.most);
-        let ignored = self.ignored_for(resource);
-        let values = exact.chain(promised.last()).chain(stored).chain([&file.configured]);
-        let mut permitted: BTreeSet<_> = values.map(|value| value - &ignored).collect();
-        let all = if resource == Resource::Cpus { &self.node.online } else { &self.node.memory_nodes };
-        if permitted.contains(&(all - &ignored)) {
-            // An empty value is another way to say "all".
-            permitted.insert(CpuSet::default());
+        let mut guard = SetGuard {
+            only_protected,
+            stored: stored.map(|stored| stored - &ignored),
+            // The kernel cannot see an API change its mind.
+            spared_until: if self.ledger.api.is_some() {
+                Time::MAX
+            } else {
+                placement.history.unsure_until(reconciler, grace, now)
+            },
+            ..SetGuard::default()
+        };
+        let mut permit = |value: &CpuSet, until: Time| {
+            let known = guard.permitted.entry(value - &ignored).or_default();
+            *known = until.max(*known);
+        };
+        // Writing again what is there changes nothing, and is never refused. Nor is allocguard's own write.
+        let file = tracked.state.file(resource);
+        let own = placement.write_pending.as_ref().map(|write| &write.value);
+        [&file.configured]
+            .into_iter()
+            .chain(&file.outer)
+            .chain(own)
+            .for_each(|value| permit(value, Time::MAX));
+        for (range, until) in placement.history.graces(reconciler, grace, now).chain([(current, Time::MAX)]) {
+            if !range.least.is_empty() {
+                permit(&range.least, until);
+            }
+            if range != current && limit_in(range).is_some() {
+                guard.lenient_until = guard.lenient_until.max(until);
+            }
         }
-        Some(SetGuard { permitted, only_protected })
+        // An empty value is another way to say "all".
+        let all = if resource == Resource::Cpus { &self.node.online } else { &self.node.memory_nodes };
+        if let Some(until) = guard.permitted.get(&(all - &ignored)).copied() {
+            let known = guard.permitted.entry(CpuSet::default()).or_default();
+            *known = until.max(*known);
+        }
+        Some(guard)
     }
+}
+
+/// The CPUs of which a promise surely allows more than one choice.
+fn limit_in(range: &Range) -> Option<CpuSet> {
+    Some(range.sure()).filter(|sure| *sure != range.least)
 }

@@ -26,9 +26,18 @@ impl Earlier {
     fn is_open(&self, at: Time) -> bool {
         self.overtaken.is_none_or(|overtaken| at < overtaken)
     }
+
+    /// When its grace ends, unless that stands still.
+    fn grace_ends(&self, reconciler: Reconciler, grace: Duration) -> Option<Time> {
+        match reconciler {
+            Reconciler::UpSince(since) => Some(self.ended.max(since) + grace),
+            Reconciler::Down => None,
+        }
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Each is further from the promise than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Standing {
     Current,
     /// A value that the ledger is known to have held.
@@ -76,10 +85,9 @@ impl History {
             // A looser memory is safe, and a shorter one is not.
             let oldest = self.earlier.remove(0);
             let next = &mut self.earlier[0];
-            next.range = Range {
-                least: &oldest.range.least & &next.range.least,
-                most: &oldest.range.most | &next.range.most,
-            };
+            let most = &oldest.range.most | &next.range.most;
+            let unsure = &most - &(&oldest.range.sure() | &next.range.sure());
+            next.range = Range { least: &oldest.range.least & &next.range.least, most, unsure };
             next.ended = next.ended.max(oldest.ended);
             next.overtaken = oldest.overtaken.zip(next.overtaken).map(|(left, right)| left.max(right));
         }
@@ -102,6 +110,17 @@ impl History {
             Some((_, range)) if range.is_exact() => Standing::Earlier,
             Some(_) => Standing::Possible,
             None => Standing::Never,
+        }
+    }
+
+    /// The same by what the ledger is known to have held, so never [`Standing::Possible`].
+    pub fn sure_standing(&self, value: &CpuSet, ignored: &CpuSet, at: Time) -> Standing {
+        if self.current.as_ref().is_none_or(|range| range.surely_admits(value, ignored)) {
+            Standing::Current
+        } else if self.open(at).any(|range| range.surely_admits(value, ignored)) {
+            Standing::Earlier
+        } else {
+            Standing::Never
         }
     }
 
@@ -137,13 +156,30 @@ impl History {
             .chain(&self.current)
     }
 
+    /// The earlier ones of [`Self::open`], each with when it ends if nothing else happens.
+    pub fn graces(
+        &self,
+        reconciler: Reconciler,
+        grace: Duration,
+        now: Time,
+    ) -> impl Iterator<Item = (&Range, Time)> {
+        self.earlier.iter().filter(move |earlier| earlier.is_open(now)).map(move |earlier| {
+            (&earlier.range, earlier.overtaken.or(earlier.grace_ends(reconciler, grace)).unwrap_or(Time::MAX))
+        })
+    }
+
+    /// Until when the authority may write values that the ledger never showed.
+    pub fn unsure_until(&self, reconciler: Reconciler, grace: Duration, now: Time) -> Time {
+        let all =
+            self.graces(reconciler, grace, now).chain(self.current.iter().map(|range| (range, Time::MAX)));
+        all.filter(|(range, _)| !range.unsure.is_empty()).map(|(_, until)| until).max().unwrap_or_default()
+    }
+
     /// Forgets what is past its grace, and returns when to look again.
     pub fn expire(&mut self, reconciler: Reconciler, grace: Duration, now: Time) -> Option<Time> {
-        let end = |earlier: &Earlier| match (earlier.overtaken, reconciler) {
-            // Kept a little longer, for events that are read late.
-            (Some(overtaken), _) => Some(overtaken + IN_FLIGHT),
-            (None, Reconciler::UpSince(since)) => Some(earlier.ended.max(since) + grace),
-            (None, Reconciler::Down) => None,
+        // One that was overtaken is kept a little longer, for events that are read late.
+        let end = |earlier: &Earlier| {
+            earlier.overtaken.map(|at| at + IN_FLIGHT).or(earlier.grace_ends(reconciler, grace))
         };
         self.earlier.retain(|earlier| end(earlier).is_none_or(|end| now < end));
         let next_change = |earlier: &Earlier| earlier.overtaken.filter(|at| now < *at).or(end(earlier));

@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event, Finding,
-    Ledger, Listener, MountCheck, NodeView, Party, Permissions, PolicyChange, Resource, Setup, SocketAct,
-    Sockets, TaskMove, Time, Workload,
+    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event,
+    FileChange, Finding, Ledger, Listener, MountCheck, NodeView, Party, Permissions, PolicyChange, Resource,
+    Setup, SocketAct, Sockets, TaskMove, Time, Workload,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,7 +58,11 @@ pub enum Input {
         cgroup: CgroupId,
         resource: Resource,
         state: Option<CgroupState>,
+        /// Why it was not made, if it would have harmed someone.
+        obstacle: Option<String>,
     },
+    /// A repair has changed this.
+    Changed(Box<FileChange>),
     /// An [`Effect::Write`] was dropped, because the ledger changed first.
     NotWritten(CgroupId, Resource),
     /// The result of an [`Effect::MoveBack`].
@@ -80,9 +84,9 @@ pub enum Input {
     EventsLost,
     /// An earlier run left these open.
     Carried(Vec<Finding>),
-    /// The action limit was reached before a reload or maintenance, and no operator has reset it.
-    StillLimited,
-    /// The operator has suspended or resumed action. Resuming also resets the action limit.
+    /// The operator has run `arm`, which releases the brake.
+    Armed,
+    /// Action is suspended or resumed.
     Disarmed(bool),
     /// Every event before this time has been fed. Graces run out by this clock, so that an agent that
     /// stalls does not hold old events against a later ledger.
@@ -127,8 +131,8 @@ pub enum Effect {
     ConfirmLedger,
     /// A verdict waits for a fresh read of the API: answer with [`Input::ApiRead`].
     ReadApi,
-    /// Too many workloads were acted on at once, and the engine has dropped to `audit`.
-    ActionLimitReached,
+    /// The brake has begun to hold this part of the ledger.
+    ActionLimitReached(&'static str),
 }
 
 impl From<Event> for Effect {

@@ -5,6 +5,7 @@
 //! ledger first, then events, then cgroup states, and ends with [`Input::Tick`], which does the judging.
 
 mod api;
+mod brake;
 mod client;
 mod cpusets;
 mod devices;
@@ -15,6 +16,7 @@ mod integrity;
 mod messages;
 mod narrowings;
 mod node;
+mod owners;
 mod plugins;
 mod promises;
 mod repairs;
@@ -24,6 +26,7 @@ mod setup;
 mod tasks;
 #[cfg(test)]
 mod tests;
+mod unplaced;
 mod views;
 mod windows;
 mod writes;
@@ -38,7 +41,6 @@ pub use self::integrity::Integrity;
 pub use self::messages::{Effect, Input, Purpose};
 use self::node::{Node, Tracked};
 pub use self::plugins::SocketRefusals;
-use self::restraint::Breaker;
 pub use self::settings::Settings;
 pub use self::views::WorkloadView;
 use crate::model::{
@@ -83,7 +85,7 @@ pub struct Engine {
     /// When the findings of an earlier run that were not found again are resolved.
     carried_until: Option<Time>,
     narrowed: narrowings::Narrowings,
-    breaker: Breaker,
+    brake: brake::Brake,
     disarmed: bool,
     /// Workloads to judge at the next tick. Only a change of the ledger or its owners concerns them all.
     dirty: BTreeSet<CgroupId>,
@@ -120,7 +122,7 @@ impl Engine {
             entitled: BTreeMap::new(),
             carried_until: None,
             narrowed: Default::default(),
-            breaker: Breaker::default(),
+            brake: Default::default(),
             disarmed: false,
             dirty: BTreeSet::new(),
             all_dirty: true,
@@ -163,7 +165,10 @@ impl Engine {
             Input::AccessRestored(cgroup, works) => self.on_access_restored(cgroup, works, now),
             Input::Moved(moved) => self.on_move(moved, now),
             Input::Descriptors(cgroup, descriptors) => self.on_descriptors(cgroup, descriptors),
-            Input::Wrote { cgroup, resource, state } => self.on_wrote(cgroup, resource, state, now),
+            Input::Wrote { cgroup, resource, state, obstacle } => {
+                self.on_wrote(cgroup, resource, state, obstacle, now)
+            }
+            Input::Changed(change) => self.on_changed(*change),
             Input::NotWritten(cgroup, resource) => self.on_not_written(cgroup, resource),
             Input::MovedBack { pid, done } => self.on_moved_back(pid, done, now),
             Input::Sockets(sockets) => self.on_sockets(sockets, now),
@@ -174,14 +179,12 @@ impl Engine {
             Input::Narrowed(cgroup, value) => self.adopt_narrowing(cgroup, value),
             Input::EventsLost => self.forget_writers(),
             Input::Carried(findings) => {
+                self.carry_brake(&findings);
                 self.findings.carry(findings);
                 self.carried_until = Some(now + CARRY_TIME);
             }
-            Input::StillLimited => {
-                self.breaker.trip();
-                self.all_dirty = true;
-            }
-            Input::Disarmed(disarmed) => self.set_disarmed(disarmed),
+            Input::Armed => self.release_brake(),
+            Input::Disarmed(disarmed) => (self.disarmed, self.all_dirty) = (disarmed, true),
             Input::CaughtUp(at) => self.caught_up = at,
             Input::Tick => self.tick(now),
         }
@@ -241,11 +244,29 @@ impl Engine {
 
     /// The mode really in effect.
     pub fn mode(&self) -> Mode {
-        if self.is_suspended() { Mode::Audit } else { self.settings.modes.default }
+        if self.disarmed { Mode::Audit } else { self.settings.modes.default }
     }
 
     pub fn name_of(&self, cgroup: CgroupId) -> Option<&WorkloadName> {
         self.node.workloads.get(&cgroup).map(|tracked| &**tracked.name())
+    }
+
+    /// Whether this workload is one of the orchestrator's own agents.
+    pub fn is_orchestrators_agent(&self, cgroup: CgroupId) -> bool {
+        let group = self.node.workloads.get(&cgroup).map(|tracked| &tracked.workload.holder.group);
+        self.ledger.api.as_ref().zip(group).is_some_and(|(api, group)| api.agents.contains(group))
+    }
+
+    /// What this workload was promised alone.
+    pub fn exclusive_cpus_of(&self, cgroup: CgroupId) -> Option<&CpuSet> {
+        self.own_cpus(&self.node.workloads.get(&cgroup)?.workload.holder)
+    }
+
+    pub fn has_promised_mems(&self, cgroup: CgroupId) -> bool {
+        self.node
+            .workloads
+            .get(&cgroup)
+            .is_some_and(|one| one.placement(Resource::Mems).history.current().is_some())
     }
 
     pub fn online_cpus(&self) -> &CpuSet {
@@ -279,37 +300,12 @@ impl Engine {
         self.narrowed.take_fresh().into_iter().filter_map(|id| Some((id, self.node.narrowed_to(id)?)))
     }
 
-    fn is_suspended(&self) -> bool {
-        self.disarmed || self.breaker.is_tripped()
-    }
-
     fn mode_for(&self, rule: Rule, tracked: &Tracked) -> Mode {
         self.mode_of(rule, tracked.name())
     }
 
     fn mode_of(&self, rule: Rule, name: &WorkloadName) -> Mode {
-        if self.is_suspended() {
-            Mode::Audit
-        } else {
-            self.settings.modes.of(rule, name.namespace.as_deref())
-        }
-    }
-
-    fn set_disarmed(&mut self, disarmed: bool) {
-        self.disarmed = disarmed;
-        if !disarmed {
-            self.breaker = Breaker::default();
-        }
-        self.all_dirty = true;
-    }
-
-    /// Returns whether action may go on.
-    fn count_action(&mut self, cgroup: CgroupId, now: Time) -> bool {
-        if self.breaker.record(cgroup, self.settings.action_limit, now) {
-            self.effects.push(Effect::ActionLimitReached);
-            self.all_dirty = true;
-        }
-        !self.breaker.is_tripped()
+        if self.disarmed { Mode::Audit } else { self.settings.modes.of(rule, name.namespace.as_deref()) }
     }
 
     fn track(&mut self, cgroup: CgroupId, workload: Workload, now: Time) {
@@ -341,8 +337,7 @@ impl Engine {
         let is_first = tracked.state.at == Time::ZERO;
         let has_just_started = started_or_stopped && state.running && !is_first;
         for resource in Resource::BOTH {
-            let (value, before) =
-                (&state.file(resource).configured, tracked.state.file(resource).configured.clone());
+            let (value, before) = (&state.file(resource).configured, tracked.state.file(resource).clone());
             let initial = tracked
                 .workload
                 .initial(resource)
@@ -354,12 +349,16 @@ impl Engine {
                 placement.history.began_with(&initial, now);
             }
             placement.ours.take_if(|ours| ours != value);
+            placement.excused_write.take_if(|write| write.at < state.at && write.value != *value);
             if is_first && placement.last_writer.is_none() {
                 placement.found = Some(value.clone());
-            } else if *value != before {
+            } else if (value, &state.file(resource).outer) != (&before.configured, &before.outer) {
                 placement.found = None;
             }
         }
+        let may_have_vacated =
+            tracked.held.intersects(&self.node.vacating) && state.cpus != tracked.state.cpus;
+        self.all_dirty |= may_have_vacated || state.is_at_work != tracked.state.is_at_work;
         tracked.state = state;
         self.dirty.insert(cgroup);
         self.all_dirty |= started_or_stopped && tracked.began_off_ledger();
@@ -379,6 +378,7 @@ impl Engine {
         }
         let Some(tracked) = self.node.remove(cgroup) else { return };
         self.narrowed.remove(cgroup);
+        self.brake.forget(cgroup);
         Scope::all_of(cgroup).into_iter().for_each(|scope| self.findings.close(scope));
         self.set_window(cgroup, Vec::new(), now);
         if tracked.guard.is_some() {
@@ -434,9 +434,9 @@ impl Engine {
         }
         let dirty = std::mem::take(&mut self.dirty);
         for cgroup in &dirty {
-            // Half of a kubelet's workloads are sandboxes, to which no CPUs are promised.
-            if self.node.workloads.get(cgroup).is_some_and(|tracked| tracked.workload.role != Role::Sandbox) {
-                self.judge_cpusets(*cgroup, now);
+            match self.node.workloads.get(cgroup) {
+                Some(tracked) if tracked.workload.role.is_placed() => self.judge_cpusets(*cgroup, now),
+                _ => self.judge_unplaced(*cgroup, now),
             }
             self.judge_descriptors(*cgroup, now);
             self.judge_start(*cgroup, now);
@@ -446,6 +446,7 @@ impl Engine {
                 self.narrowed.remove(cgroup);
             }
         }
+        self.judge_brake(now);
         self.update_kernel(&dirty, sweep, now);
         self.judge_carried(now);
         self.effects.extend(self.findings.take_changes(now).into_iter().map(Box::new).map(Effect::Finding));

@@ -7,7 +7,7 @@ use super::devices::WorkloadDevices;
 use super::history::{History, Standing};
 use super::restraint::Fight;
 use crate::model::{
-    Actor, CgroupId, CgroupState, CpuSet, Guard, Holder, Listing, Resource, Role, Time, Workload,
+    Actor, CgroupId, CgroupState, CpuSet, Guard, Holder, Listing, Origin, Resource, Time, Workload,
     WorkloadName,
 };
 
@@ -17,6 +17,10 @@ pub struct WrongWrite {
     pub at: Time,
     pub value: CpuSet,
     pub actor: Actor,
+    pub origin: Origin,
+    pub is_outer: bool,
+    /// `enforce` would have refused it.
+    pub is_refusable: bool,
     /// Wrong writes since the last judgement, this one included.
     pub unreported: u64,
 }
@@ -40,6 +44,12 @@ pub struct Placement {
     /// Who last wrote to a cgroup above, while the effect of that is in question.
     pub ancestor_writer: Option<Actor>,
     pub wrong_write: Option<WrongWrite>,
+    /// The last write, if only a grace let it pass. It is judged when that ends.
+    pub excused_write: Option<WrongWrite>,
+    /// The cgroup above the runtime's leaf is further from the promise than the leaf, and so is the one to judge.
+    pub is_outer_worse: bool,
+    /// The last write was a stranger's, and only the state can show whether it was a wrong one.
+    pub has_strangers_value: bool,
     /// Who has emptied the file, for as long as it stays empty.
     pub emptied_by: Option<Actor>,
     /// Since when the file, or its effect, has looked wrong.
@@ -52,6 +62,19 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// Whether a stranger has put this value there, and it was not the promised one.
+    pub fn is_strangers(&self, value: &CpuSet) -> bool {
+        let is_theirs = |write: &WrongWrite| write.origin == Origin::Stranger && write.value == *value;
+        self.has_strangers_value || self.wrong_write.as_ref().is_some_and(is_theirs)
+    }
+
+    /// The grace has ended with the value still in place, so its write was a wrong one after all.
+    pub fn revoke_excuse(&mut self) {
+        if let Some(write) = self.excused_write.take().filter(|_| self.wrong_write.is_none()) {
+            (self.wrong_write, self.delivered) = (Some(write), None);
+        }
+    }
+
     /// Takes note of a right value that came from others.
     pub fn deliver(&mut self, value: &CpuSet, ignored: &CpuSet, at: Time) {
         if self.delivered.replace(value.clone()).is_some_and(|before| before != *value) {
@@ -68,6 +91,10 @@ pub struct Tracked {
     pub listing: Listing,
     /// Of the CPUs that it was created on.
     pub first_standing: Standing,
+    /// The exclusive CPUs that it started on, followed through resizes.
+    pub home: Option<CpuSet>,
+    /// The CPUs that have been its own, as far as it has not left them since.
+    pub held: CpuSet,
     placements: [Placement; 2],
     pub devices: WorkloadDevices,
     /// What the kernel was last told.
@@ -83,6 +110,8 @@ impl Tracked {
             running_since: now,
             listing: Listing::Unknown,
             first_standing: Standing::Current,
+            home: None,
+            held: CpuSet::default(),
             placements: Default::default(),
             devices: Default::default(),
             guard: None,
@@ -120,7 +149,7 @@ impl Tracked {
     }
 
     pub fn is_judged(&self) -> bool {
-        self.state.running && self.workload.role != Role::Sandbox
+        self.state.running && self.workload.role.is_placed()
     }
 }
 
@@ -137,6 +166,8 @@ pub struct Node {
     /// The running workloads to which each exclusive CPU belongs.
     pub owners: BTreeMap<u32, Vec<CgroupId>>,
     pub owners_stale: bool,
+    /// CPUs that the ledger has taken from an owner who still runs on them.
+    pub vacating: CpuSet,
     /// What the ledger calls holders, where it names them.
     pub names: BTreeMap<Holder, Arc<WorkloadName>>,
 }
@@ -178,7 +209,7 @@ impl Node {
 
     /// A name for a holder, also when it has no cgroup yet.
     pub fn name_of(&self, holder: &Holder) -> Arc<WorkloadName> {
-        if let Some(tracked) = self.find(holder).filter(|tracked| tracked.workload.role != Role::Sandbox) {
+        if let Some(tracked) = self.find(holder).filter(|tracked| tracked.workload.role.is_placed()) {
             return tracked.name().clone();
         }
         if let Some(name) = self.names.get(holder) {

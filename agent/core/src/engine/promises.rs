@@ -31,7 +31,11 @@ impl Memory {
 fn pool_range(cpus: &CpuLedger) -> Range {
     match cpus.pool_is_a_limit {
         true => Range::within(cpus.pool.clone()),
-        false => Range { least: &cpus.pool - &cpus.withheld, most: &cpus.pool | &cpus.returning },
+        false => Range {
+            least: &cpus.pool - &cpus.withheld,
+            most: &cpus.pool | &cpus.returning,
+            unsure: &cpus.returning - &cpus.pool,
+        },
     }
 }
 
@@ -97,7 +101,10 @@ impl Engine {
                 before.exclusive.get(holder) == Some(set) && !set.intersects(&cpus.returning)
             });
             let everything = CpuSet::union_of([&self.node.online, &cpus.pool]);
-            (Range::within(&everything - &CpuSet::union_of(steady.map(|(_, set)| set))), cpus.gap_ended)
+            (
+                Range::perhaps_within(&everything - &CpuSet::union_of(steady.map(|(_, set)| set))),
+                cpus.gap_ended,
+            )
         });
         if let Some((range, ended)) = &gap {
             self.pool.gap(range.clone(), *ended, now);
@@ -107,13 +114,13 @@ impl Engine {
             // benefit of that doubt for a reconcile period and a bit.
             let held = &CpuSet::union_of(cpus.exclusive.values()) - &cpus.returning;
             self.pool.gap(
-                Range::within(&self.node.online - &held),
+                Range::perhaps_within(&self.node.online - &held),
                 now.saturating_sub(self.ledger.grace * 3 / 10),
                 now,
             );
         }
         self.pool.promise(Some(pool_range(cpus)), now);
-        if cpus.pool_is_a_limit && self.ledger.api.is_none() {
+        if !self.has_own_writers() {
             // Whoever edits such a ledger means it when an entry goes.
             self.entitled.clear();
         }
@@ -122,12 +129,12 @@ impl Engine {
     }
 
     fn update_promises(&self, tracked: &mut Tracked, gap: Option<&(Range, Time)>, now: Time) {
-        let (holder, is_sandbox) = (tracked.workload.holder.clone(), tracked.workload.role == Role::Sandbox);
+        let (holder, role) = (tracked.workload.holder.clone(), tracked.workload.role);
         if self.ledger.cpus.value.is_some() || self.ledger.cpus.doubt.is_none() {
             let promised = self.promised_cpus(&tracked.workload);
             let history = &mut tracked.placement_mut(Resource::Cpus).history;
             let was_resized = history.current().is_some_and(|range| Some(range) != promised.as_ref());
-            let follows_pool = !is_sandbox && !self.entitled.contains_key(&holder);
+            let follows_pool = role.is_placed() && !self.entitled.contains_key(&holder);
             if let Some((range, ended)) = gap.filter(|_| follows_pool || was_resized) {
                 history.gap(range.clone(), *ended, now);
             }
@@ -146,25 +153,36 @@ impl Engine {
         match (cpus.exclusive.get(&workload.holder), workload.role) {
             (Some(own), Role::AlsoOnPool) => {
                 let pool = pool_range(cpus);
-                Some(Range { least: own | &pool.least, most: own | &pool.most })
+                Some(Range { least: own | &pool.least, most: own | &pool.most, unsure: &pool.unsure - own })
             }
-            (Some(own), _) => Some(Range::exactly(own)),
+            (Some(own), _) if workload.added_cpus.is_empty() => Some(Range::exactly(own)),
+            (Some(own), _) => {
+                let added = &workload.added_cpus - &CpuSet::union_of(cpus.exclusive.values());
+                Some(Range::exactly(&(own | &added)))
+            }
             (None, _) if self.entitled.contains_key(&workload.holder) => None,
             (None, Role::Ordinary) => Some(match cpus.limits.get(&workload.holder.group) {
                 Some(limit) => Range::within(limit.most.clone()),
                 None => pool_range(cpus),
             }),
             (None, Role::AlsoOnPool | Role::Pool) => Some(pool_range(cpus)),
-            (None, Role::InPool) => Some(Range { most: &self.node.online | &cpus.pool, ..pool_range(cpus) }),
+            (None, Role::InPool) => {
+                Some(Range { least: pool_range(cpus).least, ..Range::within(&self.node.online | &cpus.pool) })
+            }
             (None, Role::SelfPlaced) => {
                 Some(Range::within(&self.node.online - &CpuSet::union_of(cpus.exclusive.values())))
             }
-            (None, Role::Sandbox) => None,
+            (None, Role::Sandbox | Role::Unplaced) => None,
         }
     }
 
     pub(super) fn last_cpus(&self) -> Option<&CpuLedger> {
         self.promises.last_cpus.as_ref()
+    }
+
+    /// Whether the authority applies its ledger itself. Anyone's script applies a ledger file.
+    pub(super) fn has_own_writers(&self) -> bool {
+        self.ledger.api.is_some() || !self.last_cpus().is_some_and(|cpus| cpus.pool_is_a_limit)
     }
 
     pub(super) fn limit_of(&self, holder: &Holder) -> Option<&Limit> {
@@ -187,21 +205,10 @@ impl Engine {
         self.promises.last_cpus.as_ref()?.exclusive.get(holder)
     }
 
-    /// A container that was created on just the CPUs that it asked for had an entry, whether or not this run
-    /// has seen it. A pool of that size is no such sign.
-    pub(super) fn recall_entitlement(&mut self, workload: &Workload) {
-        let is_own = |cpus: &&CpuSet| {
-            workload.whole_cpus == Some(cpus.iter().count())
-                && self.promises.last_cpus.as_ref().is_some_and(|cpus| !cpus.pool_is_a_limit)
-                && self.pool.open(Time::ZERO).all(|pool| pool.least != **cpus)
-        };
-        if let Some(cpus) = workload.initial_cpus.as_ref().filter(is_own) {
-            self.entitled.entry(workload.holder.clone()).or_insert_with(|| cpus.clone());
-        }
-    }
-
     pub(super) fn begin_tracking(&self, workload: Workload, now: Time) -> Tracked {
         let mut tracked = Tracked::new(workload.clone(), now);
+        tracked.home = self.first_own_cpus(&workload);
+        tracked.held = tracked.home.clone().unwrap_or_default();
         if workload.role == Role::Ordinary && !self.entitled.contains_key(&workload.holder) {
             tracked.placement_mut(Resource::Cpus).history = self.pool.clone();
         } else {
@@ -230,6 +237,10 @@ impl Engine {
 
     /// Whether refusals and repairs may rest on this part of the ledger.
     pub(super) fn may_act_on(&self, resource: Resource) -> bool {
+        self.is_sound(resource) && !self.brake.holds(resource.into())
+    }
+
+    pub(super) fn is_sound(&self, resource: Resource) -> bool {
         match resource {
             _ if self.plugins.other_authority.is_some() => false,
             Resource::Cpus => self.ledger.cpus.usable().is_some() && !self.promises.contradictory,
@@ -241,18 +252,6 @@ impl Engine {
         let doubt =
             if resource == Resource::Cpus { &self.ledger.cpus.doubt } else { &self.ledger.mems.doubt };
         doubt.is_some() || self.plugins.other_authority.is_some()
-    }
-
-    pub(super) fn index_owners(&mut self) {
-        let mut owners: BTreeMap<u32, Vec<CgroupId>> = BTreeMap::new();
-        for (cgroup, tracked) in self.node.workloads.iter().filter(|(_, tracked)| tracked.is_judged()) {
-            for cpu in self.own_cpus(&tracked.workload.holder).into_iter().flat_map(CpuSet::iter) {
-                owners.entry(cpu).or_default().push(*cgroup);
-            }
-        }
-        (self.node.owners, self.node.owners_stale) = (owners, false);
-        self.node.exclusive =
-            CpuSet::union_of(self.promises.last_cpus.iter().flat_map(|cpus| cpus.exclusive.values()));
     }
 
     pub(super) fn index_ledger(&mut self, now: Time) {

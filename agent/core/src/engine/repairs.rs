@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use super::brake::Matter;
 use super::cpusets::Verdict;
 use super::findings::Scope;
 use super::node::Tracked;
 use super::{Effect, Engine, Purpose};
 use crate::model::{
-    Action, CgroupId, CgroupState, CpuSet, CpusetFile, Event, EventKind, Fault, Listing, Mode, Resource,
-    Role, Rule, Time,
+    Action, CgroupId, CgroupState, CpuSet, CpusetFile, Event, EventKind, Fault, FileChange, Listing, Mode,
+    Resource, Role, Rule, Time,
 };
 
 const RETRY_FAILED_WRITE: Duration = Duration::from_secs(30);
@@ -34,17 +35,17 @@ impl Engine {
             || self.ledger.api.is_some()
             || matches!(verdict, Verdict::NotJudged)
             || now < placement.no_write_before
-            || !self.may_act_on(Resource::Cpus)
+            || !self.is_sound(Resource::Cpus)
         {
             return;
         }
         let value = Self::value_of(tracked, Resource::Cpus);
-        let repairs = |rule| self.mode_for(rule, tracked) >= Mode::Repair;
+        let repairs = |rule| self.mode_for(rule, tracked) >= Mode::Repair && !self.brake.holds(Matter::Cpus);
         // A deleted pod's container may be on CPUs that were its own.
         let covers_exclusive = matches!(verdict, Verdict::Behind(_))
             && (value - &self.node.ignored).intersects(&self.node.exclusive)
             && (tracked.listing != Listing::Departed || placement.found.is_none());
-        let pool = self.with_own_shared_cpus(tracked, &pool);
+        let pool = self.with_own_shared_cpus(tracked, &(&pool - &self.node.vacating));
         let target = match placement.ours.is_some() {
             // To undo a repair would only call for the next.
             true if repairs(Rule::CpuDoublePin) || repairs(Rule::CpuDrift) => pool,
@@ -52,7 +53,11 @@ impl Engine {
             false if covers_exclusive && self.settings.narrow_early && repairs(Rule::CpuDoublePin) => pool,
             false => return,
         };
-        if target != *value && !target.is_empty() {
+        if target == *value || target.is_empty() {
+            return;
+        }
+        // An orchestrator is about to do the same. Behind a ledger file there may be only a typing error.
+        if self.has_own_writers() || self.brake.admits(Matter::Cpus, cgroup, now) {
             self.request_write(
                 cgroup,
                 Resource::Cpus,
@@ -83,7 +88,13 @@ impl Engine {
             kept.filter(|kept| !kept.is_empty()).unwrap_or_else(|| limit.usual.clone())
         });
         let placed = placed.or(limited.as_ref());
-        Some(&self.with_own_shared_cpus(tracked, placed.unwrap_or(range.target())) & &self.node.online)
+        let target =
+            &self.with_own_shared_cpus(tracked, placed.unwrap_or(range.target())) & &self.node.online;
+        Some(if self.own_cpus(&tracked.workload.holder).is_some() {
+            target
+        } else {
+            &target - &self.node.vacating
+        })
     }
 
     /// What the client would write. Of the CPUs that it may be withholding, a workload keeps those that it had.
@@ -101,11 +112,19 @@ impl Engine {
 
     /// The part of a repair's value that has to take effect.
     pub fn needed_of(&self, cgroup: CgroupId, resource: Resource, value: &CpuSet) -> CpuSet {
-        match self.node.workloads.get(&cgroup) {
-            Some(tracked) if tracked.workload.role == Role::InPool || tracked.has_only_a_limit(resource) => {
-                CpuSet::default()
-            }
-            _ => value - &self.ignored_for(resource),
+        self.node
+            .workloads
+            .get(&cgroup)
+            .map(|tracked| self.needed_by(tracked, resource, value))
+            .unwrap_or_default()
+    }
+
+    /// Of shared CPUs, any part will do.
+    pub(super) fn needed_by(&self, tracked: &Tracked, resource: Resource, value: &CpuSet) -> CpuSet {
+        match (resource, self.own_cpus(&tracked.workload.holder)) {
+            (Resource::Mems, _) => value.clone(),
+            (Resource::Cpus, Some(own)) => &(own & value) - &self.node.ignored,
+            (Resource::Cpus, None) => CpuSet::default(),
         }
     }
 
@@ -149,20 +168,30 @@ impl Engine {
         cgroup: CgroupId,
         resource: Resource,
         state: Option<CgroupState>,
+        obstacle: Option<String>,
         now: Time,
     ) {
         let ignored = self.ignored_for(resource);
+        let asked = self
+            .node
+            .workloads
+            .get(&cgroup)
+            .and_then(|tracked| tracked.placement(resource).write_pending.as_ref());
+        let needed = asked.map(|write| self.needed_of(cgroup, resource, &write.value)).unwrap_or_default();
         let Some(tracked) = self.node.workloads.get_mut(&cgroup) else { return };
         let (name, is_exclusive) =
             (tracked.name().clone(), self.entitled.contains_key(&tracked.workload.holder));
         let (is_inside, is_limit) =
             (tracked.workload.role == Role::InPool, tracked.has_only_a_limit(resource));
+        let previous = tracked.state.file(resource).configured.clone();
         let placement = tracked.placement_mut(resource);
         let Some(PendingWrite { value, faults, times }) = placement.write_pending.take() else { return };
         let is_repair = !faults.is_empty();
         let file = state.as_ref().map(|state| state.file(resource));
-        let stuck = file.is_some_and(|file| file.configured == value);
-        let took_effect = file.is_some_and(|file| &file.effective - &ignored == &value - &ignored);
+        let stuck = file.is_some_and(|file| file.holds(&value));
+        let took_effect = file.is_some_and(|file| {
+            needed.is_subset(&file.effective) && (&file.effective - &ignored).is_subset(&value)
+        });
         let is_within = |file: &CpusetFile| {
             !file.configured.is_empty() && (&file.configured | &file.effective).is_subset(&value)
         };
@@ -175,8 +204,9 @@ impl Engine {
         }
         if file.is_some() {
             // Whatever is wrong from here on is a new write's doing, whose event is to be waited for.
-            (placement.wrong_write, placement.suspect_since) = (None, None);
-            (placement.restorer, placement.emptied_by) = (None, None);
+            (placement.wrong_write, placement.suspect_since, placement.has_strangers_value) =
+                (None, None, false);
+            (placement.restorer, placement.emptied_by, placement.excused_write) = (None, None, None);
             placement.last_writer = placement.last_writer.take().map(|(actor, _)| (actor, true));
             let follows_pool = resource == Resource::Cpus
                 && !is_exclusive
@@ -194,7 +224,8 @@ impl Engine {
         }
         self.dirty.insert(cgroup);
         let action = if verified { Action::Repaired } else { Action::None };
-        for fault in faults {
+        for mut fault in faults {
+            fault.message.extend(obstacle.as_ref().map(|why| format!(" It was not repaired, since {why}.")));
             self.findings.strike(Scope::Cpuset(cgroup, resource), fault.with_action(action), times, now);
         }
         if is_repair && state.is_some() {
@@ -203,16 +234,32 @@ impl Engine {
             let message = format!("allocguard set {name} to CPUs {value}, ahead of its orchestrator.");
             let event = Event {
                 observed: Some(value.to_string()),
+                previous: Some(previous.to_string()),
                 ..Event::new(EventKind::PoolApplied, message, Some(&name))
             };
             self.effects.push(Effect::from(event));
         }
     }
 
+    pub(super) fn on_changed(&mut self, FileChange { workload, cgroup, file, previous, value }: FileChange) {
+        let name = self.node.workloads.get(&workload).map(Tracked::name);
+        let whom = name.map_or("a workload", |name| &name.name);
+        let message = format!(
+            "allocguard changed {file} of {cgroup} from {previous:?} to {value:?}, to repair {whom}."
+        );
+        self.effects.push(Effect::from(Event {
+            cgroup: Some(cgroup),
+            file: Some(file),
+            observed: Some(value),
+            previous: Some(previous),
+            ..Event::new(EventKind::RepairWrite, message, name)
+        }));
+    }
+
     /// The values that systemd may hold for this cgroup, the one to set first. `None` if it is to be left alone.
     pub fn unit_values(&self, cgroup: CgroupId, resource: Resource, now: Time) -> Option<Vec<CpuSet>> {
         let tracked =
-            self.node.workloads.get(&cgroup).filter(|_| self.may_act_on(resource) && !self.is_suspended())?;
+            self.node.workloads.get(&cgroup).filter(|_| self.may_act_on(resource) && !self.disarmed)?;
         let placement = tracked.placement(resource);
         let promised = placement.history.open(now).map(|range| range.target().clone());
         let target = self.repair_target(tracked, resource).filter(|target| !target.is_empty());

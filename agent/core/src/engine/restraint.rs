@@ -1,15 +1,14 @@
-//! Knowing when to stop: against one stubborn writer, and when action spreads over the node.
+//! Knowing when to stop against one stubborn writer.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::model::{Actor, CgroupId, Time};
+use crate::model::{Actor, Time};
 
 const FIGHT_ROUNDS: usize = 5;
 /// The rounds of a fight fall within this, and it is over after as long without one.
 const FIGHT_WINDOW: Duration = Duration::from_secs(60);
 const MAX_ROUNDS_KEPT: usize = 64;
-const BREAKER_WINDOW: Duration = Duration::from_secs(10);
 
 /// The times that one file went from right to wrong.
 #[derive(Default)]
@@ -49,30 +48,4 @@ impl Fight {
 /// Writers are often short-lived, so the pid does not identify them.
 fn same_writer(left: &Actor, right: &Actor) -> bool {
     left.executable == right.executable && left.cgroup == right.cgroup
-}
-
-/// Trips when many workloads are acted on at once: a wrong ledger is then likelier than so many faults.
-#[derive(Default)]
-pub struct Breaker {
-    acted_on: BTreeMap<CgroupId, Time>,
-    tripped: bool,
-}
-
-impl Breaker {
-    /// Returns whether this action trips it.
-    pub fn record(&mut self, cgroup: CgroupId, limit: usize, now: Time) -> bool {
-        self.acted_on.retain(|_, at| now < *at + BREAKER_WINDOW);
-        self.acted_on.insert(cgroup, now);
-        let trips = !self.tripped && self.acted_on.len() > limit;
-        self.tripped |= trips;
-        trips
-    }
-
-    pub fn trip(&mut self) {
-        self.tripped = true;
-    }
-
-    pub fn is_tripped(&self) -> bool {
-        self.tripped
-    }
 }

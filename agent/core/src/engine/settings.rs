@@ -13,7 +13,7 @@ pub struct Settings {
     pub narrow_early: bool,
     /// CPUs that workloads share on purpose, whatever the ledger says.
     pub shared_cpus: CpuSet,
-    /// Acting on more workloads than this at once drops the engine to `audit`.
+    /// A ledger that disagrees with more workloads than this at once pulls the brake.
     pub action_limit: usize,
     /// In `enforce`, also refuse managed devices that are allocated to nobody.
     pub refuse_unallocated: bool,

@@ -45,7 +45,7 @@ impl Engine {
             &actor,
         );
         let possible = self.may_act_on(Resource::Cpus);
-        if possible && self.mode_for(fault.rule, left) >= Mode::Repair && self.count_action(origin, now) {
+        if possible && self.mode_for(fault.rule, left) >= Mode::Repair {
             self.moves.insert(pid, PendingMove { origin, fault });
             self.effects.push(Effect::MoveBack { pid, from: workload, to });
         } else {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
+use super::brake::Matter;
 use crate::model::{Action, CpuSet, Sockets, Time, WorkloadName};
 
 /// A running workload.
@@ -24,7 +25,8 @@ pub struct WorkloadView {
 
 impl Engine {
     pub fn workload_views(&self) -> Vec<WorkloadView> {
-        let running = self.node.workloads.iter().filter(|(_, tracked)| tracked.is_judged());
+        let running =
+            self.node.workloads.iter().filter(|(_, tracked)| tracked.is_judged() || tracked.state.is_at_work);
         let views = running.map(|(cgroup, tracked)| {
             let (holder, state) = (&tracked.workload.holder, &tracked.state);
             let mems = self.ledger.mems.value.as_ref().and_then(|mems| mems.get(holder));
@@ -64,7 +66,8 @@ impl Engine {
         &self.findings.actions
     }
 
-    pub fn has_reached_action_limit(&self) -> bool {
-        self.breaker.is_tripped()
+    /// The parts of the ledger for which the action limit was reached.
+    pub fn held_by_the_brake(&self) -> Vec<&'static str> {
+        self.brake.held().map(Matter::name).collect()
     }
 }

@@ -1,11 +1,11 @@
 //! Taking in cpuset writes as the kernel reports them. The state that they leave is judged at the tick.
 
 use super::findings::Scope;
-use super::history::Standing;
+use super::history::{History, Standing};
 use super::node::WrongWrite;
 use super::{Effect, Engine};
 use crate::model::{
-    Action, Actor, CgroupId, CpuSet, CpusetWrite, Event, EventKind, Listing, Outcome, Resource, Time,
+    Action, Actor, CgroupId, CpuSet, CpusetWrite, Event, EventKind, Listing, Origin, Outcome, Resource, Time,
 };
 use crate::rules::cpu::Cause;
 
@@ -58,30 +58,54 @@ impl Engine {
     fn on_applied(&mut self, write: &CpusetWrite, now: Time) -> bool {
         let in_doubt = self.is_in_doubt(write.resource) | self.note_disputed_write(write, now);
         let ignored = self.ignored_for(write.resource);
+        let is_strangers = write.origin == Origin::Stranger && self.has_own_writers();
         let Some(tracked) = self.node.workloads.get_mut(&write.cgroup) else { return false };
         let is_judged = tracked.is_judged() && tracked.workload.created_at <= write.at;
         // An event can be older than the state, which then shows its result and not what it replaced.
-        let is_newer = write.at >= tracked.state.at;
-        let unchanged =
-            is_newer && write.value.as_ref() == Some(&tracked.state.file(write.resource).configured);
-        let had_value = is_newer && is_judged && !tracked.state.file(write.resource).configured.is_empty();
+        let (is_newer, file) = (write.at >= tracked.state.at, tracked.state.file(write.resource));
+        let before = file.outer.as_ref().filter(|_| write.is_outer).unwrap_or(&file.configured);
+        let unchanged = is_newer && write.value.as_ref() == Some(before);
+        let had_value = is_newer && is_judged && !before.is_empty();
+        let initial = tracked.workload.initial(write.resource).cloned();
         let gets_no_updates = matches!(tracked.listing, Listing::PodOnly | Listing::Departed);
         let placement = tracked.placement_mut(write.resource);
         // What an empty or unreadable value amounts to shows in the state that is read next.
         let Some(value) = write.value.as_ref().filter(|value| !value.is_empty()) else {
             placement.last_writer = Some((write.actor.clone(), true));
+            placement.has_strangers_value |= is_strangers && had_value;
             if had_value && write.value.is_some() {
                 placement.emptied_by = Some(write.actor.clone());
             }
             return false;
         };
-        placement.emptied_by = None;
-        let is_rewrite =
-            placement.delivered.as_ref() == Some(value) || (unchanged && placement.found.is_some());
-        let is_right = match placement.history.standing(value, &ignored, write.at) {
-            Standing::Current | Standing::Earlier => true,
+        (placement.emptied_by, placement.has_strangers_value) = (None, false);
+        let is_harmless =
+            unchanged && !(write.resource == Resource::Cpus && value.intersects(&self.node.exclusive));
+        let is_strangers = is_strangers && !is_harmless && (is_judged || initial.as_ref() != Some(value));
+        let is_rewrite = !is_strangers
+            && (placement.delivered.as_ref() == Some(value) || (unchanged && placement.found.is_some()));
+        let standing = match is_strangers {
+            true => placement.history.sure_standing(value, &ignored, write.at),
+            false => placement.history.standing(value, &ignored, write.at),
+        };
+        let is_right = match standing {
+            Standing::Current => true,
+            Standing::Earlier => !is_strangers,
             Standing::Possible => !placement.history.is_past_gap(value, &ignored, write.at, &self.ledger),
             Standing::Never => false,
+        };
+        let is_spared = write.origin != Origin::Stranger
+            && (self.ledger.api.is_some()
+                || write.at
+                    < placement.history.unsure_until(self.ledger.reconciler, self.ledger.grace, write.at));
+        let wrong_write = || WrongWrite {
+            at: write.at,
+            value: value.clone(),
+            actor: write.actor.clone(),
+            origin: write.origin,
+            is_outer: write.is_outer,
+            is_refusable: standing == Standing::Never && !unchanged && !is_spared,
+            unreported: 1,
         };
         let was_right = placement.last_writer.as_ref().is_none_or(|(_, right)| *right);
         if !is_right && is_rewrite && (placement.ours.is_none() || gets_no_updates) {
@@ -90,7 +114,14 @@ impl Engine {
         }
         placement.last_writer = Some((write.actor.clone(), is_right));
         placement.found = None;
+        if is_right && write.is_outer {
+            // The runtime writes the leaf next, and only that ends the workload's earlier values.
+            return false;
+        }
         if is_right {
+            if !is_rewrite {
+                placement.excused_write = (standing == Standing::Possible && is_judged).then(wrong_write);
+            }
             if is_judged && !is_rewrite && placement.delivered.is_some() && self.ledger.roster.is_some() {
                 self.last_update = Some(write.at);
             }
@@ -103,11 +134,18 @@ impl Engine {
             if placement.ours.is_some() {
                 self.narrowed.add(write.cgroup);
             }
+            // The authority has adopted the value, whoever wrote it before.
+            if placement.is_strangers(value) {
+                self.report_passing_write(write.cgroup, write.resource, now);
+            }
             return false;
         }
         if !is_judged || in_doubt {
+            // The workload may have started in this very round.
+            placement.has_strangers_value = is_strangers;
             return false;
         }
+        let wrong_write = wrong_write();
         if was_right {
             placement.fight.undone_by(&write.actor, now);
         }
@@ -117,14 +155,10 @@ impl Engine {
         }
         if let Some(tracked) = self.node.workloads.get_mut(&write.cgroup) {
             let slot = &mut tracked.placement_mut(write.resource).wrong_write;
-            let unreported = slot.as_ref().map_or(0, |earlier| earlier.unreported) + 1;
-            *slot = Some(WrongWrite {
-                // A writer that repeats itself cannot keep its verdict waiting.
-                at: slot.as_ref().map_or(write.at, |earlier| earlier.at),
-                value: value.clone(),
-                actor: write.actor.clone(),
-                unreported,
-            });
+            // A writer that repeats itself cannot keep its verdict waiting.
+            let (at, earlier) =
+                slot.as_ref().map_or((write.at, 0), |earlier| (earlier.at, earlier.unreported));
+            *slot = Some(WrongWrite { at, unreported: earlier + 1, ..wrong_write });
         }
         self.dirty.insert(write.cgroup);
         true
@@ -136,7 +170,12 @@ impl Engine {
             _ if write.resource == Resource::Cpus && write.text.is_empty() => self.node.online.clone(),
             _ => CpuSet::default(),
         };
-        let faults = self.misplacement(write.cgroup, write.resource, &value, Cause::Attempted(&write.actor));
+        let faults = self.misplacement(
+            write.cgroup,
+            write.resource,
+            (&value, write.is_outer),
+            Cause::Attempted(&write.actor),
+        );
         if faults.is_empty() {
             return false;
         }
@@ -148,7 +187,10 @@ impl Engine {
                 now,
             );
         }
-        if self.count_action(write.cgroup, now) && write.actor.pid == 1 {
+        if write.origin == Origin::Orchestrator {
+            self.brake.count_refusal(write.resource.into(), write.cgroup, now, now + self.ledger.grace);
+        }
+        if write.actor.pid == 1 {
             self.effects.push(Effect::CheckUnit(write.cgroup, write.resource));
         }
         true
@@ -163,10 +205,13 @@ impl Engine {
         };
         // The watch on an API can be behind the orchestrator, whose write the fresh read then bears out.
         let (ignored, is_passing) = (self.ignored_for(resource), self.is_by_client(&write.actor));
+        let is_strangers = write.origin == Origin::Stranger;
+        let is_borne_out = |history: &History| match is_strangers {
+            true => history.sure_standing(&write.value, &ignored, write.at) == Standing::Current,
+            false => history.standing(&write.value, &ignored, write.at) != Standing::Never,
+        };
         if let Some(tracked) = self.node.workloads.get_mut(&cgroup).filter(|_| self.ledger.api.is_some())
-            && (is_passing
-                || tracked.placement(resource).history.standing(&write.value, &ignored, write.at)
-                    != Standing::Never)
+            && (is_passing || is_borne_out(&tracked.placement(resource).history))
         {
             tracked.placement_mut(resource).fight = Default::default();
             return;
@@ -174,12 +219,15 @@ impl Engine {
         if write.unreported == 0
             || self.is_in_doubt(resource)
             || self.api_predates(write.at)
-            || self.needs_confirmation(cgroup, resource, &write.value, write.at)
+            || (!is_strangers && self.needs_confirmation(cgroup, resource, &write.value, write.at))
         {
             return;
         }
-        let action = if self.may_act_on(resource) { Action::WouldRefuse } else { Action::None };
-        for fault in self.misplacement(cgroup, resource, &write.value, Cause::Written(&write.actor)) {
+        let action =
+            if self.may_act_on(resource) && write.is_refusable { Action::WouldRefuse } else { Action::None };
+        for fault in
+            self.misplacement(cgroup, resource, (&write.value, write.is_outer), Cause::Written(&write.actor))
+        {
             self.findings.strike(
                 Scope::Cpuset(cgroup, resource),
                 fault.with_action(action),

@@ -20,6 +20,7 @@ pub enum Rule {
     LedgerConflict,
     LedgerUnusable,
     WriterFight,
+    ActionLimitReached,
     DeviceMissing,
     DeviceMismatch,
     DeviceNotReady,
@@ -55,7 +56,7 @@ impl Rule {
             | Self::DeviceNotReady
             | Self::DeviceRevoked
             | Self::DeviceForeign => Subject::Device,
-            Self::LedgerConflict | Self::LedgerUnusable => Subject::Ledger,
+            Self::LedgerConflict | Self::LedgerUnusable | Self::ActionLimitReached => Subject::Ledger,
             Self::NriDuplicate | Self::PluginLost | Self::SocketCollision | Self::MountMissing => {
                 Subject::Plugin
             }
@@ -82,6 +83,7 @@ impl Rule {
             Self::LedgerConflict => "Recreate one of the two workloads, or drain the node.",
             Self::LedgerUnusable => "Look for a full disk, a hand edit or an API that is down.",
             Self::WriterFight => "Stop that writer, or declare the CPUs in shared_cpus.",
+            Self::ActionLimitReached => "Correct the ledger, or if it is right run `allocguard arm`.",
             Self::DeviceMissing => "Check the device and its driver on the host.",
             Self::DeviceMismatch => "Renew any stale CDI spec, and recreate the workload.",
             Self::DeviceNotReady => "Bring the device plugin back, and restart whatever began without it.",
@@ -102,7 +104,7 @@ impl Rule {
             Self::AffinityNarrowed | Self::TopologyChanged => Severity::Info,
             Self::ConfigDrift | Self::TopologyStale | Self::NumaMisaligned => Severity::Warning,
             Self::CpuDrift | Self::MemsDrift | Self::LedgerUnusable | Self::WriterFight => Severity::Warning,
-            Self::PluginLost | Self::SocketCollision => Severity::Warning,
+            Self::PluginLost | Self::SocketCollision | Self::ActionLimitReached => Severity::Warning,
             _ => Severity::Critical,
         }
     }
@@ -227,6 +229,8 @@ pub enum EventKind {
     SharedWindow,
     /// allocguard moved a shared workload ahead of the kubelet, or undid that.
     PoolApplied,
+    /// A repair changed one file, or one property of a unit.
+    RepairWrite,
     NriRegistered,
     /// allocguard ended a duplicate connection.
     NriEnded,
@@ -234,6 +238,8 @@ pub enum EventKind {
     CpusetsUnchecked,
     /// A running task's processes are in no cgroup that is judged.
     TaskUnchecked,
+    /// No cgroup is what an entry of the ledger file names.
+    EntryUnchecked,
     /// Part of the configuration or of the Kubernetes API is out of reach.
     SetupUnchecked,
 }
@@ -251,6 +257,9 @@ pub struct Event {
     pub file: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed: Option<String>,
+    /// What the file held before allocguard changed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
     /// 0 for success.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub errno: Option<i32>,
@@ -263,7 +272,11 @@ impl EventKind {
     pub fn is_about_coverage(self) -> bool {
         matches!(
             self,
-            Self::DeviceUnchecked | Self::CpusetsUnchecked | Self::TaskUnchecked | Self::SetupUnchecked
+            Self::DeviceUnchecked
+                | Self::CpusetsUnchecked
+                | Self::TaskUnchecked
+                | Self::EntryUnchecked
+                | Self::SetupUnchecked
         )
     }
 }
@@ -279,6 +292,7 @@ impl Event {
             cgroup: None,
             file: None,
             observed: None,
+            previous: None,
             errno: None,
             duration_ms: None,
         }

@@ -27,9 +27,12 @@ pub use self::ledger::{
     ApiLedger, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
 };
 pub use self::mode::{Mode, Modes, Override};
-pub use self::observation::{Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, Outcome, TaskMove};
+pub use self::observation::{
+    Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, FileChange, Origin, Outcome, ParentLimit,
+    TaskMove,
+};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
-pub use self::policy::{DeviceGuard, Guard, PolicyChange, SetGuard};
+pub use self::policy::{DeviceGuard, Guard, Masks, PolicyChange, SetGuard};
 pub use self::quantity::{Quantity, QuantityError};
 pub use self::setup::{Rejection, RejectionCause, Request, Setup};
 pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};

@@ -46,14 +46,62 @@ pub enum Outcome {
     Failed(i32),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct CpusetFile {
-    /// Empty means "as the parent".
-    pub configured: CpuSet,
-    pub effective: CpuSet,
+/// On whose account a cpuset was written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Origin {
+    /// Neither the orchestrator, nor the runtime or systemd.
+    #[default]
+    Stranger,
+    /// The runtime or systemd, which anyone can ask.
+    Runtime,
+    /// The orchestrator or one of its plugins, or the runtime with no one else to have asked it.
+    Orchestrator,
+}
+
+/// A cgroup above a workload that lacks some of what the workload's own file asks for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ParentLimit {
+    pub cgroup: String,
+    pub value: CpuSet,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CpusetFile {
+    /// In the runtime's leaf, if that has a value. Empty means "as the parent".
+    pub configured: CpuSet,
+    /// Where the processes can run, with any partition inside the workload.
+    pub effective: CpuSet,
+    /// In the workload's own cgroup, if both that and the leaf have a value.
+    pub outer: Option<CpuSet>,
+    /// It is looked for only where it may break a promise.
+    pub limit: Option<Arc<ParentLimit>>,
+}
+
+impl CpusetFile {
+    pub fn new(configured: CpuSet, effective: CpuSet) -> Self {
+        Self { configured, effective, outer: None, limit: None }
+    }
+
+    /// Whether both files have this value.
+    pub fn holds(&self, value: &CpuSet) -> bool {
+        self.configured == *value && self.outer.as_ref().is_none_or(|outer| outer == value)
+    }
+}
+
+/// One file, or one property of a unit, that a repair has changed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileChange {
+    /// The workload that was being repaired.
+    pub workload: CgroupId,
+    pub cgroup: String,
+    pub file: String,
+    pub previous: String,
+    pub value: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CgroupState {
     /// When the reading began.
     pub at: Time,
@@ -63,6 +111,10 @@ pub struct CgroupState {
     pub mems: CpusetFile,
     /// All that its threads may run on, where a mask from outside makes that less than the cpuset.
     pub inherited_affinity: Option<CpuSet>,
+    /// The cgroup inside it where its runtime keeps the processes.
+    pub leaf: Option<CgroupId>,
+    /// It is no container, and holds more than an idle pause process. Only then are its cpusets read.
+    pub is_at_work: bool,
 }
 
 impl CgroupState {
@@ -77,6 +129,7 @@ impl CgroupState {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CpusetWrite {
     pub at: Time,
+    /// A workload's leaf counts as the workload.
     pub cgroup: CgroupId,
     pub cgroup_path: String,
     /// The workload that `cgroup` is, or is nested in.
@@ -88,6 +141,9 @@ pub struct CpusetWrite {
     pub value: Option<CpuSet>,
     pub outcome: Outcome,
     pub actor: Actor,
+    pub origin: Origin,
+    /// The processes are in a leaf below the cgroup that was written to.
+    pub is_outer: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,10 +8,16 @@ use super::{CgroupId, CpuSet, DeviceNumber, Time};
 /// Which values one cpuset file accepts. With nothing permitted, it accepts all.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SetGuard {
-    /// Without the ignored CPUs.
-    pub permitted: BTreeSet<CpuSet>,
+    /// Each with the time until which it is, and without the ignored CPUs.
+    pub permitted: BTreeMap<CpuSet, Time>,
     /// Other values are refused only if they hold a protected CPU.
     pub only_protected: bool,
+    /// Until then the same goes by the lenient mask, since an earlier limit still holds.
+    pub lenient_until: Time,
+    /// What the runtime and systemd have stored, and may write again.
+    pub stored: Option<CpuSet>,
+    /// Until then the orchestrator, the runtime and systemd may write anything.
+    pub spared_until: Time,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,10 +35,19 @@ pub struct Guard {
     pub mems: SetGuard,
     pub devices: DeviceGuard,
     pub granted: BTreeSet<DeviceNumber>,
-    /// The orchestrator, the runtime and systemd may write anything to it.
-    pub spares_orchestrator: bool,
+    /// The cgroup inside it where its runtime keeps the processes.
+    pub leaf: Option<CgroupId>,
     /// Its own writes count as the orchestrator's.
     pub is_orchestrator: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Masks {
+    /// Exclusive CPUs that no shared workload may be given.
+    pub protected: CpuSet,
+    /// Those of them that no earlier limit includes either.
+    pub lenient: CpuSet,
+    pub ignored: CpuSet,
 }
 
 /// Applied in the order given, these never pass through a state that refuses something legitimate.
@@ -40,10 +55,7 @@ pub struct Guard {
 pub enum PolicyChange {
     /// Stop refusing.
     Disarm,
-    Masks {
-        protected: CpuSet,
-        ignored: CpuSet,
-    },
+    Masks(Masks),
     /// `None` forgets the cgroup.
     Workload(CgroupId, Option<Guard>),
     /// The devices to watch, and whether a foreign open of each is refused.

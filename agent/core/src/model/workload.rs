@@ -93,8 +93,17 @@ pub enum Role {
     InPool,
     /// Placed by something else, as OpenShift's management pods are. Must only keep off exclusive CPUs.
     SelfPlaced,
-    /// A pause container. It shows that its pod is alive, and is never judged.
+    /// A pause container, which shows that its pod is alive. Under gVisor and Kata it does all the pod's work.
     Sandbox,
+    /// A cgroup that a pod has made beside its containers, as Docker in Docker does.
+    Unplaced,
+}
+
+impl Role {
+    /// Whether the authority sets its cpuset.
+    pub fn is_placed(self) -> bool {
+        !matches!(self, Self::Sandbox | Self::Unplaced)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,6 +121,12 @@ pub struct Workload {
     pub initial_devices: Vec<DeviceNumber>,
     /// A device plugin or declared infrastructure, whose whole group may open any device.
     pub manages_devices: bool,
+    /// What its runtime adds to its exclusive CPUs.
+    #[serde(default)]
+    pub added_cpus: CpuSet,
+    /// The name that its bundle gives to the runtime's leaf, in place of the usual one. Empty means that it has none.
+    #[serde(default)]
+    pub leaf_name: Option<String>,
 }
 
 impl Workload {
@@ -126,6 +141,8 @@ impl Workload {
             whole_cpus: None,
             initial_devices: Vec::new(),
             manages_devices: false,
+            added_cpus: CpuSet::default(),
+            leaf_name: None,
         }
     }
 

@@ -2,22 +2,41 @@
 
 use std::sync::Arc;
 
-use crate::model::{Actor, CpuSet, Fault, Resource, Rule, Severity, WorkloadName};
+use crate::model::{Actor, CpuSet, Fault, ParentLimit, Resource, Rule, Severity, WorkloadName};
+
+const EMPTY_POOL: &str =
+    "the shared pool is empty, so leave a CPU out of the exclusive ones or run it on another node";
 
 /// The values that honour a promise: all of `least`, and nothing outside `most`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Range {
     pub least: CpuSet,
     pub most: CpuSet,
+    /// The part of `most` that the authority only may have had in mind. That excuses its own writers, and no others.
+    pub unsure: CpuSet,
 }
 
 impl Range {
     pub fn exactly(set: &CpuSet) -> Self {
-        Self { least: set.clone(), most: set.clone() }
+        Self { least: set.clone(), most: set.clone(), unsure: CpuSet::default() }
     }
 
     pub fn within(most: CpuSet) -> Self {
-        Self { least: CpuSet::default(), most }
+        Self { least: CpuSet::default(), most, unsure: CpuSet::default() }
+    }
+
+    /// Any of these may have been promised while nobody looked.
+    pub fn perhaps_within(most: CpuSet) -> Self {
+        Self { least: CpuSet::default(), unsure: most.clone(), most }
+    }
+
+    /// The most that is known to be promised.
+    pub fn sure(&self) -> CpuSet {
+        if self.unsure.is_empty() { self.most.clone() } else { &self.most - &self.unsure }
+    }
+
+    pub fn surely_admits(&self, value: &CpuSet, ignored: &CpuSet) -> bool {
+        self.admits(value, ignored) && !(value - ignored).intersects(&self.unsure)
     }
 
     pub fn is_exact(&self) -> bool {
@@ -45,7 +64,7 @@ pub enum Cause<'a> {
     /// The ledger moved on and the cgroup did not.
     NeverUpdated,
     /// Its own file is right, and a cgroup above or beside it takes the effect away.
-    Overridden(Option<&'a Actor>),
+    Overridden(Option<&'a Actor>, Option<&'a ParentLimit>),
 }
 
 /// A workload on the wrong CPUs or memory nodes.
@@ -55,39 +74,85 @@ pub struct Misplacement<'a> {
     pub expected: &'a CpuSet,
     pub observed: &'a CpuSet,
     pub cause: Cause<'a>,
+    /// The value is in the cgroup above the runtime's leaf.
+    pub is_outer: bool,
 }
 
 impl Misplacement<'_> {
     /// One `cpu-double-pin` for each running owner that is reached, with the CPUs; or else one drift.
     pub fn faults(&self, victims: &[(Arc<WorkloadName>, CpuSet)]) -> Vec<Fault> {
-        let Self { workload, resource, expected, observed, cause } = self;
+        let Self { workload, resource, expected, observed, cause, is_outer } = self;
         let unit = if *resource == Resource::Cpus { "CPUs" } else { "memory nodes" };
+        let what = if *is_outer { format!("the outer cgroup of {workload}") } else { workload.to_string() };
         let (situation, actor) = match *cause {
-            Cause::Unknown => (format!("{workload} is on {unit} {observed}"), None),
-            Cause::Written(actor) => (format!("{actor} put {workload} on {unit} {observed}"), Some(actor)),
-            Cause::Attempted(actor) => {
-                (format!("{actor} tried to put {workload} on {unit} {observed}"), Some(actor))
+            Cause::Unknown if *is_outer => {
+                (format!("The outer cgroup of {workload} is on {unit} {observed}"), None)
             }
-            Cause::NeverUpdated => (format!("No update has moved {workload} from {unit} {observed}"), None),
-            Cause::Overridden(actor) => (
-                format!("A parent cgroup or a cpuset partition leaves {workload} on {unit} {observed}"),
-                actor,
-            ),
+            Cause::Unknown => (format!("{what} is on {unit} {observed}"), None),
+            Cause::Written(actor) => (format!("{actor} put {what} on {unit} {observed}"), Some(actor)),
+            Cause::Attempted(actor) => {
+                (format!("{actor} tried to put {what} on {unit} {observed}"), Some(actor))
+            }
+            Cause::NeverUpdated => (format!("No update has moved {what} from {unit} {observed}"), None),
+            Cause::Overridden(actor, Some(ParentLimit { cgroup, value })) => {
+                (format!("The limit of {value} on {cgroup} leaves {what} on {unit} {observed}"), actor)
+            }
+            Cause::Overridden(actor, None) => {
+                (format!("A parent cgroup or a cpuset partition leaves {what} on {unit} {observed}"), actor)
+            }
         };
         let fault =
             |rule, message| Fault::new(rule, message).of(workload).by(actor).comparing(expected, observed);
         if victims.is_empty() {
             let rule = if *resource == Resource::Cpus { Rule::CpuDrift } else { Rule::MemsDrift };
-            return vec![fault(rule, format!("{situation}, but it was given {expected}."))];
+            let given =
+                if expected.is_empty() { EMPTY_POOL.to_owned() } else { format!("it was given {expected}") };
+            return vec![fault(rule, format!("{situation}, but {given}."))];
         }
+        let place = if expected.is_empty() {
+            EMPTY_POOL.to_owned()
+        } else {
+            format!("{workload} belongs on {expected}")
+        };
         let double_pin = |(owner, cpus): &(Arc<WorkloadName>, CpuSet)| {
-            let message = format!(
-                "{situation}, but {owner} holds {cpus} exclusively; {workload} belongs on {expected}."
-            );
+            let message = format!("{situation}, but {owner} holds {cpus} exclusively; {place}.");
             fault(Rule::CpuDoublePin, message).against(owner).about(owner)
         };
         victims.iter().map(double_pin).collect()
     }
+}
+
+/// Work in a sandbox, or beside its pod's containers, can run on `cpus` of `owner`.
+pub fn unplaced_work(
+    workload: &Arc<WorkloadName>,
+    (owner, cpus): (&Arc<WorkloadName>, &CpuSet),
+    (allowed, effective): (&CpuSet, &CpuSet),
+) -> Fault {
+    let message = format!(
+        "{workload} works outside the containers that are placed, on CPUs {effective}, but {owner} holds {cpus} \
+         exclusively; limit its cgroup to {allowed}, or move one of the two to another node."
+    );
+    Fault::new(Rule::CpuDoublePin, message)
+        .of(workload)
+        .against(owner)
+        .about(owner)
+        .comparing(allowed, effective)
+}
+
+pub fn sandbox_off_its_cpus(workload: &Arc<WorkloadName>, given: &CpuSet, effective: &CpuSet) -> Fault {
+    let message = format!(
+        "{workload} does its pod's work on CPUs {effective}, but the pod was given {given}; its runtime does not apply \
+         the containers' cpusets."
+    );
+    Fault::new(Rule::CpuDrift, message).of(workload).comparing(given, effective)
+}
+
+pub fn owner_moved(workload: &Arc<WorkloadName>, had: &CpuSet, has: &CpuSet) -> Fault {
+    let message = format!(
+        "{workload} started on CPUs {had} exclusively and still runs, but the ledger now gives it {has}; recreate it, \
+         since threads that it has pinned do not follow."
+    );
+    Fault::new(Rule::EntitlementLost, message).of(workload).about("moved").comparing(had, has)
 }
 
 pub fn offline(

@@ -11,6 +11,16 @@ pub fn unusable(doubt: &Doubt) -> Fault {
     Fault { observed: Some(cause.clone()), ..Fault::new(Rule::LedgerUnusable, message) }.about(file)
 }
 
+/// `what` is the part of the ledger, as in "memory nodes".
+pub fn action_limit_reached(what: &str, limit: usize) -> Fault {
+    let message = format!(
+        "The ledger's {what} disagree with more than {limit} workloads that no outsider has touched, so the ledger is \
+         the likelier fault. Nothing is refused or repaired for {what} until the two agree; if the ledger is right, \
+         run `allocguard arm`."
+    );
+    Fault { observed: Some(what.to_owned()), ..Fault::new(Rule::ActionLimitReached, message) }.about(what)
+}
+
 /// CPUs that the ledger gives out twice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Contradiction {

@@ -192,16 +192,6 @@ fn a_reload_changes_the_mode_or_nothing() {
     metric(&agent, "write_to_repair_seconds_count 1");
     metric(&agent, r#"actions_total{action="refused"} 4"#);
     assert_eq!(sh("ls /sys/fs/bpf/allocguard").lines().count(), 1);
-
-    configure("mode = 'repair'\naction_limit = 0");
-    sh("allocguard reload");
-    bench.s.set_cpus("0-3").unwrap();
-    agent.record(&[("status", "action-limit-reached")]);
-    configure("mode = 'repair'");
-    sh("allocguard reload && allocguard maintenance --for 1h --reason x && allocguard maintenance --end");
-    expect_in("status", &["audit in place of repair (the action limit was reached"]);
-    sh("allocguard arm");
-    bench.s.wait_for_cpus("0-1");
 }
 
 fn a_report_gives_the_same_findings_elsewhere_and_has_no_secret() {

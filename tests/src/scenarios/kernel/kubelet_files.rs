@@ -35,8 +35,8 @@ fn the_grace_covers_only_pools_that_the_ledger_held() {
     let _b = kubelet.container("b", "main", "1");
     agent.wait_until_armed();
     let late = kubelet.container("late", "main", "0-1");
-    s.set_cpus("0-1").unwrap();
-    s.set_cpus("0").unwrap();
+    s.set_cpus_as("runc", "0-1").unwrap();
+    s.set_cpus_as("runc", "0").unwrap();
     agent.expect_silence();
     assert!(is_refused(late.set_cpus("0-2")));
 
@@ -47,7 +47,7 @@ fn the_grace_covers_only_pools_that_the_ledger_held() {
         ("observed", "0-1"),
         ("action", "repaired"),
     ]);
-    assert!(is_refused(s.set_cpus("0-1")), "S has been given a later pool");
+    assert!(is_refused(s.set_cpus_as("runc", "0-1")), "S has been given a later pool");
 }
 
 fn a_container_is_not_refused_before_it_has_started() {

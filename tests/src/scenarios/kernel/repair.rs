@@ -1,14 +1,14 @@
 //! Putting things back, and knowing when to stop.
 
-use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, replace_file, sh};
+use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, replace_file, sh, try_sh};
 
 scenarios![
     wrong_cpus_and_memory_nodes_are_put_back,
     a_repair_keeps_to_a_parents_limit,
     repairs_stop_at_a_writer_that_fights_back,
-    acting_on_many_workloads_drops_to_audit,
     narrowing_is_undone_also_by_the_next_agent,
     narrowing_is_undone_with_no_agent,
+    nobody_is_moved_onto_an_owner_whose_entry_has_moved,
 ];
 
 fn wrong_cpus_and_memory_nodes_are_put_back() {
@@ -20,6 +20,8 @@ fn wrong_cpus_and_memory_nodes_are_put_back() {
     let finding = agent.finding("cpu-double-pin", "S");
     finding.expect(&[("action", "repaired"), ("actor.name", "scenarios")]);
     assert_eq!([bench.s.cpus(), bench.a.read("cpuset.mems")], ["0-1", "1"]);
+    let change = agent.record(&[("event", "repair-write"), ("workload.name", "S")]);
+    change.expect(&[("cgroup", "/lab/s"), ("file", "cpuset.cpus"), ("previous", "0-3"), ("observed", "0-1")]);
     agent.resolution(&finding);
 }
 
@@ -55,21 +57,6 @@ fn repairs_stop_at_a_writer_that_fights_back() {
     assert_eq!(bench.a.cpus(), "3");
 }
 
-fn acting_on_many_workloads_drops_to_audit() {
-    let (mut kubelet, _a, _s) = FakeKubelet::start();
-    let many: Vec<Cgroup> =
-        (0..4).map(|index| kubelet.container(&format!("p{index}"), "main", "0-1")).collect();
-    let agent = Agent::start("--mode enforce --action-limit 2");
-    for cgroup in &many[..3] {
-        cgroup.set_cpus("0-3").unwrap_err();
-    }
-    agent.record(&[("status", "action-limit-reached"), ("mode", "audit")]);
-    many[3].set_cpus("0-3").unwrap();
-    agent.finding("cpu-double-pin", "lab/p3/main").expect(&[("action", "would-refuse")]);
-    sh("allocguard arm");
-    many[3].wait_for_cpus("0-1");
-}
-
 fn narrowing_is_undone_also_by_the_next_agent() {
     let (kubelet, _a, s) = FakeKubelet::start();
     let allocate = || kubelet.save("0", &[("a", "main", "2-3"), ("b", "main", "1")]);
@@ -103,7 +90,34 @@ fn narrowing_is_undone_with_no_agent() {
         s.wait_for_cpus("0");
         agent.kill();
         kubelet.save("0-1", &[("a", "main", "2-3")]);
+        // With no runtime to say what the kubelet last sent, the pool has to do, and the list is kept.
+        let ran = try_sh(&format!("allocguard {command}"));
+        assert!(ran.code == 2 && ran.stderr.contains("runtime does not answer"), "{ran:?}");
+        assert_eq!(s.affinity(), "0-1");
+        assert!(sh("cat /run/allocguard/narrowed.json").contains(&s.path));
+        drop(s);
         sh(&format!("allocguard {command}"));
-        assert_eq!(s.cpus(), "0-1");
     }
+}
+
+fn nobody_is_moved_onto_an_owner_whose_entry_has_moved() {
+    let (kubelet, a, s) = FakeKubelet::start();
+    let agent = Agent::start("--mode repair");
+    kubelet.save("0", &[("a", "main", "1-3")]);
+    a.set_cpus_as("runc", "1-3").unwrap();
+    s.wait_for_cpus("0");
+    kubelet.save("0-1", &[("a", "main", "2-3")]);
+    agent.catch_up();
+    assert_eq!(s.affinity(), "0", "a resize has yet to reach the owner");
+    a.set_cpus_as("runc", "2-3").unwrap();
+    s.wait_for_cpus("0-1");
+    agent.expect_silence();
+
+    // As a kubelet does that has lost its state, and reserves another CPU.
+    kubelet.save("0,3", &[("a", "main", "1-2")]);
+    agent.finding("entitlement-lost", "lab/a/main").expect(&[("expected", "2-3"), ("observed", "1-2")]);
+    s.wait_for_cpus("0");
+    a.set_cpus_as("runc", "1-2").unwrap();
+    s.wait_for_cpus("0,3");
+    assert_eq!(crate::harness::check("").1[0].text("rule"), "entitlement-lost");
 }

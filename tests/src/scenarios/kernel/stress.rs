@@ -10,8 +10,7 @@ use aya::maps::{HashMap, Map, MapData, loaded_maps};
 use nix::sys::signal::Signal;
 
 use crate::harness::{
-    Agent, Bench, Cgroup, FakeKubelet, Grant, is_refused, kubeconfig, lost, replace_file, sh, try_sh,
-    wait_until,
+    Agent, Bench, Cgroup, FakeKubelet, Grant, is_refused, kubeconfig, lost, sh, try_sh, wait_until,
 };
 
 scenarios![
@@ -23,7 +22,6 @@ scenarios![
     a_stepped_clock_and_an_overflowed_watch_change_no_verdict,
     an_api_a_sink_and_clients_that_hang_hold_nothing_up,
     no_file_in_place_of_a_state_file_hangs_the_agent,
-    a_busy_node_is_patrolled[CgroupV2, NewKernel],
     the_verifier_has_room_to_spare,
 ];
 
@@ -52,7 +50,7 @@ fn a_storm_under_a_memory_limit() {
     // What the chart requests, and a quarter of its limit.
     home.write("memory.max", "64M").unwrap();
     let enter = format!("echo $$ > {}", home.file("cgroup.procs"));
-    let agent = Agent::start_with(&format!("{enter}; exec allocguard run --mode enforce --action-limit 100"));
+    let agent = Agent::start_with(&format!("{enter}; exec allocguard run --mode enforce"));
     agent.wait_until_armed();
     let before = resident_kib(&agent);
 
@@ -241,14 +239,14 @@ fn a_stepped_clock_and_an_overflowed_watch_change_no_verdict() {
     assert!(is_refused(result), "the lease must not go by the date");
     agent.resolution(&agent.finding("cpu-double-pin", "lab/s/main"));
 
-    for (days, pool, own) in [(400, "0-2", "3"), (-800, "0,3", "1-2"), (400, "0-1", "2-3")] {
+    for (days, pool, own) in [(400, "0-2", "3"), (-800, "0", "1-3"), (400, "0-1", "2-3")] {
         agent.signal(Signal::SIGSTOP);
         sh("cd /var/lib/kubelet; touch $(seq 20); rm $(seq 20)");
         kubelet.save(pool, &[("a", "main", own)]);
         step(days);
         agent.signal(Signal::SIGCONT);
         agent.wait_until_armed();
-        a.set_cpus(own).and_then(|()| s.set_cpus(pool)).unwrap();
+        a.set_cpus_as("runc", own).and_then(|()| s.set_cpus_as("runc", pool)).unwrap();
     }
     assert_eq!(agent.rules_fired(), ["cpu-double-pin"]);
 }
@@ -293,29 +291,6 @@ fn no_file_in_place_of_a_state_file_hangs_the_agent() {
     }
 }
 
-/// None of these faults has an event, and the next scan is an hour away.
-fn a_busy_node_is_patrolled() {
-    let (mut kubelet, a, _s) = FakeKubelet::start();
-    let many: Vec<_> =
-        (0..24).map(|number| kubelet.container(&format!("p{number}"), "main", "0-1")).collect();
-    let agent = Agent::start("");
-    agent.expect_silence();
-
-    // A file over the kernel's stands for a write that went unseen.
-    let last = many.last().unwrap();
-    replace_file("/tmp/cover", "0-3\n");
-    sh(&format!("mount --bind /tmp/cover {}", last.file("cpuset.cpus")));
-    let finding = agent.finding("cpu-double-pin", "lab/p23/main");
-    sh(&format!("umount {}", last.file("cpuset.cpus")));
-    agent.resolution(&finding);
-
-    sh("echo 0 > /sys/devices/system/cpu/cpu3/online");
-    let finding = agent.finding("cpu-offline", "lab/a/main");
-    sh("echo 1 > /sys/devices/system/cpu/cpu3/online");
-    agent.resolution(&finding);
-    assert_eq!(a.effective_cpus(), "2-3");
-}
-
 /// Linux 5.10 does not tell the count, so there it is only seen that each program loads.
 fn the_verifier_has_room_to_spare() {
     const A_THIRD_OF_THE_LIMIT: u32 = 333_333;
@@ -325,7 +300,7 @@ fn the_verifier_has_room_to_spare() {
     assert!(!agent.record(&[("status", "ready")]).text("coverage").contains("cannot hook"));
     let own: Vec<_> =
         aya::programs::loaded_programs().flatten().filter(|program| Some(program.id()) > earlier).collect();
-    assert!(own.len() >= 29);
+    assert!(own.len() >= 33);
     for program in own {
         let count = program.verified_instruction_count();
         println!("verified\t{}\t{count:?}", program.name_as_str().unwrap_or_default());

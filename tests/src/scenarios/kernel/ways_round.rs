@@ -168,7 +168,9 @@ fn a_partition_cannot_take_cpus_away() {
     thief.set_cpus("3").unwrap();
     thief.write("cpuset.cpus.partition", "root").unwrap();
     agent.finding("cpu-drift", "A").expect(&[("action", "repaired"), ("observed", "2")]);
-    assert_eq!(bench.a.effective_cpus(), "2-3");
+    assert_eq!(bench.a.affinity(), "2-3");
+    let change = agent.record(&[("event", "repair-write"), ("cgroup", "/thief")]);
+    change.expect(&[("file", "cpuset.cpus.partition"), ("previous", "root"), ("observed", "member")]);
 }
 
 fn a_task_that_is_moved_across_is_moved_back() {

@@ -22,7 +22,7 @@ fn a_device_that_systemd_does_not_know_of_is_revoked_and_restored() {
 
     // As NVIDIA's hook leaves it: the filter has the device, and systemd's list does not.
     sh(&format!("systemctl set-property --runtime {unit} DeviceAllow= 'DeviceAllow=/dev/null rw'"));
-    gpu.cgroup.allow_only_terminals(&[60, 61]);
+    gpu.scope.allow_only_terminals(&[60, 61]);
     assert_eq!((check("").0, gpu.open_device("/dev/accel").code), (0, 0));
     gpu.reload_unit(50);
     assert!(gpu.open_device("/dev/accel").was_refused());

@@ -75,7 +75,7 @@ fn the_chart_is_installed_upgraded_and_removed() {
     assert!(agent.record(&[("status", "disarmed")]).text("message").contains("allocguard/disarmed"));
     web.cgroup.set_cpus("0-3").unwrap();
     api.label_node(json!({"allocguard/disarmed": null}));
-    web.cgroup.wait_for_cpus(&Node::pool());
+    web.wait_for_cpus(&Node::pool());
     assert!(agent.rules_fired().iter().all(|rule| rule == "cpu-double-pin"), "{:?}", agent.rules_fired());
 
     agent.kill();

@@ -122,7 +122,7 @@ fn a_disagreement_with_the_kubelet_is_one_conflict() {
     for (authority, wrong, right) in [("koordinator", &*own, "3"), ("kubelet", "3", &*own)] {
         let agent = Agent::start(&format!("--mode repair --authority {authority} {}", Api::AGENT));
         write_as("koordlet", &app, wrong);
-        app.cgroup.wait_for_cpus(right);
+        app.wait_for_cpus(right);
         agent.finding("ledger-conflict", &app.name());
         agent.stop();
     }
@@ -149,7 +149,7 @@ fn a_failing_api_server_makes_the_ledger_stale() {
             ("2-3", false)
         );
         end();
-        lse.cgroup.wait_for_cpus("3");
+        lse.wait_for_cpus("3");
         agent.resolution(&finding);
     };
     outage("403", &|| api.forbid_agent(), &|| api.admit_agent());

@@ -1,12 +1,19 @@
 //! The main job, beside a real kubelet, containerd and device plugin.
 
-use crate::harness::{Agent, Node, Pod, check, is_refused, sh, try_sh, wait_until};
+use crate::harness::{Agent, Container, Node, Pod, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
     audit_reports_and_enforce_refuses[Node],
     a_kubelet_that_starts_later_is_found[UsualNode, Long],
     the_demo[UsualNode, Long]
 ];
+
+/// Under crun that takes both files.
+fn widen(container: &Container) {
+    let mut cgroups = vec![&container.cgroup, &container.scope];
+    cgroups.dedup_by_key(|cgroup| &cgroup.path);
+    cgroups.iter().for_each(|cgroup| drop(sh(&format!("/bin/echo 0-3 > {}", cgroup.file("cpuset.cpus")))));
+}
 
 fn audit_reports_and_enforce_refuses() {
     let agent = Agent::start("");
@@ -25,8 +32,9 @@ fn audit_reports_and_enforce_refuses() {
         sh(&format!("ls {files}")).lines().count()
     );
 
-    sh(&format!("/bin/echo 0-3 > {}", web.cgroup.file("cpuset.cpus")));
+    widen(&web);
     let finding = agent.finding("cpu-double-pin", &web.name());
+    assert_eq!(web.affinity(), "0-3");
     finding.expect(&[
         ("other.name", &dpdk.name()),
         ("actor.executable", "/usr/bin/echo"),
@@ -38,13 +46,16 @@ fn audit_reports_and_enforce_refuses() {
     let hide_bundles = "mount -t tmpfs none /run/containerd/io.containerd.runtime.v2.task";
     let named_by_runtime = try_sh(&format!("unshare -m sh -c '{hide_bundles} && allocguard check'"));
     assert!(named_by_runtime.stdout.contains(&dpdk.name()), "{named_by_runtime:?}");
-    web.cgroup.set_cpus(&pool).unwrap();
+    web.scope.set_cpus(&pool).and_then(|()| web.cgroup.set_cpus(&pool)).unwrap();
     agent.resolution(&finding);
     assert_eq!(web.open_device(&device).code, 0);
     agent
         .finding("device-foreign", &web.name())
         .expect(&[("other.name", &dpdk.name()), ("actor.name", "dd")]);
-    assert_eq!(agent.rules_fired(), ["cpu-double-pin", "device-foreign"]);
+    // crun's two files are written one after the other, and either alone is only a drift.
+    let mut fired = agent.rules_fired();
+    fired.retain(|rule| rule != "cpu-drift" || web.scope.path == web.cgroup.path);
+    assert_eq!(fired, ["cpu-double-pin", "device-foreign"]);
 
     agent.stop();
     let agent = Agent::start("--mode enforce");
@@ -53,6 +64,7 @@ fn audit_reports_and_enforce_refuses() {
     assert_eq!(plugin.open_device(&device).code, 0);
     agent.expect_silence();
     agent.expect_refusal(|| is_refused(web.cgroup.set_cpus("0-3")));
+    assert_eq!(web.affinity(), pool);
     agent.expect_refusal(|| web.open_device(&device).was_refused());
     for rule in ["cpu-double-pin", "device-foreign"] {
         agent.finding(rule, &web.name()).expect(&[("action", "refused"), ("other.name", &dpdk.name())]);
@@ -65,7 +77,7 @@ fn audit_reports_and_enforce_refuses() {
     let missing = agent.finding("device-missing", &dpdk.name());
     dpdk.delete();
     agent.resolution(&missing);
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
 }
 
 fn a_kubelet_that_starts_later_is_found() {

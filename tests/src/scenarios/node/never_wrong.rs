@@ -35,7 +35,7 @@ fn restarts_reloads_and_init_containers() {
     let agent = Agent::start("--mode enforce");
     app.delete();
     other.delete();
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
     assert_eq!(check("").0, 0);
     agent.expect_silence();
     expect_no_refusal();
@@ -47,9 +47,9 @@ fn a_stopped_or_dead_agent_blocks_nothing() {
     agent.wait_until_armed();
     agent.signal(Signal::SIGSTOP);
     let first = Pod::exclusive("first", 2).start();
-    web.cgroup.wait_for_cpus(&Node::pool());
+    web.wait_for_cpus(&Node::pool());
     let second = Pod::exclusive("second", 1).start();
-    web.cgroup.wait_for_cpus("0");
+    web.wait_for_cpus("0");
     agent.signal(Signal::SIGCONT);
     agent.wait_until_armed();
     agent.expect_silence();
@@ -58,7 +58,7 @@ fn a_stopped_or_dead_agent_blocks_nothing() {
     assert!(is_refused(first.cgroup.set_cpus("0-3")));
     first.delete();
     second.delete();
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
     let agent = Agent::start("--mode enforce");
     assert!(agent.rules_fired().len() <= 1, "only the test's own write was refused");
     expect_no_refusal();
@@ -76,12 +76,12 @@ fn a_starved_agent_blocks_nothing() {
     for name in ["first", "second"] {
         let pod = Pod::exclusive(name, 2).with_device().start();
         assert_eq!(pod.open_device("/dev/accel").code, 0);
-        web.cgroup.wait_for_cpus(&Node::pool());
+        web.wait_for_cpus(&Node::pool());
         pod.delete();
     }
     assert!(!cage.read("cpu.stat").contains("nr_throttled 0"));
     cage.write("cpu.max", "max").unwrap();
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
     agent.expect_silence();
     expect_no_refusal();
 }
@@ -97,11 +97,11 @@ fn a_full_disk_under_the_checkpoint() {
     let web = Pod::shared("web").start();
     let first = Pod::exclusive("first", 2).start();
     let agent = Agent::start("--mode enforce");
-    web.cgroup.wait_for_cpus(&Node::pool());
+    web.wait_for_cpus(&Node::pool());
     try_sh("cat /dev/zero > /var/lib/kubelet/filler");
 
     first.delete();
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
     assert_ne!(Node::pool(), "0-3", "the release was not saved");
     agent.expect_silence();
 
@@ -131,7 +131,7 @@ fn a_busy_node_is_patrolled() {
     agent.expect_refusal(|| is_refused(webs[0].cgroup.set_cpus("0-3")));
     agent.finding("cpu-double-pin", &webs[0].name()).expect(&[("other.name", &dpdk.name())]);
 
-    // No hook sees this, and the next scan is an hour away.
+    // No hook sees this, so it is a patrol that finds it.
     assert_eq!(owner.exec("rm /dev/accel").code, 0);
     agent.finding("device-missing", &owner.name());
 }
@@ -174,7 +174,7 @@ fn half_an_hour_of_churn() {
             _ => {}
         }
     }
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
     agent.expect_silence();
     expect_no_refusal();
     println!("{round} rounds of three pods each");

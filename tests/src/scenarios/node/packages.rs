@@ -23,7 +23,7 @@ fn the_deb_guards_across_a_reboot_and_is_removed() {
         web.cgroup.set_cpus("1-3").unwrap();
         agent.finding("cpu-double-pin", &web.name()).expect(&[("other.name", &dpdk.name())]);
         sh("sed -i '/^mode/s/audit/enforce/' /etc/allocguard/config.toml && systemctl reload allocguard");
-        web.cgroup.wait_for_cpus(&Node::pool());
+        web.wait_for_cpus(&Node::pool());
         return Node::reboot();
     }
     let (_web, dpdk) = (Container::wait_for("web"), Container::wait_for("dpdk"));

@@ -12,7 +12,7 @@ fn a_repair_outlasts_a_reload() {
     // Leaves systemd with a wrong value, and the file with the right one.
     let mislead_systemd = || {
         sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-1"));
-        dpdk.cgroup.wait_for_cpus("0-1");
+        dpdk.wait_for_cpus("0-1");
         dpdk.cgroup.set_cpus(&cpus).unwrap();
     };
     mislead_systemd();
@@ -46,19 +46,21 @@ fn a_repair_outlasts_a_reload() {
     assert_eq!((dpdk.open_device("/dev/accel").code, dpdk.cgroup.cpus()), (0, cpus.clone()));
 
     let agent = Agent::start("--mode enforce");
-    let slice = dpdk.cgroup.path.rsplit('/').nth(1).unwrap();
+    let slice = dpdk.scope.path.rsplit('/').nth(1).unwrap();
     sh(&format!("systemctl set-property --runtime {slice} AllowedCPUs=0"));
     wait_until("systemd to widen the pod's slice", || {
         sh(&format!("systemctl show --value --property AllowedCPUs {slice}")) != "0"
     });
-    assert_eq!(dpdk.cgroup.read("cpuset.cpus.effective"), cpus);
+    assert_eq!(dpdk.affinity(), cpus);
+    let told = agent.record(&[("event", "repair-write"), ("file", "AllowedCPUs"), ("previous", "0")]);
+    assert!(told.text("cgroup").ends_with(slice));
     agent.stop();
 
     let agent = Agent::start("--mode enforce");
     try_sh(&format!("systemctl set-property --runtime {unit} AllowedCPUs=0-3"));
     agent.finding("cpu-drift", &dpdk.name()).expect(&[("action", "refused"), ("actor.pid", "1")]);
     wait_until("systemd to be told", || stored() == cpus);
-    assert_eq!(dpdk.cgroup.cpus(), cpus);
+    assert_eq!(dpdk.affinity(), cpus);
 }
 
 fn exclusive_from_the_first_instruction() {
@@ -73,8 +75,9 @@ fn exclusive_from_the_first_instruction() {
     let first = Pod::exclusive("first", 2).running(&script).mounting(&["/mnt", "/tmp"]).start();
     wait_until("the container's note", || !try_sh("cat /tmp/seen").stdout.is_empty());
     assert_eq!(sh("cat /tmp/seen"), Node::pool());
+    assert_eq!([web.affinity(), first.affinity()], [Node::pool(), first.cgroup.cpus()]);
     assert_eq!(agent.all(&[("event", "shared-window")]).len(), 0);
     first.delete();
-    web.cgroup.wait_for_cpus("0-3");
+    web.wait_for_cpus("0-3");
     agent.expect_silence();
 }

@@ -236,17 +236,27 @@ impl Kubelet {
     }
 
     pub async fn recognise(&mut self, cgroup_path: &str, ask_runtime: bool) -> Recognition {
-        let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else { return Recognition::NotAWorkload };
+        let unplaced = |containers: &BTreeMap<_, _>| naming::unplaced(cgroup_path, containers.values());
+        let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else {
+            return unplaced(&self.containers);
+        };
         let (socket, folders) =
             self.landmarks.take().unwrap_or_else(|| (self.runtime_socket(), self.plugin_dirs()));
         let workload = match (cgroup.read_bundle(socket.as_deref(), &folders), &socket) {
             (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
-                cgroup.ask_runtime(socket, &folders).await.map(|found| (found, Vec::new()))
+                match cgroup.ask_runtime(socket, &folders).await {
+                    Err(naming::Unnamed::Denied) => return unplaced(&self.containers),
+                    answer => answer.ok().map(|found| (found, Vec::new())),
+                }
             }
             (workload, _) => workload,
         };
         self.landmarks = workload.is_some().then_some((socket, folders));
-        let Some((workload, mounts)) = workload else { return Recognition::Unnamed };
+        let Some((mut workload, mounts)) = workload else { return Recognition::Unnamed };
+        // A pod can name any CPUs there, so only those count that the kubelet never hands out.
+        if let Some(allocatable) = &self.allocatable {
+            workload.added_cpus = &workload.added_cpus - allocatable;
+        }
         // This shows it even while the API is down.
         if let (Some(koordinator), Some(namespace), Some(pod)) =
             (&mut self.koordinator, &workload.name.namespace, &workload.name.pod)

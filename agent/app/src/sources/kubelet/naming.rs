@@ -7,11 +7,12 @@ use std::iter::once_with;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use allocguard_core::model::{Holder, Mount, Role, Workload, WorkloadName};
+use allocguard_core::model::{CpuSet, Holder, Mount, Role, Workload, WorkloadName};
 
 use crate::clients::cri;
 use crate::clients::kubernetes::Labels;
 use crate::host::clock;
+use crate::sources::Recognition;
 use crate::sources::bundle::{Bundle, container_id};
 
 const CONTAINERD_STATES: [&str; 4] = [
@@ -31,16 +32,50 @@ pub struct ContainerCgroup<'a> {
     pub id: &'a str,
 }
 
+/// The UID of the pod whose cgroup this one is directly inside, and its own name.
+fn split_at_pod(path: &str) -> Option<(String, &str)> {
+    let (above, leaf) = path.rsplit_once('/').filter(|_| path.contains("kubepods"))?;
+    // A runtime that does not use systemd keeps systemd's `slice:prefix:id` as one name.
+    let (pod, leaf) = leaf.split_once(':').unwrap_or((above.rsplit('/').next()?, leaf));
+    let uid = match pod.strip_suffix(".slice") {
+        Some(slice) => slice.rsplit('-').next()?.strip_prefix("pod")?.replace('_', "-"),
+        None => pod.strip_prefix("pod")?.to_owned(),
+    };
+    Some((uid, leaf))
+}
+
+/// For a cgroup that is no container. One in a pod's is that pod's all the same, and is named after a `known`
+/// container of it. Kata's stands for the sandbox.
+pub fn unplaced<'a>(path: &str, mut known: impl Iterator<Item = &'a Workload>) -> Recognition {
+    let Some((uid, leaf)) = split_at_pod(path).filter(|(_, leaf)| !leaf.contains("conmon")) else {
+        return Recognition::NotAWorkload;
+    };
+    let holder = Holder::new(&uid, &format!("({leaf})"));
+    let name = match known.find(|workload| *workload.holder.group == uid).map(|sibling| &*sibling.name) {
+        Some(WorkloadName { namespace: Some(namespace), pod: Some(pod), .. }) => {
+            WorkloadName::of_pod(namespace, pod, &holder)
+        }
+        _ => WorkloadName {
+            name: format!("{uid}/{}", holder.member),
+            pod_uid: Some(uid),
+            ..WorkloadName::default()
+        },
+    };
+    let name = WorkloadName { container: None, cgroup: Some(path.to_owned()), ..name };
+    let role = if leaf.starts_with("kata_") { Role::Sandbox } else { Role::Unplaced };
+    Recognition::Workload(Workload { role, ..Workload::new(holder, name) }.into())
+}
+
+/// Why the runtime has named no container.
+pub enum Unnamed {
+    Denied,
+    Unanswered,
+}
+
 impl<'a> ContainerCgroup<'a> {
     pub fn parse(path: &'a str) -> Option<Self> {
-        let (above, leaf) = path.rsplit_once('/').filter(|_| path.contains("kubepods"))?;
-        // A runtime that does not use systemd keeps systemd's `slice:prefix:id` as one name.
-        let (pod, leaf) = leaf.split_once(':').unwrap_or((above.rsplit('/').next()?, leaf));
-        let uid = match pod.strip_suffix(".slice") {
-            Some(slice) => slice.rsplit('-').next()?.strip_prefix("pod")?.replace('_', "-"),
-            None => pod.strip_prefix("pod")?.to_owned(),
-        };
-        Some(Self { path, pod_uid: uid, id: container_id(leaf)? })
+        let (pod_uid, leaf) = split_at_pod(path)?;
+        Some(Self { path, pod_uid, id: container_id(leaf)? })
     }
 
     /// Pods of the other two classes have a level of their own in the path.
@@ -85,28 +120,34 @@ impl<'a> ContainerCgroup<'a> {
                 .shares
                 .filter(|shares| shares % SHARES_PER_CPU == 0 && self.is_guaranteed())
                 .map(|shares| shares / SHARES_PER_CPU),
+            added_cpus: crios_shared_cpus(bundle, &workload.holder.member).unwrap_or_default(),
+            leaf_name: bundle.leaf_name(),
             initial_devices: bundle.allowed_devices(),
             manages_devices: bundle.mounted().any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
             ..workload
         })
     }
 
-    pub async fn ask_runtime(&self, socket: &Path, plugin_dirs: &[PathBuf]) -> Option<Workload> {
+    pub async fn ask_runtime(&self, socket: &Path, plugin_dirs: &[PathBuf]) -> Result<Workload, Unnamed> {
         let since_boot = |nanos| clock::from_date(UNIX_EPOCH + Duration::from_nanos(nanos));
-        match cri::container(socket, self.id).await {
-            Ok(container) => Some(Workload {
-                manages_devices: (container.mounts.iter())
-                    .any(|mount| shows_a_plugin(mount.host_path.as_ref(), plugin_dirs)),
-                created_at: since_boot(container.created_at),
-                ..self.named(&container.labels, false)?
-            }),
-            Err(_) => {
-                let sandbox = cri::sandbox(socket, self.id).await.ok()?;
-                Some(Workload {
-                    created_at: since_boot(sandbox.created_at),
-                    ..self.named(&sandbox.labels, true)?
-                })
+        let first_error = match cri::container(socket, self.id).await {
+            Ok(container) => {
+                return Ok(Workload {
+                    manages_devices: (container.mounts.iter())
+                        .any(|mount| shows_a_plugin(mount.host_path.as_ref(), plugin_dirs)),
+                    created_at: since_boot(container.created_at),
+                    ..self.named(&container.labels, false).ok_or(Unnamed::Unanswered)?
+                });
             }
+            Err(error) => error,
+        };
+        match cri::sandbox(socket, self.id).await {
+            Ok(sandbox) => Ok(Workload {
+                created_at: since_boot(sandbox.created_at),
+                ..self.named(&sandbox.labels, true).ok_or(Unnamed::Unanswered)?
+            }),
+            Err(error) if is_denial(&first_error) && is_denial(&error) => Err(Unnamed::Denied),
+            Err(_) => Err(Unnamed::Unanswered),
         }
     }
 
@@ -132,6 +173,21 @@ impl<'a> ContainerCgroup<'a> {
             ..Workload::new(Holder::new(&self.pod_uid, &container.unwrap_or_default()), name)
         })
     }
+}
+
+/// cri-dockerd passes Docker's words on, with no code.
+fn is_denial(error: &anyhow::Error) -> bool {
+    let status = error.downcast_ref::<tonic::Status>();
+    status.is_some_and(|status| {
+        status.code() == tonic::Code::NotFound || status.message().contains("No such container")
+    })
+}
+
+/// What CRI-O adds to each set that the kubelet sends for this container.
+fn crios_shared_cpus(bundle: &Bundle, container: &str) -> Option<CpuSet> {
+    bundle.annotations.get("io.kubernetes.cri-o.ContainerType")?;
+    bundle.annotations.get(&format!("cpu-shared.crio.io/{container}")).filter(|value| *value == "enable")?;
+    bundle.variable("OPENSHIFT_SHARED_CPUS")?.parse().ok()
 }
 
 fn shows_a_plugin(mounted: &Path, plugin_dirs: &[PathBuf]) -> bool {

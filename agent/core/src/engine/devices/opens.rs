@@ -63,9 +63,6 @@ impl Engine {
             && let Some(fault) = self.foreign_access(cgroup, device, (&actor, access))
         {
             self.findings.strike(Scope::Descriptors(cgroup), fault, 1, now);
-            if outcome == Outcome::Refused {
-                self.count_action(cgroup, now);
-            }
             return;
         }
         let name = workload.and_then(|cgroup| self.node.workloads.get(&cgroup)).map(Tracked::name);

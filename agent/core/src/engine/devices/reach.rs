@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::suspicions::{SECOND_LOOK, Suspicions};
+use crate::engine::brake::Matter;
 use crate::engine::findings::Scope;
 use crate::engine::node::Tracked;
 use crate::engine::restraint::Fight;
@@ -116,13 +117,17 @@ impl Engine {
             .is_some_and(|own| self.mode_for(Rule::DeviceRevoked, own) >= Mode::Repair);
         // The node inside bears the ledger out, and one reload revokes the devices of all containers at once.
         let is_borne_out = views.iter().all(|view| view.node.optional || view.inside != Inside::Unknown);
+        if revoked.is_empty() {
+            self.brake.agrees(Matter::Devices, cgroup);
+        }
+        let may_count = wanted && !revoked.is_empty() && !is_fighting && !is_resting;
+        let is_admitted = may_count && (is_borne_out || self.brake.admits(Matter::Devices, cgroup, now));
+        if may_count && !is_admitted && !self.brake.holds(Matter::Devices) {
+            return self.effects.push(Effect::Observe(cgroup, now));
+        }
         if !wanted {
             revoked.iter_mut().for_each(|fault| fault.action = Action::WouldRepair);
-        } else if !revoked.is_empty()
-            && !is_fighting
-            && !is_resting
-            && (is_borne_out || self.count_action(cgroup, now))
-        {
+        } else if is_admitted {
             let is_revoked = |node: &DeviceNode| {
                 node.number
                     .is_some_and(|number| revoked.iter().any(|fault| fault.about == number.to_string()))

@@ -82,7 +82,7 @@ impl Engine {
 
     fn hold_mode(&self, allocation: &DeviceAllocation) -> Mode {
         match &self.owner_of(allocation).namespace {
-            _ if self.is_suspended() => Mode::Audit,
+            _ if self.disarmed => Mode::Audit,
             Some(namespace) => self.settings.modes.of(Rule::DeviceNotReady, Some(namespace)),
             None => self.settings.modes.mildest_of(Rule::DeviceNotReady),
         }

@@ -225,7 +225,7 @@ impl Engine {
     }
 
     pub(super) fn barred_processes(&self) -> Vec<(Party, u64)> {
-        let bars = self.plugins.duplicates.bars.values().filter(|_| !self.is_suspended());
+        let bars = self.plugins.duplicates.bars.values().filter(|_| !self.disarmed);
         bars.map(|bar| (bar.holder.clone(), bar.kept)).collect()
     }
 }

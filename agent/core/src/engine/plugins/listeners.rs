@@ -165,7 +165,7 @@ impl Engine {
     pub(super) fn guarded_listeners(&self) -> Vec<u64> {
         // The kernel does not know the namespace of whoever removes a file.
         let enforces = self.settings.refuse_takeover
-            && !self.is_suspended()
+            && !self.disarmed
             && self.settings.modes.mildest_of(Rule::SocketCollision) == Mode::Enforce;
         let listeners = self.plugins.sockets.listeners.iter().filter(|one| enforces && one.is_reachable);
         listeners.map(|listener| listener.id).collect()

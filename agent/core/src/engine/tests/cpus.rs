@@ -157,7 +157,7 @@ fn the_grace_lasts_while_a_slow_pass_goes_on() {
 #[test]
 fn a_silent_kubelet_confirms_nothing() {
     let mut node = Node::new(Mode::Repair);
-    let cpus = CpusetFile { configured: set("0"), effective: set("0") };
+    let cpus = CpusetFile::new(set("0"), set("0"));
     node.feed(Input::Observed(
         S,
         CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
@@ -226,7 +226,7 @@ fn an_api_ledger_is_read_again_before_each_repair() {
     assert_eq!(node.obey(), ["0-1"]);
 
     let guard = |node: &Node| {
-        node.engine.node.workloads[&OTHER].guard.as_ref().map(|guard| guard.spares_orchestrator)
+        node.engine.node.workloads[&OTHER].guard.as_ref().map(|guard| guard.cpus.spared_until == Time::MAX)
     };
     node.start(OTHER, "unheard-of", "main", "0-1");
     assert_eq!(guard(&node), None);
@@ -251,7 +251,7 @@ fn cpus_that_another_driver_places_are_not_judged() {
 #[test]
 fn a_write_that_a_scan_sees_first_still_has_its_writer() {
     let mut node = Node::new(Mode::Audit);
-    let cpus = CpusetFile { configured: set("0-3"), effective: set("0-3") };
+    let cpus = CpusetFile::new(set("0-3"), set("0-3"));
     node.feed(Input::Observed(
         S,
         CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
@@ -282,7 +282,7 @@ fn memory_nodes_may_be_cleared_where_that_changes_nothing() {
         node.wait(0);
         node.observe_mems(A, "0");
         let guard = node.engine.node.workloads[&A].guard.as_ref().unwrap();
-        assert_eq!(guard.mems.permitted.contains(&set("")), may_be_cleared);
+        assert_eq!(guard.mems.permitted.contains_key(&set("")), may_be_cleared);
     }
 }
 
@@ -299,4 +299,67 @@ fn a_write_is_unjudged_until_a_record_tells_of_it() {
     node.observe(S, "0");
     node.wait(0);
     assert_eq!((node.engine.unjudged_writes(), node.opened()), (0, vec![Rule::CpuDrift]));
+}
+
+#[test]
+fn a_brake_that_refusals_pulled_waits_for_the_orchestrator_to_try_again() {
+    let mut node = Node::new(Mode::Enforce);
+    node.engine.settings.action_limit = 0;
+    node.engine.brake.count_refusal(Resource::Cpus.into(), S, node.now, node.now + node.ledger.grace);
+    node.wait(0);
+    node.wait(19);
+    assert_eq!(node.engine.held_by_the_brake(), ["CPUs"]);
+    node.wait(2);
+    assert!(node.engine.held_by_the_brake().is_empty());
+}
+
+#[test]
+fn a_kubelet_that_lists_no_pods_excuses_its_own_writers_alone() {
+    for (writer, findings) in [("systemd", vec![]), ("echo", vec![Rule::CpuDoublePin])] {
+        let mut node = Node::new(Mode::Audit);
+        node.ledger.cpus.value.as_mut().unwrap().returning = set("2-3");
+        node.wait(0);
+        node.write_as(writer, S, "0-3");
+        assert_eq!(node.opened(), findings);
+    }
+}
+
+#[test]
+fn a_stranger_who_empties_the_file_has_no_grace_either() {
+    let mut node = Node::new(Mode::Audit);
+    node.ledger.cpus.value.as_mut().unwrap().note_failed_save(node.now);
+    node.ledger.cpus.value.as_mut().unwrap().returning = set("2-3");
+    node.wait(0);
+    node.feed_write("echo", S, "");
+    let cpus = CpusetFile::new(set(""), set("0-3"));
+    node.feed(Input::Observed(
+        S,
+        CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
+    ));
+    node.wait(0);
+    let found = &node.engine.open_findings().next().unwrap().fault;
+    assert_eq!((found.rule, &*found.actor.as_ref().unwrap().name), (Rule::CpuDoublePin, "echo"));
+}
+
+#[test]
+fn a_sandbox_that_works_for_an_exclusive_pod_owns_its_cpus_and_must_keep_to_them() {
+    for (cpus, findings) in [("1", vec![]), ("0-1", vec![Rule::CpuDrift]), ("0-3", vec![Rule::CpuDoublePin])]
+    {
+        let mut node = Node::new(Mode::Audit);
+        node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+        node.write(S, "0");
+        node.feed(Input::Workload(
+            OTHER,
+            Workload { role: Role::Sandbox, ..node.workload("b", "", "") }.into(),
+        ));
+        let cpus = CpusetFile::new(set(""), set(cpus));
+        node.feed(Input::Observed(
+            OTHER,
+            CgroupState { running: true, is_at_work: true, cpus, ..CgroupState::default() },
+        ));
+        node.wait(30);
+        assert_eq!(node.opened(), findings);
+        node.write_as("echo", S, "0-1");
+        assert_eq!(node.opened().last(), Some(&Rule::CpuDoublePin));
+    }
 }

@@ -50,7 +50,7 @@ fn an_init_container_is_not_refused_before_its_pod_is_known() {
 
 #[test]
 fn one_reload_that_revokes_many_devices_is_no_sign_of_a_wrong_ledger() {
-    for (inside, mode) in [(Inside::Found(GPU), Mode::Repair), (Inside::Unknown, Mode::Audit)] {
+    for (inside, held) in [(Inside::Found(GPU), vec![]), (Inside::Unknown, vec!["devices"])] {
         let mut node = Node::new(Mode::Repair);
         let cgroups = (10..25).map(CgroupId);
         cgroups.clone().for_each(|cgroup| node.start(cgroup, "s", "main", "0-1"));
@@ -60,7 +60,8 @@ fn one_reload_that_revokes_many_devices_is_no_sign_of_a_wrong_ledger() {
             cgroups.clone().for_each(|cgroup| node.feed(Input::Inspected(cgroup, vec![view.clone()])));
             node.wait(1);
         }
-        assert_eq!(node.engine.mode(), mode);
+        let restores = node.effects.iter().any(|effect| matches!(effect, Effect::RestoreAccess(..)));
+        assert_eq!((restores, node.engine.held_by_the_brake()), (held.is_empty(), held));
     }
 }
 

@@ -61,6 +61,9 @@ impl Node {
             self.feed(Input::Observed(cgroup, CgroupState { at: self.now, ..state }));
         }
         self.feed(Input::Tick);
+        if self.engine.next_tick() == Some(Time::ZERO) {
+            self.feed(Input::Tick);
+        }
     }
 
     fn allocate(&mut self, pool: &str, entries: &[(&str, &str)], listed: &[&str]) {
@@ -95,7 +98,7 @@ impl Node {
     }
 
     fn observe(&mut self, cgroup: CgroupId, cpus: &str) {
-        let cpus = CpusetFile { configured: set(cpus), effective: set(cpus) };
+        let cpus = CpusetFile::new(set(cpus), set(cpus));
         self.feed(Input::Observed(
             cgroup,
             CgroupState { at: self.now, running: true, cpus, ..CgroupState::default() },
@@ -104,7 +107,7 @@ impl Node {
     }
 
     fn observe_mems(&mut self, cgroup: CgroupId, nodes: &str) {
-        let mems = CpusetFile { configured: set(nodes), effective: set(nodes) };
+        let mems = CpusetFile::new(set(nodes), set(nodes));
         let state = self.engine.node.workloads[&cgroup].state.clone();
         self.feed(Input::Observed(cgroup, CgroupState { mems, ..state }));
         self.wait(0);
@@ -121,6 +124,11 @@ impl Node {
 
     fn feed_write(&mut self, writer: &str, cgroup: CgroupId, cpus: &str) {
         let (at, workload, value) = (self.now, Some(cgroup), Some(set(cpus)));
+        let origin = match writer {
+            "" | "nomad" => Origin::Orchestrator,
+            "systemd" => Origin::Runtime,
+            _ => Origin::Stranger,
+        };
         let ((cgroup_path, text), actor) =
             (Default::default(), Actor { name: writer.into(), ..Actor::default() });
         self.feed(Input::Write(
@@ -134,6 +142,8 @@ impl Node {
                 value,
                 outcome: Outcome::Done,
                 actor,
+                origin,
+                is_outer: false,
             }
             .into(),
         ));
@@ -193,9 +203,9 @@ impl Node {
             let Effect::Write { cgroup, resource, value, .. } = self.effects.remove(at) else { panic!() };
             values.push(value.to_string());
             assert!(values.len() < 20, "it never stops writing: {values:?}");
-            let cpus = CpusetFile { configured: value.clone(), effective: value };
+            let cpus = CpusetFile::new(value.clone(), value);
             let state = CgroupState { at: self.now, running: true, cpus, ..CgroupState::default() };
-            self.feed(Input::Wrote { cgroup, resource, state: Some(state) });
+            self.feed(Input::Wrote { cgroup, resource, state: Some(state), obstacle: None });
             self.wait(0);
         }
         values

@@ -1,0 +1,153 @@
+//! Writing a workload's cpuset, and keeping account of each file that this changes.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use allocguard_core::model::{CpuSet, Resource};
+
+use super::widening;
+pub use super::widening::Neighbours;
+use crate::host::cgroups::{self, Hierarchy};
+use crate::host::cpusets::{PARTITION_FILE, is_partition};
+use crate::host::placing::Placing;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The write would harm someone. The text follows "since".
+    #[error("{0}")]
+    Obstacle(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub struct Change {
+    pub file: PathBuf,
+    pub previous: String,
+    pub value: String,
+}
+
+pub struct Writer<'a> {
+    hierarchy: &'a Hierarchy,
+    resource: Resource,
+    /// Also those that came before a failure.
+    pub changes: Vec<Change>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(hierarchy: &'a Hierarchy, resource: Resource) -> Self {
+        Self { hierarchy, resource, changes: Vec::new() }
+    }
+
+    fn change(&mut self, file: PathBuf, value: String) -> io::Result<()> {
+        let previous = fs::read_to_string(&file)?.trim().to_owned();
+        if previous != value {
+            super::write(&file, &value)?;
+            self.changes.push(Change { file, previous, value });
+        }
+        Ok(())
+    }
+
+    fn change_set(&mut self, directory: &Path, value: &CpuSet) -> io::Result<()> {
+        self.change(self.hierarchy.configured_file(directory, self.resource), value.list())
+    }
+
+    /// Writes a value of which any part will do, and touches nothing above the workload.
+    pub fn share(&mut self, placing: &Placing, value: &CpuSet) -> Result<(), Failure> {
+        let above = placing.directory.parent().map(|above| self.hierarchy.effective(above, self.resource));
+        let usable = above.map_or_else(|| value.clone(), |above| &above & value);
+        // The kernel would answer with all that the parent has.
+        if usable.is_empty() {
+            let limit = placing.limit_on(self.hierarchy, self.resource, value);
+            let what = limit.map(|limit| format!("the limit of {} on {}", limit.value, limit.cgroup));
+            return Err(Failure::Obstacle(format!(
+                "{} leaves it none of {value}",
+                what.as_deref().unwrap_or("a partition")
+            )));
+        }
+        // cgroup v1 takes nothing that the parent lacks.
+        Ok(self.set(placing, if self.hierarchy.is_v1() { &usable } else { value })?)
+    }
+
+    /// Writes `value`, and removes whatever keeps its `needed` part from taking effect.
+    pub fn restore(
+        &mut self,
+        placing: &Placing,
+        (value, needed): (&CpuSet, &CpuSet),
+        neighbours: impl FnOnce() -> Neighbours,
+    ) -> Result<(), Failure> {
+        let (hierarchy, resource) = (self.hierarchy, self.resource);
+        let needed = if hierarchy.is_v1() { value } else { needed };
+        if placing
+            .directory
+            .parent()
+            .is_some_and(|above| !needed.is_subset(&hierarchy.effective(above, resource)))
+        {
+            let neighbours = neighbours();
+            let mut thieves = Vec::new();
+            if resource == Resource::Cpus && !hierarchy.is_v1() {
+                self.find_thieves(&hierarchy.root, placing, needed, &mut thieves);
+            }
+            let shelters =
+                |thief: &&PathBuf| neighbours.owners.iter().any(|(owner, _)| owner.starts_with(thief));
+            if let Some(thief) = thieves.iter().find(shelters) {
+                let why = format!(
+                    "the partition {} also keeps another owner's CPUs apart",
+                    hierarchy.path_at(thief)
+                );
+                return Err(Failure::Obstacle(why));
+            }
+            for (above, wider) in widening::plan(hierarchy, placing, resource, needed, &neighbours)
+                .map_err(Failure::Obstacle)?
+            {
+                self.change_set(&above, &wider)?;
+            }
+            thieves
+                .iter()
+                .try_for_each(|thief| self.change(thief.join(PARTITION_FILE), "member".to_owned()))?;
+        }
+        Ok(self.set(placing, value)?)
+    }
+
+    /// The partitions that have taken some of `cpus` away from a workload.
+    fn find_thieves(&self, below: &Path, victim: &Placing, cpus: &CpuSet, found: &mut Vec<PathBuf>) {
+        for child in cgroups::children(below).into_iter().filter(|child| *child != victim.directory) {
+            self.find_thieves(&child, victim, cpus, found);
+            if !victim.directory.starts_with(&child)
+                && is_partition(&child)
+                && self.hierarchy.effective(&child, Resource::Cpus).intersects(cpus)
+            {
+                found.push(child);
+            }
+        }
+    }
+
+    /// Never an empty set, which would mean every CPU. The outer cgroup comes first, as it does for crun.
+    fn set(&mut self, placing: &Placing, value: &CpuSet) -> io::Result<()> {
+        if value.is_empty() {
+            return Err(io::Error::other("the set is empty"));
+        }
+        let is_set = |directory: &Path| !self.hierarchy.configured(directory, self.resource).is_empty();
+        let leaf = placing.leaf.as_deref().filter(|leaf| is_set(leaf));
+        // Some versions of crun set only the leaf.
+        if leaf.is_none() || is_set(&placing.directory) {
+            match self.change_set(&placing.directory, value) {
+                Err(_) if self.hierarchy.is_v1() => self.fit_descendants(&placing.directory, value)?,
+                written => written?,
+            }
+        }
+        leaf.map_or(Ok(()), |leaf| self.change_set(leaf, value))
+    }
+
+    /// cgroup v1 does not let a cgroup give up what one of its children still has.
+    fn fit_descendants(&mut self, directory: &Path, value: &CpuSet) -> io::Result<()> {
+        self.change_set(directory, &(&self.hierarchy.configured(directory, self.resource) | value))?;
+        for child in cgroups::children(directory) {
+            let theirs = self.hierarchy.configured(&child, self.resource);
+            if !theirs.is_subset(value) {
+                let kept = if theirs.intersects(value) { &theirs & value } else { value.clone() };
+                self.fit_descendants(&child, &kept)?;
+            }
+        }
+        self.change_set(directory, value)
+    }
+}
