@@ -73,8 +73,17 @@ pub struct Config {
     pub running: Values,
     pub cpu_checkpoint: Option<SavedPolicy>,
     pub memory_checkpoint: Option<SavedPolicy>,
-    /// The policies whose checkpoints the kubelet's unit deletes at each start, as OpenShift's does.
+    /// The policies whose checkpoints are deleted before the next kubelet starts.
     pub discarded: Vec<Key>,
+    /// Those whose checkpoints only a boot deletes, as on OpenShift.
+    #[serde(default)]
+    pub discarded_at_boot: Vec<Key>,
+    /// OpenShift's workload partitioning keeps the reserved CPUs out of the checkpoint.
+    #[serde(default)]
+    pub is_partitioned: bool,
     /// Of a sound checkpoint: its pool, and all of its CPUs.
     pub saved_cpus: Option<(CpuSet, CpuSet)>,
+    /// CPUs that it may lack only because the kubelet is between the two saves of one change.
+    #[serde(default)]
+    pub cpus_in_transit: CpuSet,
 }

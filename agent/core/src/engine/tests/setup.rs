@@ -72,6 +72,103 @@ fn only_some_edits_fail_the_next_restart() {
     assert_eq!(judged(&openshift), [], "after its reboot, and before its kubelet");
 }
 
+/// A kubelet that has started from these values, and its checkpoint's pool and all of its CPUs.
+fn unedited(values: &[(Key, &str)], pool: &str, all: &str) -> Setup {
+    let mut setup = edited(values);
+    let config = &mut setup.config;
+    config.running = config.on_disk.iter().map(|(key, setting)| (*key, setting.value.clone())).collect();
+    (config.is_untried, config.saved_cpus) = (false, Some((set(pool), set(all))));
+    setup
+}
+
+const STRICT: (Key, &str) = (Key::CpuOptions, "strict-cpu-reservation=true");
+const BY_AMOUNT: [(Key, &str); 3] =
+    [(Key::ReservedCpus, ""), (Key::KubeCpu, "700m"), (Key::SystemCpu, "500m")];
+
+#[test]
+fn a_checkpoint_that_the_kubelet_will_reject_needs_no_edit() {
+    let strict_amount = [&BY_AMOUNT[..], &[STRICT]].concat();
+    for (values, pool, all, cause) in [
+        (&[][..], "0-1", "0-3", ""),
+        (&[], "0-1,4", "0-4", "has CPUs 4, which are not online; bring them online, or drain"),
+        (&[], "0", "0,2-3", "lacks CPUs 1"),
+        (&[], "1", "0-3", "gives the reserved CPUs 0 to a container"),
+        (&[STRICT], "1", "1-3", ""),
+        (&[STRICT], "1", "1-2", "lacks CPUs 3"),
+        (&[STRICT], "0-1", "0-3", "strictly reserved CPUs 0"),
+        (&[STRICT], "", "1-3", "no CPU left"),
+        (&BY_AMOUNT, "0-1", "0-3", ""),
+        (&BY_AMOUNT, "0-1", "0-2", "lacks CPUs 3"),
+        (&BY_AMOUNT, "0", "0-3", "a reservation of 1200m"),
+        (&strict_amount, "1", "1,3", ""),
+        (&strict_amount, "1", "1", "a reservation of 1200m"),
+    ] {
+        let mut setup = unedited(values, pool, all);
+        match &judged(&setup)[..] {
+            [] => assert_eq!(cause, ""),
+            [fault] if !cause.is_empty() && fault.message.contains(cause) => {
+                assert_eq!((fault.rule, fault.severity), (Rule::ConfigDrift, Severity::Critical));
+            }
+            faults => panic!("{cause}: {faults:?}"),
+        }
+        setup.config.discarded.push(Key::CpuPolicy);
+        assert_eq!(judged(&setup), [], "the unit deletes it");
+    }
+}
+
+#[test]
+fn cpus_between_two_saves_and_an_unknown_reservation_spoil_no_checkpoint() {
+    let strict_amount = [&BY_AMOUNT[..], &[STRICT]].concat();
+    for (values, pool, all) in [(&[][..], "0", "0,2-3"), (&[STRICT], "", "2-3"), (&strict_amount, "3", "3")] {
+        let mut setup = unedited(values, pool, all);
+        setup.config.cpus_in_transit = set("1");
+        assert_eq!(judged(&setup), [], "{values:?}");
+    }
+    let mut unknown = unedited(&[], "1", "1-3");
+    (unknown.config.on_disk, unknown.config.running) = Default::default();
+    assert_eq!(judged(&unknown), []);
+}
+
+#[test]
+fn a_rejection_lasts_while_a_cpu_is_offline() {
+    for (setup, online, advice) in [
+        (unedited(&[], "0-1", "0-3"), "0,2-3", "bring them online"),
+        (unedited(&[STRICT], "1", "1-3"), "1-3", "bring 0 online"),
+    ] {
+        let mut node = Node::new(Mode::Audit);
+        node.feed(Input::Online(set(online)));
+        let [fault] = &node.set_up(&setup, 1)[..] else { panic!("{online}") };
+        assert!(fault.severity == Severity::Critical && fault.message.contains(advice), "{fault:?}");
+        node.feed(Input::Online(set("0-3")));
+        assert_eq!(node.set_up(&setup, 1), []);
+    }
+}
+
+#[test]
+fn on_openshift_an_edit_awaits_a_reboot() {
+    let openshift = |edits: &[(Key, &str)], all: &str| {
+        let mut setup = edited(edits);
+        setup.config.is_partitioned = true;
+        setup.config.discarded_at_boot = vec![Key::CpuPolicy, Key::MemoryPolicy];
+        setup.config.saved_cpus = Some((set("1"), set(all)));
+        judged(&setup)
+    };
+    assert_eq!(openshift(&[], "1-3"), []);
+    for edit in [
+        (Key::CpuPolicy, "none"),
+        (Key::CpuOptions, "full-pcpus-only=true"),
+        (Key::ReservedCpus, "0-1"),
+        (Key::MemoryPolicy, "None"),
+        (Key::ReservedMemory, "b"),
+    ] {
+        let [fault] = &openshift(&[edit], "1-3")[..] else { panic!("{edit:?}") };
+        assert!(fault.severity == Severity::Warning && fault.message.contains("reboot"), "{fault:?}");
+    }
+    for faults in [openshift(&[(Key::ReservedCpus, "")], "1-3"), openshift(&[], "1-4")] {
+        assert!(matches!(&faults[..], [fault] if fault.severity == Severity::Critical), "{faults:?}");
+    }
+}
+
 fn two_zones(policy: &str, scope: &str) -> Setup {
     let zone = |cpus| Zone {
         cpus: set(cpus),
