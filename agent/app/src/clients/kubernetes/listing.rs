@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use http::Method;
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::pod::Metadata;
-use super::server::{ANSWER_TIME, Connection, MAX_BYTES, Refusal};
+use super::server::{ANSWER_TIME, Connection, MAX_BYTES};
 use crate::clients::in_time;
 
 /// A short watch must not turn into a stream of requests.
@@ -69,7 +70,7 @@ impl<'a> Listing<'a> {
         let path = format!(
             "{path}&watch=1&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={version}"
         );
-        let mut body = in_time(ANSWER_TIME, connection.stream(&path)).await?;
+        let mut body = connection.stream(&path).await?;
         apply(Change::Watching);
         let watching = async {
             let mut pending = Vec::new();
@@ -89,7 +90,9 @@ impl<'a> Listing<'a> {
                     let Line { r#type, object } = serde_json::from_slice(&line)?;
                     let object = object.get();
                     match r#type {
-                        "ERROR" => return Err(serde_json::from_str::<Refusal>(object)?.into()),
+                        "ERROR" => {
+                            return Err(connection.heed(&Method::GET, &path, serde_json::from_str(object)?));
+                        }
                         "ADDED" | "MODIFIED" => apply(Change::Put(serde_json::from_str(object)?)),
                         "DELETED" => apply(Change::Deleted(serde_json::from_str(object)?)),
                         _ => {}

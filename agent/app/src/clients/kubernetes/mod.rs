@@ -2,6 +2,7 @@
 
 mod listing;
 mod node;
+mod pauses;
 mod pod;
 mod server;
 #[cfg(test)]

@@ -12,12 +12,16 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::pauses::{self, Pauses};
 use crate::clients::http::collect;
 use crate::clients::in_time;
 use crate::host::container;
 
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(5);
 pub(super) const MAX_BYTES: usize = 32 << 20;
+const TOO_MANY_REQUESTS: u16 = 429;
+/// Nobody asks for the kubelet's configuration a second time, so a busy server gets this many more chances.
+const CONFIG_RETRIES: u32 = 3;
 
 /// The server's no.
 #[derive(Debug, Default, Deserialize, thiserror::Error)]
@@ -26,6 +30,13 @@ pub(super) const MAX_BYTES: usize = 32 << 20;
 pub struct Refusal {
     pub code: u16,
     pub message: String,
+    details: Option<Details>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Details {
+    retry_after_seconds: u64,
 }
 
 impl Refusal {
@@ -38,9 +49,14 @@ impl Refusal {
 pub struct Server {
     pub node: String,
     kubeconfig: Option<Kubeconfig>,
+    pauses: Pauses,
 }
 
-pub struct Connection(Client);
+/// Each request first waits out the pause that the server has asked for, which is no part of its time limit.
+pub struct Connection {
+    client: Client,
+    pauses: Pauses,
+}
 
 impl Server {
     /// `None` if nothing says how to reach one.
@@ -57,7 +73,7 @@ impl Server {
         }
         ensure!(is_name(node), "{node:?} is not the name of a Kubernetes node; see --node-name");
         // The kubelet lowers the case of the host name.
-        Ok(Some(Self { node: node.to_lowercase(), kubeconfig }))
+        Ok(Some(Self { node: node.to_lowercase(), kubeconfig, pauses: Pauses::default() }))
     }
 
     pub async fn connect(&self) -> Result<Connection> {
@@ -67,13 +83,20 @@ impl Server {
         };
         // Each request has a time limit of its own, and its caller decides when to try again.
         (config.read_timeout, config.default_retry) = (None, false);
-        Ok(Connection(Client::try_from(config)?))
+        Ok(Connection { client: Client::try_from(config)?, pauses: self.pauses.clone() })
     }
 
     /// The running kubelet's configuration, by its own word.
     pub async fn kubelet_config(self) -> Result<Value> {
         let path = format!("/api/v1/nodes/{}/proxy/configz", self.node);
-        let mut reply: Value = in_time(ANSWER_TIME, async { self.connect().await?.get(&path).await }).await?;
+        let (connection, mut retries) = (in_time(ANSWER_TIME, self.connect()).await?, 0..CONFIG_RETRIES);
+        let mut reply: Value = loop {
+            match connection.get(&path).await {
+                Err(error)
+                    if Refusal::code_of(&error) == Some(TOO_MANY_REQUESTS) && retries.next().is_some() => {}
+                answer => break answer?,
+            }
+        };
         reply.get_mut("kubeletconfig").map(Value::take).context("the answer holds no configuration")
     }
 }
@@ -103,23 +126,39 @@ async fn read<T: DeserializeOwned>(body: Body) -> Result<T> {
 
 impl Connection {
     async fn send(&self, request: Request<Body>) -> Result<Body> {
-        let reply = self.0.send(request).await?;
+        let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+        let reply = self.client.send(request).await?;
         let status: StatusCode = reply.status();
         if status.is_success() {
             return Ok(reply.into_body());
         }
-        let Refusal { mut message, .. } = read(reply.into_body()).await.unwrap_or_default();
+        // This comes first, since the body may never arrive.
+        let asked =
+            reply.headers().get(header::RETRY_AFTER).and_then(|value| pauses::parse(value.to_str().ok()?));
+        asked.into_iter().for_each(|pause| self.pauses.begin(&method, &path, pause));
+        let Refusal { mut message, details, .. } = read(reply.into_body()).await.unwrap_or_default();
         message.extend(status.canonical_reason().filter(|_| message.is_empty()));
-        Err(Refusal { code: status.as_u16(), message }.into())
+        Err(self.heed(&method, &path, Refusal { code: status.as_u16(), message, details }))
     }
 
-    /// The caller limits the time.
+    /// Begins the pause that a refusal asks for. One inside a watch has no header to do so.
+    pub(super) fn heed(&self, method: &Method, path: &str, refusal: Refusal) -> anyhow::Error {
+        let asked = refusal.details.as_ref().map_or(0, |details| details.retry_after_seconds);
+        let seconds = asked.max((refusal.code == TOO_MANY_REQUESTS).into());
+        self.pauses.begin(method, path, Duration::from_secs(seconds));
+        refusal.into()
+    }
+
+    /// The caller limits the time for the body.
     pub(super) async fn stream(&self, path: &str) -> Result<Body> {
-        self.send(Request::get(path).body(Body::empty())?).await
+        self.pauses.wait(&Method::GET, path).await;
+        in_time(ANSWER_TIME, self.send(Request::get(path).body(Body::empty())?)).await
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        in_time(ANSWER_TIME, async { read(self.stream(path).await?).await }).await
+        let request = Request::get(path).body(Body::empty())?;
+        self.pauses.wait(&Method::GET, path).await;
+        in_time(ANSWER_TIME, async { read(self.send(request).await?).await }).await
     }
 
     /// A POST of an object, or a PATCH that is merged into one.
@@ -131,6 +170,7 @@ impl Connection {
         };
         let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
         let request = request.body(serde_json::to_vec(content)?.into())?;
+        self.pauses.wait(request.method(), path).await;
         in_time(ANSWER_TIME, async {
             read::<serde::de::IgnoredAny>(self.send(request).await?).await.map(drop)
         })
