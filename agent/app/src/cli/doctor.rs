@@ -112,8 +112,26 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
         );
     }
 
+    checks.extend(missing_trampolines(&checks, std::env::consts::ARCH));
+
     let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned();
     Ok(Report { kernel, checks })
+}
+
+/// Explains error 524 once, for all hooks that failed with it. It is the kernel's own, so libc has no words for it.
+fn missing_trampolines(checks: &[Check], architecture: &str) -> Option<Check> {
+    checks
+        .iter()
+        .find(|check| matches!(&check.status, Status::Missing(why) if why.contains("os error 524")))?;
+    let remedy = match architecture {
+        "aarch64" => {
+            "On arm64 that takes Linux 6.4 or a backport, built with neither CONFIG_CFI nor CONFIG_CC_OPTIMIZE_FOR_SIZE"
+        }
+        _ => "That takes a kernel with the BPF JIT and CONFIG_DYNAMIC_FTRACE_WITH_DIRECT_CALLS",
+    };
+    let why =
+        format!("error 524 means that this kernel cannot attach BPF programs to its functions. {remedy}");
+    Some(Check { name: "trampolines".to_owned(), status: Status::Missing(why) })
 }
 
 impl Report {
@@ -127,5 +145,24 @@ impl Report {
             vec![word.to_owned(), check.name.clone(), detail.clone()]
         };
         format!("Linux {}\n{}", self.kernel, text::table(&self.checks.iter().map(row).collect::<Vec<_>>()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_error_524_is_put_down_to_trampolines() {
+        let explained = |number, architecture| {
+            let why = format!("cannot hook chrdev_open: {}", std::io::Error::from_raw_os_error(number));
+            let checks = [Check { name: "char-device-opens".to_owned(), status: Status::Missing(why) }];
+            missing_trampolines(&checks, architecture)
+                .map(|check| format!("{:?}", check.status).contains("6.4"))
+        };
+        assert_eq!(
+            [explained(524, "aarch64"), explained(524, "x86_64"), explained(22, "aarch64")],
+            [Some(true), Some(false), None]
+        );
     }
 }
