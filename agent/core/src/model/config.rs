@@ -86,4 +86,7 @@ pub struct Config {
     /// CPUs that it may lack only because the kubelet is between the two saves of one change.
     #[serde(default)]
     pub cpus_in_transit: CpuSet,
+    /// The CPUs that were online when it was read. A list of another moment could make a sound one look wrong.
+    #[serde(default)]
+    pub online: Option<CpuSet>,
 }

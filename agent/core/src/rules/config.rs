@@ -74,6 +74,7 @@ pub fn drift(config: &Config, online: &CpuSet) -> Vec<Fault> {
         let fault = Fault::new(Rule::ConfigDrift, message).with_severity(Severity::Critical);
         return vec![fault.by(bad.writer.as_ref()).about(format!("{} {}", bad.file, bad.cause))];
     }
+    let online = config.online.as_ref().unwrap_or(online);
     let mut failures = config.failures(online);
     let next = config.misfit(online, |key| config.value(key).or(config.in_force(key)));
     let unedited = config.misfit(online, |key| config.in_force(key).or(config.value(key)));

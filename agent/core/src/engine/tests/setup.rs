@@ -124,6 +124,9 @@ fn cpus_between_two_saves_and_an_unknown_reservation_spoil_no_checkpoint() {
         setup.config.cpus_in_transit = set("1");
         assert_eq!(judged(&setup), [], "{values:?}");
     }
+    let mut restarted = unedited(&[], "0-1,4", "0-4");
+    restarted.config.online = Some(set("0-4"));
+    assert_eq!(judged(&restarted), [], "the engine has yet to hear of the new CPU");
     let mut unknown = unedited(&[], "1", "1-3");
     (unknown.config.on_disk, unknown.config.running) = Default::default();
     assert_eq!(judged(&unknown), []);
