@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use prost::Message;
+use tonic::Code;
 
 use super::grpc;
 
@@ -65,6 +66,13 @@ pub struct Sandbox {
     pub labels: BTreeMap<String, String>,
 }
 
+#[derive(Message)]
+struct ConfigReply {
+    /// It holds the cgroup driver.
+    #[prost(message, optional, tag = "1")]
+    linux: Option<()>,
+}
+
 impl Container {
     /// What the kubelet last sent for it, where the runtime tells.
     pub fn cpus(&self) -> Option<&str> {
@@ -87,12 +95,13 @@ pub async fn sandbox(socket: &Path, id: &str) -> Result<Sandbox> {
 /// Any gRPC answer will do, also that of a runtime too old for this version of the API.
 pub async fn is_up(socket: &Path) -> bool {
     let reply = grpc::call::<_, ()>(socket, "/runtime.v1.RuntimeService/Version", ()).await;
-    reply.map_or_else(
-        |error| {
-            error
-                .downcast_ref::<tonic::Status>()
-                .is_some_and(|status| status.code() == tonic::Code::Unimplemented)
-        },
-        |()| true,
-    )
+    reply.map_or_else(|error| grpc::code_of(&error) == Some(Code::Unimplemented), |()| true)
+}
+
+/// Whether it tells the kubelet which cgroup driver to use. `None` if it cannot be asked now.
+pub async fn names_cgroup_driver(socket: &Path) -> Option<bool> {
+    match grpc::call::<_, ConfigReply>(socket, "/runtime.v1.RuntimeService/RuntimeConfig", ()).await {
+        Ok(reply) => Some(reply.linux.is_some()),
+        Err(error) => (grpc::code_of(&error) == Some(Code::Unimplemented)).then_some(false),
+    }
 }

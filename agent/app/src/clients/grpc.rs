@@ -34,3 +34,8 @@ where
     let result = super::in_time(TIMEOUT, exchange).await;
     result.with_context(|| format!("cannot call {method} on {}", socket.display()))
 }
+
+/// `None` if the call failed before the peer could answer.
+pub fn code_of(error: &anyhow::Error) -> Option<tonic::Code> {
+    error.downcast_ref::<tonic::Status>().map(tonic::Status::code)
+}

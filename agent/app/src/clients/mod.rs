@@ -8,6 +8,8 @@ pub mod http;
 pub mod kubernetes;
 pub mod nomad;
 pub mod pod_resources;
+#[cfg(test)]
+pub mod scripted;
 pub mod systemd;
 pub mod tls;
 

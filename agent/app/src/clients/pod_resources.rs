@@ -1,11 +1,17 @@
 //! The kubelet's PodResources API, v1: its allocations as it has them in memory.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use prost::Message;
 
+use super::backoff::jittered;
 use super::grpc;
+
+/// All clients share one rate limit, which admits another call every 10 ms. The agent waits through these pauses.
+const LIMITED_PAUSE: Duration = Duration::from_millis(30);
+const LIMITED_RETRIES: u32 = 2;
 
 #[derive(Message)]
 struct ListReply {
@@ -21,6 +27,9 @@ pub struct Pod {
     pub namespace: String,
     #[prost(message, repeated, tag = "3")]
     pub containers: Vec<Container>,
+    /// Of a pod that has CPUs as a whole. Its containers that share some of them list none.
+    #[prost(uint64, repeated, tag = "4")]
+    pub cpu_ids: Vec<u64>,
 }
 
 #[derive(Clone, Message)]
@@ -55,7 +64,7 @@ pub struct NumaNode {
     pub id: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Memory {
     #[prost(string, tag = "1")]
     pub kind: String,
@@ -65,7 +74,7 @@ pub struct Memory {
     pub near: Option<Near>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Allocatable {
     /// Those that their plugins report healthy to this kubelet.
     #[prost(message, repeated, tag = "1")]
@@ -77,11 +86,27 @@ pub struct Allocatable {
     pub memory: Vec<Memory>,
 }
 
+/// Whether the kubelet is there, and has turned the call down for its rate limit.
+pub fn is_rate_limit(error: &anyhow::Error) -> bool {
+    grpc::code_of(error) == Some(tonic::Code::ResourceExhausted)
+}
+
+async fn call<Reply: Message + Default + 'static>(socket: &Path, method: &'static str) -> Result<Reply> {
+    for _ in 0..LIMITED_RETRIES {
+        match grpc::call(socket, method, ()).await {
+            Err(error) if is_rate_limit(&error) => tokio::time::sleep(jittered(LIMITED_PAUSE)).await,
+            answer => return answer,
+        }
+    }
+    grpc::call(socket, method, ()).await
+}
+
+/// This also makes the kubelet's device manager forget the pods that have ended.
 pub async fn list(socket: &Path) -> Result<Vec<Pod>> {
-    Ok(grpc::call::<_, ListReply>(socket, "/v1.PodResourcesLister/List", ()).await?.pods)
+    Ok(call::<ListReply>(socket, "/v1.PodResourcesLister/List").await?.pods)
 }
 
 /// What the kubelet may hand out, whether or not it has.
 pub async fn allocatable(socket: &Path) -> Result<Allocatable> {
-    grpc::call(socket, "/v1.PodResourcesLister/GetAllocatableResources", ()).await
+    call(socket, "/v1.PodResourcesLister/GetAllocatableResources").await
 }

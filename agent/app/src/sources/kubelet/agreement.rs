@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allocguard_core::model::{CpuSet, Holder, Roster};
+use allocguard_core::model::{CpuLedger, CpuSet, Holder, Roster};
 
 use super::checkpoint::DeviceState;
 use crate::clients::pod_resources::{Container, Pod};
@@ -17,8 +17,8 @@ fn containers(pods: &[Pod]) -> impl Iterator<Item = (&Pod, &Container)> {
     pods.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)))
 }
 
-fn cpus_of(container: &Container) -> CpuSet {
-    CpuSet::from_members(container.cpu_ids.iter().copied()).unwrap_or_default()
+fn cpus_of(ids: &[u64]) -> CpuSet {
+    CpuSet::from_members(ids.iter().copied()).unwrap_or_default()
 }
 
 pub fn roster(pods: &[Pod]) -> Roster {
@@ -37,19 +37,25 @@ pub fn roster(pods: &[Pod]) -> Roster {
 fn live<'a>(
     pods: &'a [Pod],
     uids: &'a Uids,
-) -> impl Iterator<Item = (String, &'a Container, &'a BTreeSet<&'a str>)> {
+) -> impl Iterator<Item = (String, &'a Pod, &'a Container, &'a BTreeSet<&'a str>)> {
     containers(pods).filter_map(|(pod, container)| {
         let known = uids.get(&(&*pod.namespace, &*pod.name))?;
-        Some((format!("{}/{}/{}", pod.namespace, pod.name, container.name), container, known))
+        Some((format!("{}/{}/{}", pod.namespace, pod.name, container.name), pod, container, known))
     })
 }
 
-pub fn cpu_disagreement(pods: &[Pod], uids: &Uids, entries: &BTreeMap<Holder, CpuSet>) -> Option<String> {
+pub fn cpu_disagreement(pods: &[Pod], uids: &Uids, file: &CpuLedger) -> Option<String> {
+    let entries = &file.exclusive;
     let stored: BTreeSet<_> = entries.iter().map(|(holder, cpus)| (&*holder.member, cpus)).collect();
-    live(pods, uids).find_map(|(name, container, known)| {
-        let cpus = cpus_of(container);
-        let mut own = known.iter().map(|uid| entries.get(&Holder::new(uid, &container.name)));
-        let agrees = if cpus.is_empty() { own.any(|entry| entry.is_none()) } else { stored.contains(&(&*container.name, &cpus)) };
+    live(pods, uids).find_map(|(name, pod, container, known)| {
+        let (own, of_pod) = (cpus_of(&container.cpu_ids), cpus_of(&pod.cpu_ids));
+        let mut saved = known.iter().map(|uid| entries.get(&Holder::new(uid, &container.name)));
+        // A container that shares its pod's CPUs has an entry inside them, and is listed with none.
+        let agrees = match own.is_empty() {
+            true => !of_pod.intersects(&file.pool) && saved.any(|entry| entry.is_none_or(|cpus| cpus.is_subset(&of_pod))),
+            false => stored.contains(&(&*container.name, &own)),
+        };
+        let cpus = if own.is_empty() { of_pod } else { own };
         (!agrees).then(|| format!("the kubelet has exclusive CPUs \"{cpus}\" for {name}, and the file does not; a save failed, or it was edited"))
     })
 }
@@ -60,7 +66,7 @@ pub fn device_disagreement(pods: &[Pod], uids: &Uids, file: &DeviceState) -> Opt
         .iter()
         .flat_map(|entry| entry.device_ids.iter().map(move |id| (&entry.container, &entry.resource, id)))
         .collect();
-    live(pods, uids).find_map(|(name, container, _)| {
+    live(pods, uids).find_map(|(name, _, container, _)| {
         let mut held = container.devices.iter().flat_map(|devices| devices.ids.iter().map(move |id| (&container.name, &devices.resource, id)));
         let (_, resource, id) = held.find(|device| !stored.contains(device))?;
         Some(format!("the kubelet has {resource} {id} for {name}, and the file does not; a save failed, or it was edited"))
@@ -68,16 +74,26 @@ pub fn device_disagreement(pods: &[Pod], uids: &Uids, file: &DeviceState) -> Opt
 }
 
 /// The CPUs of pods that the kubelet no longer counts as holding any. It may have released them already.
-pub fn returning_cpus(pods: &[Pod], uids: &Uids, entries: &BTreeMap<Holder, CpuSet>) -> CpuSet {
+///
+/// `pod_cpus` are the file's CPUs of whole pods, by UID.
+pub fn returning_cpus(
+    pods: &[Pod],
+    uids: &Uids,
+    entries: &BTreeMap<Holder, CpuSet>,
+    pod_cpus: &BTreeMap<String, CpuSet>,
+) -> CpuSet {
     let listed: BTreeSet<_> =
-        containers(pods).map(|(_, container)| (&*container.name, cpus_of(container))).collect();
+        containers(pods).map(|(_, container)| (&*container.name, cpus_of(&container.cpu_ids))).collect();
     let by_content =
         entries.iter().filter(|(holder, cpus)| listed.contains(&(&*holder.member, (*cpus).clone())));
+    let listed_whole: BTreeSet<_> = pods.iter().map(|pod| cpus_of(&pod.cpu_ids)).collect();
+    let whole = pod_cpus.iter().map(|(uid, cpus)| (&**uid, cpus));
+    let by_whole = whole.clone().filter(|(_, cpus)| listed_whole.contains(cpus)).map(|(uid, _)| uid);
     let by_name = pods.iter().filter_map(|pod| uids.get(&(&*pod.namespace, &*pod.name))).flatten().copied();
-    let active: BTreeSet<&str> = by_content.map(|(holder, _)| &*holder.group).chain(by_name).collect();
-    CpuSet::union_of(
-        entries.iter().filter(|(holder, _)| !active.contains(&*holder.group)).map(|(_, cpus)| cpus),
-    )
+    let active: BTreeSet<&str> =
+        by_content.map(|(holder, _)| &*holder.group).chain(by_whole).chain(by_name).collect();
+    let held = entries.iter().map(|(holder, cpus)| (&*holder.group, cpus)).chain(whole);
+    CpuSet::union_of(held.filter(|(uid, _)| !active.contains(uid)).map(|(_, cpus)| cpus))
 }
 
 #[cfg(test)]
@@ -86,25 +102,47 @@ mod tests {
 
     fn pod(name: &str, cpu_ids: &[u64]) -> Pod {
         let container = Container { name: "app".into(), cpu_ids: cpu_ids.into(), devices: Vec::new() };
-        Pod { name: name.into(), namespace: "n".into(), containers: vec![container] }
+        Pod { name: name.into(), namespace: "n".into(), containers: vec![container], cpu_ids: Vec::new() }
+    }
+
+    /// Its container shares the CPUs that it has as a whole.
+    fn whole_pod(name: &str, cpu_ids: &[u64]) -> Pod {
+        Pod { cpu_ids: cpu_ids.into(), ..pod(name, &[]) }
+    }
+
+    fn agrees(pods: &[Pod], pool: &str, entry: Option<&str>) -> bool {
+        let uids = Uids::from([(("n", "a"), BTreeSet::from(["uid-a"]))]);
+        let exclusive =
+            entry.iter().map(|cpus| (Holder::new("uid-a", "app"), cpus.parse().unwrap())).collect();
+        let file = CpuLedger { pool: pool.parse().unwrap(), exclusive, ..CpuLedger::default() };
+        cpu_disagreement(pods, &uids, &file).is_none()
     }
 
     #[test]
     fn only_pods_with_a_cgroup_can_disagree() {
-        let uids = Uids::from([(("n", "a"), BTreeSet::from(["uid-a"]))]);
-        let entries = BTreeMap::from([(Holder::new("uid-a", "app"), "2-3".parse().unwrap())]);
-        assert_eq!(cpu_disagreement(&[pod("a", &[3, 2]), pod("finished", &[1])], &uids, &entries), None);
-        assert!(cpu_disagreement(&[pod("a", &[1, 2])], &uids, &entries).is_some());
-        assert!(cpu_disagreement(&[pod("a", &[])], &uids, &entries).is_some());
+        assert!(agrees(&[pod("a", &[3, 2]), pod("finished", &[1])], "0-1", Some("2-3")));
+        assert!(!agrees(&[pod("a", &[1, 2])], "0-1", Some("2-3")));
+        assert!(!agrees(&[pod("a", &[])], "0-1", Some("2-3")));
+    }
+
+    #[test]
+    fn an_entry_may_lie_inside_the_cpus_of_its_pod() {
+        let pods = [whole_pod("a", &[2, 3])];
+        assert!(agrees(&pods, "0-1", Some("2-3")) && agrees(&pods, "0-1", Some("3")));
+        assert!(!agrees(&pods, "0", Some("1-2")));
+        assert!(!agrees(&pods, "0-3", None), "no save has got through");
     }
 
     #[test]
     fn the_cpus_of_an_unlisted_pod_are_returning() {
-        let entries = [("new", "1"), ("gone", "2-3")]
+        let entries = [("new", "1"), ("gone", "2-3"), ("new-whole", "4"), ("gone-whole", "6")]
             .map(|(uid, cpus)| (Holder::new(uid, "app"), cpus.parse().unwrap()));
+        let whole = [("new-whole", "4-5"), ("gone-whole", "6-7")]
+            .map(|(uid, cpus)| (uid.to_owned(), cpus.parse().unwrap()));
+        let without_cgroups = [pod("new", &[1]), whole_pod("new-whole", &[4, 5])];
         assert_eq!(
-            returning_cpus(&[pod("no-cgroup-yet", &[1])], &Uids::new(), &entries.into()).to_string(),
-            "2-3"
+            returning_cpus(&without_cgroups, &Uids::new(), &entries.into(), &whole.into()),
+            "2-3,6-7".parse().unwrap()
         );
     }
 }

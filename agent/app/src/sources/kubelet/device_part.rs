@@ -8,7 +8,7 @@ use allocguard_core::model::{DeviceLedger, Part, Time};
 use super::checkpoint::{DeviceState, DraState};
 use super::readiness::{Healthy, Moment};
 use super::{Kubelet, agreement, allocations};
-use crate::clients::pod_resources::{self, Allocatable, Pod};
+use crate::clients::pod_resources::{Allocatable, Pod};
 use crate::host::clock;
 use crate::sources::Pace;
 
@@ -23,13 +23,9 @@ fn healthy(allocatable: Allocatable) -> Healthy {
 
 impl Kubelet {
     /// `None` if the kubelet does not say. It is asked only where the answer is of use.
-    pub(super) async fn ask_allocatable(&self, file: &Part<Arc<DeviceState>>) -> Option<Allocatable> {
+    pub(super) async fn ask_health(&mut self, file: &Part<Arc<DeviceState>>) -> Option<Allocatable> {
         let has_devices = file.value.as_ref().is_some_and(|state| !state.entries.is_empty());
-        if has_devices || self.needs_zones() {
-            pod_resources::allocatable(&self.socket()).await.ok()
-        } else {
-            None
-        }
+        if has_devices || self.needs_zones() { self.ask_allocatable().await } else { None }
     }
 
     /// `None` while it is down. With no trace of one, the files are all there is, as if it had always run.
@@ -81,13 +77,16 @@ impl Kubelet {
         };
         if let Some(file) = &plugins.value {
             self.device_file.expected = !file.entries.is_empty();
-            let cause = file
-                .problem()
-                .map(str::to_owned)
-                .or_else(|| agreement::device_disagreement(pods?, &self.uids(), file));
+            let is_limited = self.rate_limit.hid_pods;
+            let is_same_file = self.resolved.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, file));
+            self.device_disagreement = match pods {
+                Some(pods) => agreement::device_disagreement(pods, &self.uids(), file),
+                None => self.device_disagreement.take().filter(|_| is_limited && is_same_file),
+            };
+            let cause = file.problem().map(str::to_owned).or_else(|| self.device_disagreement.clone());
             doubt = cause.map(|cause| self.disagreement(&self.device_path(), cause));
             let (kubelet_started, file_written) =
-                (self.started(pods.is_some() || healthy.is_some()), self.device_file.modified);
+                (self.started(pods.is_some() || healthy.is_some() || is_limited), self.device_file.modified);
             let (root, plugin_dir, healthy) = (&*self.root, &*self.plugin_dir, healthy.as_ref());
             let outages = self.readiness.follow(&Moment {
                 at,

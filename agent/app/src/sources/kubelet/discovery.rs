@@ -7,7 +7,8 @@ use std::time::Duration;
 use allocguard_core::model::{Key, Time};
 use procfs::process::Process;
 
-use super::config::{Document, Files, Flags, read_flag_file};
+use super::config::flag_file::{self, Variables};
+use super::config::{Document, Files, Flags, k3s};
 use crate::host::{cgroups, processes};
 
 pub const DEFAULT_ROOT: &str = "/var/lib/kubelet";
@@ -28,16 +29,20 @@ pub struct KubeletProcess {
     pub flags: Flags,
     /// Where it has its flags from, if not from its command line.
     pub flag_file: Option<PathBuf>,
+    /// Its environment, if it has such a file.
+    pub variables: Variables,
     pub working_dir: PathBuf,
     /// It is part of k3s.
     pub is_embedded: bool,
+    /// The unit that shows the options of that k3s.
+    pub k3s_unit: Option<String>,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Config {
     pub static_cpu_policy: bool,
     reconcile_period: Option<Duration>,
-    runtime_socket: Option<PathBuf>,
+    pub runtime_socket: Option<PathBuf>,
 }
 
 impl Config {
@@ -75,30 +80,53 @@ impl KubeletProcess {
         // A process that is ending has no command line.
         let words =
             process.cmdline().ok().filter(|words| !words.is_empty() && !words.iter().any(is_query))?;
-        let mut flags = Flags::parse(words.iter().map(|word| (&**word, None)));
-        let (flag_file, is_embedded) =
-            (flags.get("kubelet-args-file").map(PathBuf::from), stat.comm.starts_with("k3s"));
-        if let Some(file) = &flag_file {
-            flags = read_flag_file(file, &mut Files::as_seen_by(process.pid))?;
-        } else if is_embedded {
-            flags = flags.with_default("config-dir", "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d");
-        }
-        let working_dir = process.cwd().unwrap_or_else(|_| "/".into());
-        Some(Self {
+        let flags = Flags::parse(words.iter().map(|word| (&**word, None)));
+        let mut found = Self {
             pid: process.pid,
             start_time: stat.starttime,
+            flag_file: flags.get("kubelet-args-file").map(PathBuf::from),
             flags,
-            flag_file,
-            working_dir,
-            is_embedded,
-        })
+            variables: Variables::new(),
+            working_dir: process.cwd().unwrap_or_else(|_| "/".into()),
+            is_embedded: stat.comm.starts_with("k3s"),
+            k3s_unit: None,
+        };
+        if let Some(file) = &found.flag_file {
+            let variables = process.environ().into_iter().flatten();
+            found.variables = variables
+                .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+                .collect();
+            found.flags = flag_file::read(file, &found.variables, &mut Files::as_seen_by(process.pid))?;
+        } else if found.is_embedded {
+            found.k3s_unit =
+                found.unit().filter(|unit| k3s::of_unit(unit, &mut Files::as_seen_by(1)).is_some());
+            found.flags = found.load().0.flags;
+        }
+        Some(found)
     }
 
     /// Its flags, over the files that they name as those are now.
     pub fn load(&self) -> (Document, Files) {
-        let mut files = Files::as_seen_by(self.pid);
-        let flags = self.flag_file.as_ref().and_then(|file| read_flag_file(file, &mut files));
-        (Document::load(flags.unwrap_or_else(|| self.flags.clone()), &self.working_dir, &mut files), files)
+        let mut files = Files::as_seen_by(if self.k3s_unit.is_some() { 1 } else { self.pid });
+        let document = match &self.k3s_unit {
+            Some(unit) => k3s::of_unit(unit, &mut files).unwrap_or_default(),
+            None if self.is_embedded => k3s::of_usual_files(&mut files).unwrap_or_default(),
+            None => {
+                let flags = self
+                    .flag_file
+                    .as_ref()
+                    .and_then(|file| flag_file::read(file, &self.variables, &mut files));
+                Document::load(flags.unwrap_or_else(|| self.flags.clone()), &self.working_dir, &mut files)
+            }
+        };
+        (document, files)
+    }
+
+    pub fn variables_worth_keeping(&self) -> Variables {
+        let kept = |file: &PathBuf| {
+            flag_file::worth_keeping(file, &self.variables, &mut Files::as_seen_by(self.pid))
+        };
+        self.flag_file.as_ref().map(kept).unwrap_or_default()
     }
 
     pub fn config(&self) -> Config {

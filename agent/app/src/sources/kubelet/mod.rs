@@ -1,5 +1,6 @@
 //! The kubelet as the authority: its state files, checked against its PodResources API.
 
+mod absences;
 mod agreement;
 mod allocations;
 pub mod checkpoint;
@@ -9,11 +10,14 @@ mod device_part;
 mod discovery;
 mod naming;
 mod pods;
+mod questions;
 mod readiness;
 mod recheck;
 mod setup;
 mod sharing;
 mod state_file;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -35,11 +39,10 @@ use super::koordinator::{self, Koordinator, is_koordlet};
 use super::{Pace, Reading, Recognition};
 use crate::clients::cri;
 use crate::clients::kubernetes::{Api, Server};
-use crate::clients::pod_resources::{self, Pod};
+use crate::clients::pod_resources::Pod;
 use crate::host::clock;
 use crate::host::watch::{TEMPORARIES, Watch};
 use crate::settings::Settings;
-use crate::text;
 
 /// How often a read starts again because a file changed in the middle of it.
 const READ_ATTEMPTS: u32 = 4;
@@ -67,6 +70,9 @@ pub struct Kubelet {
     last_word: (CpuSet, Option<String>),
     /// The last question to it failed, which has been logged.
     is_silent: bool,
+    rate_limit: questions::RateLimit,
+    /// How the device file differs, by the kubelet's last answer.
+    device_disagreement: Option<String>,
     allocatable: Option<CpuSet>,
     roster: Option<Roster>,
     reconciler: Option<Reconciler>,
@@ -78,6 +84,7 @@ pub struct Kubelet {
     mounts: BTreeMap<String, Vec<Mount>>,
     pub configuration: config::Follower,
     publications: setup::Publications,
+    setup_notes: setup::Notes,
     pub server: Option<Server>,
     pub api: Option<Api>,
     koordinator: Option<Koordinator>,
@@ -123,6 +130,8 @@ impl Kubelet {
             save_failed: false,
             last_word: Default::default(),
             is_silent: false,
+            rate_limit: Default::default(),
+            device_disagreement: None,
             allocatable: None,
             roster: None,
             reconciler: None,
@@ -139,6 +148,7 @@ impl Kubelet {
                 settings.kubelet_config.as_ref().map(std::path::absolute).transpose()?,
             ),
             publications: Default::default(),
+            setup_notes: Default::default(),
             koordinator: Koordinator::new(settings, server.as_ref().map(|server| &*server.node))?,
             api: server.clone().map(|server| Api::follow(server, koordinator::is_read)),
             server,
@@ -200,6 +210,7 @@ impl Kubelet {
                 self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
                 self.config = process.config();
                 self.allocatable = None;
+                self.setup_notes = Default::default();
                 tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
             }
             if restarted {
@@ -319,14 +330,15 @@ impl Kubelet {
             self.cpu_saves.filter(|_| is_steady && !changes.unseen).map(|saves| saves + changes.saves);
         self.save_failed |= watch.take_changes(&self.root.join(TEMPORARIES)).tampered;
         self.tampered |= changes.tampered && self.process.is_some();
-        self.note_reconciler(answer.is_some()).await;
+        self.note_reconciler(answer.is_some() || self.rate_limit.hid_pods).await;
         let pods = answer.filter(|_| is_steady);
         if let Some(pods) = &pods {
             self.roster = Some(agreement::roster(pods));
         }
-        let health = (clock::now(), self.ask_allocatable(&files.devices).await);
-        let setup = self.setup(&files, health.1.as_ref());
+        let health = (clock::now(), self.ask_health(&files.devices).await);
+        let setup = self.setup(&files, health.1.as_ref()).await;
         let answers = pods.as_deref().map(|pods| recheck::Answers::of(pods, health.1.as_ref()));
+        let answers = answers.filter(|_| !self.rate_limit.was_met());
         let mut ledger = Ledger {
             other_placer: files.claims.value.as_deref().and_then(allocations::cpu_driver),
             api: None,
@@ -350,28 +362,10 @@ impl Kubelet {
         Reading {
             ledger,
             setup: Some(setup),
-            vouched: is_steady && (pods.is_some() || self.process.is_none()),
+            vouched: is_steady && (pods.is_some() || !self.is_present()),
             changed_at,
             api_read_at: api,
         }
-    }
-
-    async fn ask(&mut self) -> Option<Vec<Pod>> {
-        let socket = Some(self.socket()).filter(|socket| socket.exists())?;
-        let answer = pod_resources::list(&socket).await;
-        if let (Err(error), false) = (&answer, std::mem::replace(&mut self.is_silent, answer.is_err())) {
-            tracing::warn!("{}", text::inert(&format!("{error:#}")));
-        }
-        let pods = answer.ok()?;
-        if self.allocatable.as_ref().is_none_or(|cpus| cpus.is_empty() && self.config.static_cpu_policy) {
-            self.allocatable = pod_resources::allocatable(&socket)
-                .await
-                .ok()
-                .and_then(|all| CpuSet::from_members(all.cpu_ids).ok());
-        }
-        // The API answers early. It has CPUs to offer only once the CPU manager has started, and saved.
-        self.cpu_file.expected |= self.allocatable.as_ref().is_some_and(|cpus| !cpus.is_empty());
-        Some(pods)
     }
 
     fn read_files(&mut self) -> Files {
@@ -407,6 +401,11 @@ impl Kubelet {
             Some(up) => up,
             None => Reconciler::UpSince(socket.as_ref().map(clock::modified).unwrap_or_default()),
         });
+    }
+
+    /// Whether a kubelet is known to be there, though it may not have answered.
+    fn is_present(&self) -> bool {
+        self.process.is_some() || self.rate_limit.hid_pods
     }
 
     fn uids(&self) -> agreement::Uids<'_> {
@@ -456,14 +455,14 @@ impl Kubelet {
         let accounted =
             CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
         let lost = &self.cpus_to_account_for() - &accounted;
-        self.last_word = match (pods, &self.process) {
+        self.last_word = match (pods, self.is_present()) {
             (Some(pods), _) => {
                 let uids = self.uids();
-                let returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive);
-                (returning, agreement::cpu_disagreement(pods, &uids, &cpus.exclusive))
+                let returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive, &state.pod_cpus);
+                (returning, agreement::cpu_disagreement(pods, &uids, &cpus))
             }
-            (None, Some(_)) => (&self.last_word.0 - &cpus.pool, self.last_word.1.take().filter(|_| !is_new)),
-            (None, None) => Default::default(),
+            (None, true) => (&self.last_word.0 - &cpus.pool, self.last_word.1.take().filter(|_| !is_new)),
+            (None, false) => Default::default(),
         };
         let disagreement;
         (cpus.returning, disagreement) = self.last_word.clone();

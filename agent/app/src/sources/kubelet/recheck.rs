@@ -30,7 +30,14 @@ impl Answers {
     pub fn of(pods: &[Pod], allocatable: Option<&Allocatable>) -> Self {
         let containers = pods.iter().flat_map(|pod| pod.containers.iter().map(move |one| (pod, one)));
         let held = containers.map(|(pod, one)| {
-            (&pod.namespace, &pod.name, &one.name, digest(&one.cpu_ids), of_devices(&one.devices))
+            (
+                &pod.namespace,
+                &pod.name,
+                digest(&pod.cpu_ids),
+                &one.name,
+                digest(&one.cpu_ids),
+                of_devices(&one.devices),
+            )
         });
         Self(digest(held), allocatable.map(|all| of_devices(&all.devices)))
     }
@@ -68,12 +75,16 @@ mod tests {
             let devices =
                 ids.iter().map(|id| Devices { resource: "r".into(), ids: vec![id.to_string()], near: None });
             let container = Container { name: "c".into(), cpu_ids: cpus.into(), devices: devices.collect() };
-            Pod { name: name.into(), namespace: "n".into(), containers: vec![container] }
+            Pod { name: name.into(), namespace: "n".into(), containers: vec![container], cpu_ids: Vec::new() }
         };
         let answers = |pods: [Pod; 2]| Answers::of(&pods, None);
         let before = answers([pod("a", &[1, 2], &["x", "y"]), pod("b", &[3], &[])]);
         assert_eq!(answers([pod("b", &[3], &[]), pod("a", &[2, 1], &["y", "x"])]), before);
         assert_ne!(answers([pod("a", &[1, 3], &["x", "y"]), pod("b", &[2], &[])]), before);
         assert_ne!(answers([pod("a", &[1, 2], &["x"]), pod("b", &[3], &["y"])]), before);
+        let whole =
+            |cpus: &[u64]| answers([Pod { cpu_ids: cpus.into(), ..pod("a", &[], &[]) }, pod("b", &[], &[])]);
+        assert_eq!(whole(&[1, 2]), whole(&[2, 1]));
+        assert_ne!(whole(&[1, 2]), whole(&[1, 3]));
     }
 }

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use allocguard_core::model::{
-    CpuSet, Holder, Key, Placed, PolicyShift, RejectionCause, SavedPolicy, Setup, Time, TopologyPolicy, Zone,
-    Zones,
+    Config, CpuSet, Holder, Key, Placed, PolicyShift, Reconciler, RejectionCause, SavedPolicy, Setup, Time,
+    TopologyPolicy, Zone, Zones,
 };
 use serde::{Deserialize, Serialize};
 
+use super::absences::Absences;
+use super::checkpoint::CpuState;
 use super::{Files, Kubelet, config, pods};
+use crate::clients::cri;
 use crate::clients::kubernetes::{Snapshot, Topology};
 use crate::clients::pod_resources::{Allocatable, Near};
 use crate::host::{clock, cpusets};
@@ -30,6 +33,15 @@ pub struct Publications {
 pub struct SetupMemory {
     config: config::Memory,
     publications: Publications,
+}
+
+/// What is carried from one reading of a kubelet to the next.
+#[derive(Default)]
+pub struct Notes {
+    absences: Absences,
+    /// The kubelet's last word, for while its rate limit keeps back a newer one.
+    zones: Zones,
+    runtime_names_driver: Option<bool>,
 }
 
 fn zones(allocatable: Option<&Allocatable>) -> Zones {
@@ -73,7 +85,7 @@ impl Kubelet {
             || self.api.as_ref().is_some_and(|api| is_published(&api.snapshot()))
     }
 
-    pub(super) fn setup(&mut self, files: &Files, allocatable: Option<&Allocatable>) -> Setup {
+    pub(super) async fn setup(&mut self, files: &Files, allocatable: Option<&Allocatable>) -> Setup {
         // The device manager listens only after the CPU and memory managers have accepted their checkpoints.
         let sockets =
             [self.plugin_dir.join("kubelet.sock"), "/var/lib/kubelet/device-plugins/kubelet.sock".into()];
@@ -93,38 +105,80 @@ impl Kubelet {
         config.cpu_checkpoint = cpus.map(|state| saved(self.cpu_path(), &state.policy));
         config.memory_checkpoint =
             files.mems.value.as_ref().map(|state| saved(self.memory_path(), &state.policy));
-        config.saved_cpus = cpus.filter(|state| !state.shared_cpus.is_empty()).map(|state| {
-            let given = state.entries.iter().map(|entry| &entry.cpus).chain(state.pod_cpus.values());
-            (state.shared_cpus.clone(), CpuSet::union_of(given.chain([&state.shared_cpus])))
+        let awaits_save = cpus.is_some_and(|state| self.add_saved_cpus(&mut config, state));
+        let is_before_first_kubelet =
+            self.process.is_none() && self.configuration.memory.running.started.is_zero();
+        self.configuration.habits.apply(&mut config, |policy| {
+            let saved =
+                if policy == Key::CpuPolicy { self.cpu_file.modified } else { self.memory_file.modified };
+            is_before_first_kubelet && saved.is_zero()
         });
-        // What it does not offer is reserved, though perhaps as an amount.
-        let names_cpus =
-            config.on_disk.get(&Key::ReservedCpus).is_some_and(|setting| !setting.value.is_empty());
-        if let (true, Some(offered), Some(online)) = (names_cpus, &self.allocatable, cpusets::online_cpus())
-            && !offered.is_empty()
-        {
-            config.running.entry(Key::ReservedCpus).or_insert_with(|| (&online - offered).to_string());
-        }
+        self.leave_driver_to_runtime(&mut config).await;
+        let limited = self.rate_limit.conclude(clock::now());
 
         let running = &self.configuration.memory.running;
         let mut setup = Setup {
             config,
-            is_settling: self.configuration.is_settling(),
+            is_settling: self.configuration.is_settling()
+                || awaits_save
+                || (self.rate_limit.was_met() && limited.is_none()),
             policy: running.policy(),
             earlier_policy: running.earlier_policy.clone(),
             steady_since: up_at.max(self.device_file.modified),
-            unchecked: self.configuration.unchecked().collect(),
+            unchecked: self.configuration.unchecked().chain(limited).collect(),
             ..Setup::default()
         };
         let is_strict = matches!(setup.policy.policy.as_deref(), Some("restricted" | "single-numa-node"));
         if is_strict || self.needs_zones() {
-            setup.zones = zones(allocatable);
+            if allocatable.is_some() || !self.rate_limit.was_met() || self.setup_notes.zones.is_empty() {
+                self.setup_notes.zones = zones(allocatable);
+            }
+            setup.zones.clone_from(&self.setup_notes.zones);
         }
         if is_strict && setup.zones.len() > 1 {
             setup.placed = self.placed(files, running.policy_since);
         }
         self.add_api(&mut setup, files);
         setup
+    }
+
+    /// Returns whether the file is to be looked at again soon, since a save may be under way.
+    fn add_saved_cpus(&mut self, config: &mut Config, state: &CpuState) -> bool {
+        let given = state.entries.iter().map(|entry| &entry.cpus).chain(state.pod_cpus.values());
+        let all = CpuSet::union_of(given.chain([&state.shared_cpus]));
+        let Some(online) = cpusets::online_cpus().filter(|_| !all.is_empty()) else { return false };
+        let absent = &online - &all;
+        let recent = self.setup_notes.absences.follow(&absent, self.cpu_file.modified, clock::now());
+        config.cpus_in_transit.clone_from(&recent);
+        if !absent.is_empty() {
+            // Where this kubelet has had them, a save has failed if they stay away. That makes the ledger unusable.
+            config.cpus_in_transit = &recent | &(&absent & &self.cpus_to_account_for());
+        }
+        // What it does not offer is reserved, though perhaps as an amount. CPUs can have come and gone since its
+        // start, so the file is the better witness wherever that has the reserved ones.
+        let names_cpus =
+            config.on_disk.get(&Key::ReservedCpus).is_some_and(|setting| !setting.value.is_empty());
+        if let Some(offered) = self.allocatable.as_ref().filter(|offered| names_cpus && !offered.is_empty()) {
+            let known = if all.is_subset(offered) { &online } else { &all };
+            config.running.entry(Key::ReservedCpus).or_insert_with(|| (known - offered).to_string());
+        }
+        config.saved_cpus = Some((state.shared_cpus.clone(), all));
+        config.online = Some(online);
+        !recent.is_empty()
+    }
+
+    /// A kubelet takes the cgroup driver from a runtime that names one, and its /configz may show either.
+    pub(super) async fn leave_driver_to_runtime(&mut self, config: &mut Config) {
+        let both = config.on_disk.get(&Key::CgroupDriver).zip(config.running.get(&Key::CgroupDriver));
+        let differs = both.is_some_and(|(on_disk, running)| on_disk.value != *running);
+        let Some(socket) = differs.then(|| self.runtime_socket()).flatten() else { return };
+        let known = &mut self.setup_notes.runtime_names_driver;
+        if known.is_none() && self.reconciler != Some(Reconciler::Down) {
+            *known = cri::names_cgroup_driver(&socket).await;
+        }
+        if *known != Some(false) {
+            config.running.remove(&Key::CgroupDriver);
+        }
     }
 
     fn placed(&self, files: &Files, policy_since: Time) -> BTreeMap<Holder, Placed> {

@@ -25,7 +25,7 @@ pub struct Document {
 }
 
 /// Of several YAML documents the kubelet reads the first, and of a repeated key the last.
-fn parse(content: &str) -> Result<Map<String, Value>> {
+pub fn parse(content: &str) -> Result<Map<String, Value>> {
     let options =
         serde_saphyr::options! { duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins };
     let first =
@@ -65,24 +65,26 @@ impl Document {
         let named = |flag| flags.get(flag).filter(|path| !path.is_empty()).map(|path| working_dir.join(path));
         let mut paths = Vec::from_iter(named("config"));
         paths.extend(named("config-dir").map(|folder| files.drop_ins(&folder, true)).unwrap_or_default());
+        Self::merge_files(flags, &paths, files)
+    }
+
+    pub fn merge_files(flags: Flags, paths: &[PathBuf], files: &mut Files) -> Self {
         let mut document = Self { flags, ..Self::default() };
         for path in paths {
-            let read = files.read(&path);
-            let failure = read.as_ref().err().map(std::io::Error::kind);
-            document.is_denied |= failure == Some(ErrorKind::PermissionDenied);
-            document.is_missing |= failure == Some(ErrorKind::NotFound);
-            let file = path.display().to_string();
-            if let Err(error) =
-                read.map_err(anyhow::Error::from).and_then(|content| document.add(&file, &content))
-            {
-                document.unreadable.get_or_insert(Unreadable {
-                    file,
-                    cause: format!("{error:#}"),
-                    writer: None,
-                });
+            let read = files.read(path).map_err(anyhow::Error::from);
+            if let Err(error) = read.and_then(|content| document.add(&path.display().to_string(), &content)) {
+                document.note_unreadable(path, &error);
             }
         }
         document
+    }
+
+    pub fn note_unreadable(&mut self, path: &Path, error: &anyhow::Error) {
+        let failure = error.downcast_ref().map(std::io::Error::kind);
+        self.is_denied |= failure == Some(ErrorKind::PermissionDenied);
+        self.is_missing |= failure == Some(ErrorKind::NotFound);
+        let (file, cause) = (path.display().to_string(), format!("{error:#}"));
+        self.unreadable.get_or_insert(Unreadable { file, cause, writer: None });
     }
 
     pub fn add(&mut self, file: &str, content: &str) -> Result<()> {

@@ -33,6 +33,8 @@ pub struct Files {
     root: PathBuf,
     trail: BTreeMap<PathBuf, Stamp>,
     listed: Vec<PathBuf>,
+    /// A folder that the kubelet's own process fills after it has started, and then reads.
+    filled_late: Option<PathBuf>,
 }
 
 impl Files {
@@ -85,6 +87,14 @@ impl Files {
     pub fn drop_ins(&mut self, folder: &Path, with_subfolders: bool) -> Vec<PathBuf> {
         let mut found = Vec::new();
         self.walk(folder, if with_subfolders { MAX_DEPTH } else { 0 }, &mut found);
+        found.retain(|path| path.as_os_str().as_encoded_bytes().ends_with(b".conf"));
+        found
+    }
+
+    /// All files directly in a folder, in lexical order.
+    pub fn list(&mut self, folder: &Path) -> Vec<PathBuf> {
+        let mut found = Vec::new();
+        self.walk(folder, 0, &mut found);
         found
     }
 
@@ -98,7 +108,7 @@ impl Files {
             match (entry.file_type().is_ok_and(|kind| kind.is_dir()), depth) {
                 (true, 0) => {}
                 (true, _) => self.walk(&path, depth - 1, found),
-                _ => found.extend(entry.file_name().as_encoded_bytes().ends_with(b".conf").then_some(path)),
+                _ => found.push(path),
             }
         }
     }
@@ -109,6 +119,18 @@ impl Files {
 
     pub fn changed_at(&self) -> Time {
         self.trail.values().flatten().map(|(_, date)| *date).max().map(clock::from_date).unwrap_or_default()
+    }
+
+    pub fn note_filled_late(&mut self, folder: &Path) {
+        self.filled_late = Some(self.resolve(folder));
+    }
+
+    /// Whether they are as a process has read them that `started` then, and whose kubelet was up at `up_at`.
+    pub fn were_read(&self, started: Time, up_at: Time) -> bool {
+        let is_late = |path: &Path| self.filled_late.as_ref().is_some_and(|folder| path.starts_with(folder));
+        self.trail.iter().all(|(path, stamp)| {
+            stamp.is_none_or(|(_, date)| clock::from_date(date) < if is_late(path) { up_at } else { started })
+        })
     }
 
     pub fn watched(&self) -> Vec<WatchedName> {

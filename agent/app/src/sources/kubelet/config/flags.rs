@@ -35,13 +35,10 @@ pub struct Flags {
     /// The file that each stands in, where it was read from one.
     #[serde(skip)]
     files: BTreeMap<String, String>,
-    /// The commands that run before each start.
-    #[serde(skip)]
-    pub preparation: String,
 }
 
 impl Flags {
-    /// Reads `--name=value` and `--name value`. k3s passes the kubelet's as `--kubelet-arg=name=value`.
+    /// Reads `--name=value` and `--name value`.
     pub fn parse<'a>(words: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -> Self {
         let (mut flags, mut words) = (Self::default(), words.into_iter().peekable());
         while let Some((word, file)) = words.next() {
@@ -49,11 +46,6 @@ impl Flags {
             let (name, value) = flag.split_once('=').unwrap_or_else(|| {
                 (flag, words.next_if(|(next, _)| !next.starts_with("--")).map_or("", |(next, _)| next))
             });
-            let (name, value) = if name == "kubelet-arg" {
-                value.split_once('=').unwrap_or((value, ""))
-            } else {
-                (name, value)
-            };
             let (name, value) = (name.trim_start_matches('-').replace('_', "-"), value.trim_matches('"'));
             let is_list = LISTS.contains(&&*name);
             if is_list || READ.contains(&&*name) {
@@ -80,6 +72,10 @@ impl Flags {
     pub fn with_default(mut self, name: &str, value: &str) -> Self {
         self.values.entry(name.to_owned()).or_insert_with(|| value.to_owned());
         self
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<String> {
+        self.values.remove(name)
     }
 
     pub fn has_all_of(&self, other: &Self) -> bool {

@@ -2,7 +2,10 @@
 
 mod document;
 mod files;
+pub mod flag_file;
 mod flags;
+mod habits;
+pub mod k3s;
 mod launch;
 mod running;
 #[cfg(test)]
@@ -20,9 +23,10 @@ use tokio::task::JoinSet;
 
 pub use self::document::Document;
 pub use self::files::Files;
+use self::flag_file::Variables;
 pub use self::flags::Flags;
-use self::launch::Launch;
-pub use self::launch::read_flag_file;
+use self::habits::Habits;
+use self::launch::{Launch, USUAL_UNIT};
 use self::running::{Running, flag_values, values_of};
 use super::discovery::KubeletProcess;
 use crate::clients::kubernetes::Server;
@@ -38,6 +42,10 @@ const MAX_WRITES: usize = 64;
 #[serde(default)]
 pub struct Memory {
     launch: Option<Launch>,
+    /// The last kubelet's unit, also where that does not explain its flags.
+    unit: Option<String>,
+    /// For a file of flags, while no process has them.
+    variables: Variables,
     pub running: Running,
 }
 
@@ -66,8 +74,11 @@ pub struct Follower {
     /// By file name, since the last settled reading.
     writes: Vec<(String, Actor)>,
     on_disk: Config,
+    /// As they were when the files were last read.
+    pub habits: Habits,
     is_denied: bool,
     is_guess: bool,
+    is_k3s: bool,
 }
 
 impl Follower {
@@ -108,7 +119,14 @@ impl Follower {
         }
         self.read_files(process, root);
         let running = &self.memory.running;
-        let is_untried = running.started <= self.changed_at;
+        // k3s writes some of the files itself, between its start and its kubelet's.
+        let was_read_by_k3s = || {
+            self.is_k3s
+                && self.starting.is_none()
+                && self.changed_at < up_at
+                && self.files.as_ref().is_some_and(|files| files.were_read(running.started, up_at))
+        };
+        let is_untried = running.started <= self.changed_at && !was_read_by_k3s();
         // A file that this kubelet has read is sound, whatever allocguard makes of it.
         let is_misread = self.on_disk.unreadable.is_some() && !is_untried;
         let on_disk = if is_misread { Config::default() } else { self.on_disk.clone() };
@@ -125,9 +143,15 @@ impl Follower {
         if self.seen.replace(started) != Some(started) {
             self.asked = JoinSet::new();
             self.files = None;
-            if self.memory.running.started != started {
+            self.memory.unit = process.unit();
+            self.memory.variables = process.variables_worth_keeping();
+            // An earlier agent may have been unable to read the unit of this k3s.
+            let is_newly_explained =
+                self.memory.launch == Some(Launch::Embedded) && process.k3s_unit.is_some();
+            if self.memory.running.started != started || is_newly_explained {
                 let (document, files) = process.load();
-                let values = match files.changed_at() < started && !process.is_embedded {
+                let values = match files.changed_at() < started {
+                    _ if process.is_embedded => Values::new(),
                     true => values_of(&document),
                     false => flag_values(&document),
                 };
@@ -144,7 +168,14 @@ impl Follower {
             }
             starting.files = files;
         }
-        if let Some(Starting { started, values, .. }) = self.starting.take_if(|_| is_up) {
+        if let Some(Starting { started, mut values, .. }) = self.starting.take_if(|_| is_up) {
+            // Only now are the files that k3s writes in place.
+            if process.k3s_unit.is_some() {
+                let (document, files) = process.load();
+                if files.were_read(started, up_at) {
+                    values = values_of(&document);
+                }
+            }
             self.memory.running = self.memory.running.followed_by(started, values);
             if let Some(server) = server.filter(|_| !self.knows_running()) {
                 self.asked.spawn(server.clone().kubelet_config());
@@ -163,7 +194,7 @@ impl Follower {
             })
         };
         match (&process.flag_file, process.unit().filter(explains)) {
-            _ if process.is_embedded => Launch::Embedded,
+            _ if process.is_embedded => process.k3s_unit.clone().map_or(Launch::Embedded, Launch::K3s),
             (Some(file), _) => Launch::FlagFile(file.clone()),
             (None, Some(unit)) if process.working_dir == Path::new("/") || !process.has_relative_paths() => {
                 Launch::Unit(unit)
@@ -186,7 +217,11 @@ impl Follower {
             let mut files = Files::as_seen_by(process.filter(|_| is_own).map_or(1, |process| process.pid));
             let launch = launch.or(self.named_file.clone().map(Launch::Guess));
             let launch = launch.unwrap_or_else(|| Launch::without_a_kubelet(root, &mut files));
-            let document = launch.load(&mut files);
+            let document =
+                launch.load(process.map_or(&self.memory.variables, |process| &process.variables), &mut files);
+            let unit = launch.unit().or(self.memory.unit.as_deref()).unwrap_or(USUAL_UNIT);
+            self.habits = Habits::read(unit, &mut Files::as_seen_by(1));
+            self.is_k3s = matches!(launch, Launch::K3s(_));
             let is_missing = document.as_ref().is_some_and(|document| document.is_missing);
             // Before the first kubelet, the file may have yet to be made.
             if !(is_missing && process.is_none() && (is_own || self.memory.launch.is_none())) {
@@ -221,6 +256,8 @@ impl Follower {
         }
         let mut settings = document.settings();
         settings.retain(|_, setting| !self.is_guess || setting.file.is_some());
+        // k3s picks the cgroup driver anew at each start, and does not always write it down.
+        settings.retain(|key, _| !self.is_k3s || *key != Key::CgroupDriver);
         for (key, setting) in &mut settings {
             let same = before
                 .on_disk
@@ -230,28 +267,28 @@ impl Follower {
                 same.map_or_else(|| writer(setting.file.as_ref()), |earlier| earlier.writer.clone());
         }
         let memory_totals = document.memory_totals().filter(|_| !self.is_guess);
-        let checkpoints =
-            [(Key::CpuPolicy, "cpu_manager_state"), (Key::MemoryPolicy, "memory_manager_state")];
-        let discarded = checkpoints.iter().filter(|(_, name)| document.flags.preparation.contains(name));
-        let discarded = discarded.map(|(key, _)| *key).collect();
-        self.on_disk = Config { on_disk: settings, memory_totals, discarded, ..Config::default() };
+        self.on_disk = Config { on_disk: settings, memory_totals, ..Config::default() };
     }
 
     /// Each with its subject.
     pub fn unchecked(&self) -> impl Iterator<Item = (String, String)> {
         let on_disk = match &self.memory.launch {
             _ if self.is_denied => Some("the kubelet's configuration, which only root can read"),
-            Some(Launch::Embedded) => {
-                Some("the kubelet's configuration and the topology policy, since k3s makes them in memory")
-            }
+            Some(Launch::Embedded) => Some(
+                "the kubelet's configuration, since k3s hides its options and no systemd unit shows them",
+            ),
             _ => None,
         };
         let running = "what the running kubelet was started with, beyond its flags and checkpoints, since no file is known \
                        to be as it read it; its next restart ends that";
-        let is_unknown = self.memory.launch != Some(Launch::Embedded)
-            && !self.memory.running.started.is_zero()
-            && !self.knows_running()
-            && !self.is_settling();
+        let running = match self.memory.launch {
+            Some(Launch::Embedded) => {
+                "the topology policy, since neither k3s's files nor the kubelet's /configz tell it"
+            }
+            _ => running,
+        };
+        let is_unknown =
+            !self.memory.running.started.is_zero() && !self.knows_running() && !self.is_settling();
         [("config-on-disk", on_disk), ("running-config", is_unknown.then_some(running))]
             .into_iter()
             .filter_map(|(subject, why)| Some((subject.to_owned(), why?.to_owned())))

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use allocguard_core::model::SavedPolicy;
 use tempfile::TempDir;
 
 use super::*;
@@ -24,8 +25,12 @@ impl Host {
     }
 
     fn load(&self, launch: Launch) -> (Document, Files) {
-        let mut files = Files::below(self.0.path().to_owned());
-        (launch.load(&mut files).unwrap(), files)
+        let mut files = self.files();
+        (launch.load(&Variables::new(), &mut files).unwrap(), files)
+    }
+
+    fn files(&self) -> Files {
+        Files::below(self.0.path().to_owned())
     }
 
     fn start(&self, line: &str) -> (Document, Files) {
@@ -46,9 +51,7 @@ fn shown(document: &Document) -> Vec<String> {
 
 #[test]
 fn flags_in_every_form() {
-    for line in
-        ["--root-dir=/k", "--v --root_dir /k", "--kubelet-arg root-dir=/k", "--kubelet-arg=--root-dir=/k"]
-    {
+    for line in ["--root-dir=/k", "--v --root_dir /k"] {
         assert_eq!(flags(line).get("root-dir"), Some("/k"), "{line}");
     }
     assert_eq!(flags("--token=secret"), Flags::default());
@@ -180,4 +183,110 @@ fn a_swap_of_any_link_on_the_way_is_a_change() {
     assert!(files.have_changed());
     assert_eq!(shown(&host.start("--config=/etc/k").0), ["cgroupDriver cgroupfs /etc/k"]);
     assert!(host.start("--config=loop").0.unreadable.is_some());
+}
+
+const K3S_UNIT: &str = "etc/systemd/system/k3s.service";
+
+fn k3s(files: &[(&str, &str)]) -> Document {
+    Host::with(files).load(Launch::K3s("k3s.service".into())).0
+}
+
+#[test]
+fn the_flags_of_k3s_come_from_its_files_and_then_its_unit() {
+    let unit = "ExecStart=/usr/local/bin/k3s \\\n    server \\\n\t'--debug' \\\n\t'--kubelet-arg' \\\n\t'--reserved-cpus=1' \\\n\n";
+    let document = k3s(&[
+        (K3S_UNIT, unit),
+        ("etc/rancher/k3s/config.yaml", "kubelet-arg: [topology-manager-scope=pod]"),
+        (
+            "etc/rancher/k3s/config.yaml.d/1.yaml",
+            "kubelet-arg:\n- cpu-manager-policy=static\n- reserved-cpus=0",
+        ),
+        ("etc/rancher/k3s/config.yaml.d/2.yml", "kubelet-arg+: config=/k.yaml"),
+        ("etc/rancher/k3s/config.yaml.d/3.yaml", "# nothing\n"),
+        ("etc/rancher/k3s/config.yaml.d/4.yaml.bak", "kubelet-arg: []"),
+        ("k.yaml", "topologyManagerPolicy: restricted"),
+    ]);
+    assert_eq!(
+        shown(&document),
+        [
+            "--cpu-manager-policy static /etc/rancher/k3s/config.yaml.d/1.yaml",
+            "--reserved-cpus 1 /etc/systemd/system/k3s.service",
+            "topologyManagerPolicy restricted /k.yaml",
+        ]
+    );
+    assert!(document.unreadable.is_none() && document.memory_totals().is_none());
+    assert!(k3s(&[(K3S_UNIT, unit)]).unreadable.is_none(), "k3s needs no file");
+    let broken = k3s(&[(K3S_UNIT, unit), ("etc/rancher/k3s/config.yaml", "a: b: c")]);
+    assert_eq!(broken.unreadable.unwrap().file, "/etc/rancher/k3s/config.yaml");
+    for command in ["/bin/start-k3s", "/bin/k3s agent -c https://example.test/k3s.yaml"] {
+        let host = Host::with(&[(K3S_UNIT, &format!("ExecStart={command}"))]);
+        assert!(k3s::of_unit("k3s.service", &mut host.files()).is_none(), "{command}");
+    }
+}
+
+#[test]
+fn an_original_counts_in_the_place_of_the_copy_that_k3s_has_made() {
+    let document = k3s(&[
+        (
+            K3S_UNIT,
+            "Environment=K3S_CONFIG_FILE=/c.yaml\nExecStart=/bin/k3s agent --kubelet-arg=config-dir=/more",
+        ),
+        ("c.yaml", "data-dir: /d\nkubelet-arg: [config=/k.yaml]"),
+        ("d/agent/etc/kubelet.conf.d/00-k3s-defaults.conf", "cpuManagerPolicy: none"),
+        ("d/agent/etc/kubelet.conf.d/10-cli-config.conf", "topologyManagerScope: pod"),
+        ("d/agent/etc/kubelet.conf.d/20-cli-config-dir/a.conf", "kubeReserved: {cpu: '1'}"),
+        ("d/agent/etc/kubelet.conf.d/20-cli-config-dir/left.conf", "systemReserved: {cpu: '3'}"),
+        ("d/agent/etc/kubelet.conf.d/50.conf", "reservedSystemCPUs: '1'"),
+        ("k.yaml", "cpuManagerPolicy: static\nreservedSystemCPUs: '0'"),
+        ("more/a.conf", "kubeReserved: {cpu: '2'}"),
+    ]);
+    assert_eq!(
+        shown(&document),
+        [
+            "cpuManagerPolicy static /k.yaml",
+            "reservedSystemCPUs 1 /d/agent/etc/kubelet.conf.d/50.conf",
+            "kubeReserved.cpu 2 /more/a.conf",
+            "systemReserved.cpu 3 /d/agent/etc/kubelet.conf.d/20-cli-config-dir/left.conf",
+        ]
+    );
+}
+
+#[test]
+fn a_file_of_flags_is_filled_in_from_the_environment() {
+    let content =
+        "--root-dir=${SNAP_COMMON}/k\n--config '$OWN/a$NONE.yaml'\n--config-dir=/5$/é\n--token=$SECRET\n";
+    let (host, path) = (Host::with(&[("args", content)]), Path::new("/args"));
+    let variables = [("SNAP_COMMON", "/common"), ("OWN", "/own"), ("SECRET", "x")];
+    let variables: Variables = variables.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+    let flags = flag_file::read(path, &variables, &mut host.files()).unwrap();
+    assert_eq!(
+        ["root-dir", "config", "config-dir"].map(|name| flags.get(name).unwrap()),
+        ["/common/k", "/own/a.yaml", "/5$/é"]
+    );
+    assert!(flag_file::worth_keeping(path, &variables, &mut host.files()).keys().eq(["OWN", "SNAP_COMMON"]));
+}
+
+#[test]
+fn each_distribution_deletes_checkpoints_at_its_own_time() {
+    let discarded = |file: (&str, &str), policy: &str, awaits_cleanup: bool| {
+        let host = Host::with(&[file, ("k", &format!("cpuManagerPolicy: {policy}"))]);
+        let saved = SavedPolicy { file: String::new(), policy: "static".into() };
+        let on_disk = host.start("--config=k").0.settings();
+        let mut config = Config { on_disk, cpu_checkpoint: Some(saved), ..Config::default() };
+        Habits::read(USUAL_UNIT, &mut host.files()).apply(&mut config, |_| awaits_cleanup);
+        assert!(!config.is_partitioned);
+        (config.discarded.len(), config.discarded_at_boot.len())
+    };
+    let unit = |content| ("etc/systemd/system/kubelet.service", content);
+    assert_eq!(discarded(unit("ExecStartPre=/bin/rm -f /k/cpu_manager_state"), "static", false), (1, 0));
+    assert_eq!(discarded(unit("ExecStartPre=/bin/sh -c 'rm /k/*_manager_state'"), "static", false), (2, 0));
+    assert_eq!(discarded(unit("ExecStartPre=/bin/mkdir /k"), "none", true), (0, 0));
+    let cleanup = (
+        "etc/systemd/system/kubelet-cleanup.service",
+        "ExecStart=/bin/rm -f /k/cpu_manager_state\nExecStart=/bin/rm -f /k/memory_manager_state",
+    );
+    assert_eq!([false, true].map(|awaits| discarded(cleanup, "none", awaits)), [(0, 2), (2, 2)]);
+    let talos = ("etc/os-release", "NAME=\"Talos\"\nID=talos\n");
+    assert_eq!(["none", "static"].map(|policy| discarded(talos, policy, false)), [(1, 0), (0, 0)]);
+    assert_eq!(discarded(("etc/os-release", "ID=debian\n"), "none", false), (0, 0));
 }

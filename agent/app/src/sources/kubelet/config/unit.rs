@@ -1,4 +1,4 @@
-//! The flags that a systemd unit would start the kubelet with, by its files.
+//! What a systemd unit would run, by its files.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ const FOLDERS: [&str; 5] = [
 ];
 
 /// A value, and the file that it stands in.
-type Sourced = (String, String);
+pub type Sourced = (String, String);
 
 /// `NAME=value` lines, with those that end in a backslash joined to the next.
 fn assignments(content: &str) -> Vec<(String, String)> {
@@ -72,8 +72,39 @@ fn expand(word: &str, file: &str, environment: &BTreeMap<String, Sourced>) -> Ve
     vec![(text, file.to_owned())]
 }
 
+pub struct Unit {
+    /// By setting, its lines.
+    lists: BTreeMap<String, Vec<Sourced>>,
+    environment: BTreeMap<String, Sourced>,
+}
+
+impl Unit {
+    /// The words of `ExecStart`, from the first that names `program`.
+    pub fn command(&self, program: &str) -> Option<Vec<Sourced>> {
+        let (command, file) = self.lists.get("ExecStart")?.last()?;
+        let mut command: Vec<_> =
+            words(command).iter().flat_map(|word| expand(word, file, &self.environment)).collect();
+        let start =
+            command.iter().position(|(word, _)| !word.contains('=') && Path::new(word).ends_with(program))?;
+        Some(command.split_off(start))
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        Some(&*self.environment.get(name)?.0).filter(|value| !value.is_empty())
+    }
+
+    pub fn lines(&self, setting: &str) -> impl Iterator<Item = &str> + use<'_> {
+        self.lists.get(setting).into_iter().flatten().map(|(line, _)| &**line)
+    }
+}
+
 /// `None` if there is no such unit, or if its command does not name a kubelet.
 pub fn flags(unit: &str, files: &mut Files) -> Option<Flags> {
+    let command = read(unit, files)?.command("kubelet")?;
+    Some(Flags::parse(command.iter().map(|(word, file)| (&**word, Some(&**file)))))
+}
+
+pub fn read(unit: &str, files: &mut Files) -> Option<Unit> {
     let mut read = |path: PathBuf| Some((files.read(&path).ok()?, path.display().to_string()));
     let main = FOLDERS.iter().find_map(|folder| read(Path::new(folder).join(unit)))?;
     let drop_ins = FOLDERS
@@ -104,13 +135,7 @@ pub fn flags(unit: &str, files: &mut Files) -> Option<Flags> {
         let found = variables(&files.read(Path::new(path)).unwrap_or_default());
         environment.extend(found.into_iter().map(|(name, value)| (name, (value, path.to_owned()))));
     }
-    let (command, file) = lists.get("ExecStart")?.last()?;
-    let command: Vec<_> = words(command).iter().flat_map(|word| expand(word, file, &environment)).collect();
-    let program =
-        command.iter().position(|(word, _)| !word.contains('=') && Path::new(word).ends_with("kubelet"))?;
-    let mut flags = Flags::parse(command.iter().skip(program).map(|(word, file)| (&**word, Some(&**file))));
-    flags.preparation = lists.get("ExecStartPre").into_iter().flatten().map(|(line, _)| &**line).collect();
-    Some(flags)
+    Some(Unit { lists, environment })
 }
 
 #[cfg(test)]
