@@ -61,6 +61,7 @@ mod kernel {
     pub mod device_owners;
     pub mod device_reach;
     pub mod devices;
+    pub mod distributions;
     pub mod gpus;
     pub mod graces;
     pub mod holds;
@@ -127,6 +128,7 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
         kernel::config::ALL,
+        kernel::distributions::ALL,
         kernel::journal::ALL,
         kernel::commands::ALL,
         kernel::sockets::ALL,

@@ -3,12 +3,13 @@
 use std::fs;
 use std::process::{Child, Command, Stdio};
 
-use crate::harness::{Agent, Bench, FakeKubelet, check, replace_file, sh, wait_until};
+use crate::harness::{Agent, Bench, FakeKubelet, check, replace_file, sh, wait_for, wait_until};
 
 scenarios![
     each_way_of_saving_names_its_writer,
     a_late_agent_says_what_it_cannot_know,
     a_policy_that_the_checkpoint_lacks_is_reported_before_any_restart,
+    a_checkpoint_that_the_next_kubelet_will_reject_is_reported[CgroupV2],
 ];
 
 const FILE: &str = "/run/lab/kubelet/config.yaml";
@@ -20,7 +21,7 @@ fn write_config() {
     fs::write(FILE, CONFIG).unwrap();
 }
 
-struct Kubelet(Child);
+pub(super) struct Kubelet(Child);
 
 impl Drop for Kubelet {
     fn drop(&mut self) {
@@ -28,18 +29,28 @@ impl Drop for Kubelet {
     }
 }
 
-fn start_kubelet() -> Kubelet {
+/// Runs a shell under this name, which comes up as a kubelet would once it has run `script`.
+pub(super) fn stand_in(
+    name: &str,
+    script: &str,
+    arrange: impl FnOnce(&mut Command) -> &mut Command,
+) -> Kubelet {
     // A process's start is kept in hundredths of a second.
     let written = sh("cut -d ' ' -f 1 /proc/uptime").parse::<f64>().unwrap();
     wait_until("the clock", || sh("cut -d ' ' -f 1 /proc/uptime").parse::<f64>().unwrap() > written + 0.05);
-    let script = "#!/bin/sh\ncd /var/lib/kubelet/device-plugins; touch kubelet.sock; read never\n";
-    fs::write("/run/lab/kubelet/kubelet", script).unwrap();
-    sh("chmod +x /run/lab/kubelet/kubelet; rm -f /var/lib/kubelet/device-plugins/kubelet.sock");
-    let flags = ["--config", FILE, "--config-dir", "/run/lab/kubelet/conf.d"];
-    let kubelet =
-        Kubelet(Command::new("/run/lab/kubelet/kubelet").args(flags).stdin(Stdio::piped()).spawn().unwrap());
-    wait_until("the kubelet", || fs::exists("/var/lib/kubelet/device-plugins/kubelet.sock").unwrap());
+    let (program, socket) = (format!("/run/lab/bin/{name}"), "/var/lib/kubelet/device-plugins/kubelet.sock");
+    sh(&format!("mkdir -p /run/lab/bin; rm -f {socket}"));
+    fs::write(&program, format!("#!/bin/sh\n{script}\ntouch {socket}; read never\n")).unwrap();
+    sh(&format!("chmod +x {program}"));
+    let kubelet = Kubelet(arrange(&mut Command::new(program)).stdin(Stdio::piped()).spawn().unwrap());
+    wait_until("the kubelet", || fs::exists(socket).unwrap());
     kubelet
+}
+
+fn start_kubelet() -> Kubelet {
+    stand_in("kubelet", "", |command| {
+        command.args(["--config", FILE, "--config-dir", "/run/lab/kubelet/conf.d"])
+    })
 }
 
 fn each_way_of_saving_names_its_writer() {
@@ -138,4 +149,39 @@ fn a_policy_that_the_checkpoint_lacks_is_reported_before_any_restart() {
     ]);
     assert!(finding.text("message").contains(&format!("delete {}", FakeKubelet::STATE)), "{finding:?}");
     assert_eq!((agent.rules_fired().len(), check("").1.len()), (1, 1));
+}
+
+fn a_checkpoint_that_the_next_kubelet_will_reject_is_reported() {
+    let (files, _a, s) = FakeKubelet::start();
+    write_config();
+    replace_file(FILE, &CONFIG.replace("0-1", "'0'"));
+    let _kubelet = start_kubelet();
+    let agent = Agent::start("");
+    let rejection = |cause: &str| {
+        let finding = wait_for(cause, || {
+            let drifts = agent.all(&[("rule", "config-drift"), ("state", "open"), ("severity", "critical")]);
+            drifts.into_iter().find(|one| one.text("message").contains(cause))
+        });
+        assert!(finding.text("message").contains(&format!("delete {}", FakeKubelet::STATE)), "{finding:?}");
+        finding
+    };
+    files.save("0", &[("a", "main", "2-3")]);
+    agent.catch_up();
+    files.save("0-1", &[("a", "main", "2-3")]);
+    agent.expect_silence();
+
+    sh("echo 0 > /sys/devices/system/cpu/cpu1/online");
+    let gone = rejection("has CPUs 1, which are not online");
+    assert_eq!(check("").1.len(), 1);
+    sh("echo 1 > /sys/devices/system/cpu/cpu1/online");
+    agent.resolution(&gone);
+
+    // No container has been given CPU 1 any more, so to this kubelet it is new.
+    drop(s);
+    files.save("0", &[("a", "main", "2-3")]);
+    let added = rejection("lacks CPUs 1, which are online");
+    files.save("1", &[("a", "main", "2-3"), ("b", "main", "0")]);
+    agent.resolution(&added);
+    rejection("gives the reserved CPUs 0 to a container");
+    assert_eq!(agent.rules_fired().iter().filter(|rule| *rule == "config-drift").count(), 3);
 }

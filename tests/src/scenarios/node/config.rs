@@ -7,6 +7,7 @@ use crate::harness::{Agent, Node, Pod, Record, check, replace_file, sh};
 scenarios![
     a_flag_that_changes_the_cpu_policy_is_reported_until_it_has_taken[Node],
     each_forecast_of_a_restart_comes_true[UsualNode, Long],
+    a_kubelet_does_not_restart_with_a_shared_cpu_offline[UsualNode, Long],
 ];
 
 fn a_flag_that_changes_the_cpu_policy_is_reported_until_it_has_taken() {
@@ -64,4 +65,20 @@ fn each_forecast_of_a_restart_comes_true() {
         }
     }
     assert!(mistakes.is_empty(), "{mistakes:#?}");
+}
+
+fn a_kubelet_does_not_restart_with_a_shared_cpu_offline() {
+    let agent = Agent::start("");
+    agent.expect_silence();
+    sh("echo 0 > /sys/devices/system/cpu/cpu1/online");
+    let finding = agent.finding("config-drift", "");
+    finding.expect(&[("severity", "critical")]);
+    assert!(finding.text("message").contains("CPUs 1, which are not online"), "{finding:?}");
+    assert!(!Node::try_restart());
+    assert!(sh("journalctl -u kubelet -o cat").contains("match with CPUs in state"));
+
+    sh("echo 1 > /sys/devices/system/cpu/cpu1/online");
+    agent.resolution(&finding);
+    assert!(Node::try_restart());
+    assert_eq!(agent.rules_fired(), ["config-drift"]);
 }
