@@ -28,7 +28,7 @@ fn each_container_is_glanced_at_within_two_patrols() {
     let finding = agent.finding("cpu-offline", "lab/a/main");
     sh("echo 1 > /sys/devices/system/cpu/cpu3/online");
     agent.resolution(&finding);
-    assert_eq!(a.effective_cpus(), "2-3");
+    assert_eq!(a.affinity(), "2-3");
 
     gpu.allow_only_terminals(&[]);
     let revoked = agent.finding("device-revoked", "lab/gpu/main");

@@ -5,15 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::files::Files;
 use super::flags::Flags;
-
-/// An earlier one hides the same name in a later one.
-const FOLDERS: [&str; 5] = [
-    "/etc/systemd/system",
-    "/run/systemd/system",
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-    "/lib/systemd/system",
-];
+use crate::clients::systemd::UNIT_FOLDERS;
 
 /// A value, and the file that it stands in.
 pub type Sourced = (String, String);
@@ -106,8 +98,8 @@ pub fn flags(unit: &str, files: &mut Files) -> Option<Flags> {
 
 pub fn read(unit: &str, files: &mut Files) -> Option<Unit> {
     let mut read = |path: PathBuf| Some((files.read(&path).ok()?, path.display().to_string()));
-    let main = FOLDERS.iter().find_map(|folder| read(Path::new(folder).join(unit)))?;
-    let drop_ins = FOLDERS
+    let main = UNIT_FOLDERS.iter().find_map(|folder| read(Path::new(folder).join(unit)))?;
+    let drop_ins = UNIT_FOLDERS
         .iter()
         .rev()
         .flat_map(|folder| files.drop_ins(&Path::new(folder).join(format!("{unit}.d")), false));
