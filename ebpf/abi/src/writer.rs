@@ -6,13 +6,20 @@ pub type Name = u64;
 /// The bytes that count, and their values.
 type Pattern = (u64, u64);
 
-/// They decide where workloads run.
-const ORCHESTRATORS: [Pattern; 5] = patterns([b"kubel", b"k3s", b"rke2", b"koord", b"nomad"]);
-/// They write whatever they are asked to.
-const RUNTIMES: [Pattern; 7] =
-    patterns([b"runc", b"crun", b"containe", b"crio", b"conmon", b"docker", b"systemd"]);
-/// The parts of a runtime that call its socket themselves.
-const DAEMONS: [Pattern; 4] = patterns([b"containe", b"crio", b"dockerd", b"cri-dock"]);
+const WRITERS: [Pattern; 12] = patterns([
+    b"runc",
+    b"crun",
+    b"containe",
+    b"crio",
+    b"conmon",
+    b"docker",
+    b"kubel",
+    b"k3s",
+    b"rke2",
+    b"koord",
+    b"systemd",
+    b"nomad",
+]);
 const RUNTIME_SOCKETS: [Pattern; 4] = patterns([b"containe", b"crio.soc", b"cri-dock", b"docker.s"]);
 
 const fn patterns<const N: usize>(names: [&[u8]; N]) -> [Pattern; N] {
@@ -38,15 +45,6 @@ pub fn name(text: &str) -> Name {
     text.bytes().take(8).rev().fold(0, |name, byte| name << 8 | u64::from(byte))
 }
 
-pub fn is_orchestrator(name: Name) -> bool {
-    is_among(ORCHESTRATORS, name)
-}
-
-/// Whether a call from this program to the runtime is the orchestrator's, or the runtime's own.
-pub fn is_usual_caller(name: Name) -> bool {
-    is_orchestrator(name) || is_among(DAEMONS, name)
-}
-
 #[inline(always)]
 pub fn is_runtime_socket(file: Name) -> bool {
     is_among(RUNTIME_SOCKETS, file)
@@ -65,7 +63,7 @@ impl Writer {
     /// which is why it must be outside every workload. A wrong yes only leaves a bad value to the repair.
     #[inline(always)]
     pub fn is_authoritys(self, is_in_a_workload: impl FnOnce() -> bool) -> bool {
-        let is_known = |name| is_among(ORCHESTRATORS, name) || is_among(RUNTIMES, name);
+        let is_known = |name| is_among(WRITERS, name);
         self.pid == 1
             || is_known(self.name)
             || (self.parent_pid != 1 && is_known(self.parent) && !is_in_a_workload())

@@ -83,6 +83,10 @@ fn judge(context: &LsmContext, file: Address, node: Address) -> Option<i32> {
     let (cgroup, above) = (node_id(node_parent(node)), node_id(node_parent(node_parent(node))));
     let workload =
         if maps::workload(above).is_some_and(|above| above.leaf == cgroup) { above } else { cgroup };
+    // On cgroup v1 the cgroup above a leaf cannot move a process.
+    if layout!(cpuset_hierarchy) != 0 && workload == cgroup && maps::workload(workload)?.leaf != 0 {
+        return None;
+    }
     let (generation, now) = (ledger::generation(), now_ns());
     if !ledger::policy_is_current() || !rule(workload, kind)?.can_refuse() {
         return None;

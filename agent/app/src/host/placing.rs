@@ -20,14 +20,14 @@ impl Placing {
         self.leaf.as_ref().unwrap_or(&self.directory)
     }
 
-    /// `None` if the cgroup has gone.
+    /// `None` if the cgroup has gone. On cgroup v1 crun sets its outer cgroup only once, and that cannot move a process.
     pub fn read(&self, hierarchy: &Hierarchy, resource: Resource) -> Option<CpusetFile> {
         let own = hierarchy.configured(&self.directory, resource);
         let in_leaf = self.leaf.as_ref().map(|leaf| hierarchy.configured(leaf, resource));
         let effective = hierarchy.effective(self.inner(), resource);
         let file = match in_leaf.filter(|set| !set.is_empty()) {
             Some(set) => CpusetFile {
-                outer: Some(own).filter(|own| !own.is_empty()),
+                outer: Some(own).filter(|own| !own.is_empty() && !hierarchy.is_v1()),
                 ..CpusetFile::new(set, effective)
             },
             None => CpusetFile::new(own, effective),
@@ -57,6 +57,18 @@ impl Placing {
             let rest = if has_others { file.effective.clone() } else { &file.effective & &file.configured };
             file.effective = &taken | &rest;
         }
+    }
+
+    /// Where its threads can run, whichever cgroups they are in.
+    pub fn reach_of_threads(&self, hierarchy: &Hierarchy) -> CpuSet {
+        let (mut pending, mut reach) = (vec![self.directory.clone()], CpuSet::default());
+        while let Some(directory) = pending.pop() {
+            if has_threads(&directory) {
+                reach = &reach | &hierarchy.effective(&directory, Resource::Cpus);
+            }
+            pending.extend(cgroups::children(&directory));
+        }
+        reach
     }
 
     /// The cgroup above that leaves the least of `value`, if any lacks some of it.

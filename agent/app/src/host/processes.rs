@@ -47,6 +47,12 @@ pub fn is_workload(pid: i32) -> bool {
     })
 }
 
+/// By the names that it has in the usual images. Most are a single thread, which needs no name.
+pub fn is_pause(thread: i32) -> bool {
+    folder::read(&*format!("/proc/{thread}/comm"))
+        .is_none_or(|name| ["pause", "pod"].contains(&name.trim_end()))
+}
+
 pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
     let process = Process::new(pid).ok()?;
     let stat = process.stat().ok()?;

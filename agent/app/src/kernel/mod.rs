@@ -175,7 +175,8 @@ impl Kernel {
     pub fn follow_ledger(&mut self, followed: &Followed) -> Result<Option<u64>> {
         self.policy.watch_files(&followed.names);
         if let Some(witnesses) = &self.witnesses {
-            witnesses.show(&followed.steps)?;
+            // Witnesses of an earlier reading would call for a new one again and again.
+            witnesses.show(&followed.steps).inspect_err(|_| drop(witnesses.show(&[])))?;
             // The kubelet carries on from memory there, and its attempts to save reach no hook.
             let read_only =
                 followed.steps.iter().find(|step| step.holds_content && step.is_a_read_only_folder());

@@ -29,16 +29,9 @@ impl Monitor {
             self.next_descriptor_scan = clock::now() + DESCRIPTOR_INTERVAL;
         }
         let (mut inputs, mut spent) = (Vec::new(), Duration::ZERO);
-        for id in if all_descriptors { self.workloads.keys().copied().collect() } else { due.clone() } {
-            let expected = self.descriptors_due.remove(&id);
-            if let Some(at) = expected.filter(|at| clock::now() < *at) {
-                self.descriptors_due.insert(id, at);
-                self.observations_due.add(id, at);
-            }
-            if all_descriptors
-                || self.engine.watches_descriptors(id)
-                || (expected.is_some() && !self.descriptors_due.contains_key(&id))
-            {
+        let suspects = if look == Look::Events { BTreeSet::new() } else { self.take_descriptor_suspects() };
+        for id in if all_descriptors { self.workloads.keys().copied().collect() } else { due | &suspects } {
+            if all_descriptors || self.engine.watches_descriptors(id) || suspects.contains(&id) {
                 let began = clock::worked();
                 inputs.push(Input::Descriptors(id, self.descriptors(id)));
                 spent += clock::worked().saturating_sub(began);
@@ -59,6 +52,17 @@ impl Monitor {
             self.feed_all(inputs);
             self.settle();
         }
+    }
+
+    /// Each `exec` into a container brings a process, so that one alone is looked at first.
+    fn take_descriptor_suspects(&mut self) -> BTreeSet<CgroupId> {
+        let now = clock::now();
+        let holds_one =
+            |pid| !processes::open_devices(&[pid], |device| self.engine.is_managed(device)).is_empty();
+        let due = self.descriptors_due.extract_if(.., |_, at| *at <= now).map(|(suspect, _)| suspect);
+        due.filter(|(id, pid)| self.workloads.contains_key(id) && pid.is_none_or(holds_one))
+            .map(|(id, _)| id)
+            .collect()
     }
 
     fn descriptors(&self, id: CgroupId) -> Vec<(DeviceNumber, Actor)> {

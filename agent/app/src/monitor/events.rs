@@ -33,16 +33,16 @@ impl Monitor {
             }
             Happening::Started => {
                 gathered.touched.extend(workload);
-                self.expect_descriptors(workload, event.at);
+                self.expect_descriptors(workload, Some(event.actor.pid), event.at);
             }
-            Happening::Received(_) => self.expect_descriptors(workload, event.at),
+            Happening::Received(_) => self.expect_descriptors(workload, None, event.at),
             Happening::RuntimeCalled => self.callers.note(event.at, &event.actor),
             Happening::Opened(_) => {
                 if let Some(workload) = workload.filter(|workload| !self.observations_due.has(*workload)) {
                     self.observations_due.add(workload, event.at + DESCRIPTOR_DELAY);
                 }
             }
-            Happening::Moved { affinity, origin, .. } => {
+            Happening::Moved { affinity, origin, pid } => {
                 if let Some(known) = workload.and_then(|workload| self.workloads.get_mut(&workload)) {
                     let is_from_outside = self.tree.workload(*origin).is_none();
                     if is_from_outside && !affinity.is_empty() {
@@ -50,7 +50,7 @@ impl Monitor {
                     }
                 }
                 gathered.touched.extend(workload.into_iter().chain(self.tree.workload(*origin)));
-                self.expect_descriptors(workload, event.at);
+                self.expect_descriptors(workload, Some(*pid), event.at);
             }
             Happening::Write { resource, value, .. } if event.outcome == Outcome::Done => {
                 gathered.touched.extend(workload);
@@ -82,10 +82,11 @@ impl Monitor {
     }
 
     /// A process can bring a descriptor along, or be handed one.
-    fn expect_descriptors(&mut self, workload: Option<CgroupId>, at: Time) {
+    fn expect_descriptors(&mut self, workload: Option<CgroupId>, process: Option<u32>, at: Time) {
         if let Some(workload) = workload.filter(|_| self.engine.manages_devices()) {
-            self.descriptors_due.insert(workload, at + DESCRIPTOR_DELAY);
-            self.observations_due.add(workload, at + DESCRIPTOR_DELAY);
+            self.descriptors_due
+                .entry((workload, process.map(u32::cast_signed)))
+                .or_insert(at + DESCRIPTOR_DELAY);
         }
     }
 
@@ -107,6 +108,7 @@ impl Monitor {
                     known.map_or_else(|| format!("cgroup {}", cgroup.0), |known| (*known.path).to_owned());
                 let leaf = workload.and_then(|workload| self.workloads.get(&workload)?.leaf);
                 let is_outer = leaf.is_some() && workload == Some(cgroup);
+                let workload = workload.filter(|_| !(is_outer && self.hierarchy.is_v1()));
                 let cgroup = workload.filter(|_| leaf == Some(cgroup)).unwrap_or(cgroup);
                 let write = CpusetWrite {
                     at,

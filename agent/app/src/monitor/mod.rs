@@ -72,8 +72,8 @@ pub struct Monitor {
     /// The ledger's entries that were reported as having no cgroup.
     absent_entries: BTreeSet<String>,
     next_descriptor_scan: Time,
-    /// Workloads that may have come by a descriptor without opening it, and from when on that shows.
-    descriptors_due: BTreeMap<CgroupId, Time>,
+    /// Workloads that may have come by a descriptor without opening it, with the process if only that can have it.
+    descriptors_due: BTreeMap<(CgroupId, Option<i32>), Time>,
     ledger_due: Option<Time>,
     ledger_read_at: Time,
     observations_due: Agenda,
@@ -318,7 +318,9 @@ impl Monitor {
     /// Returns whether the authority still stands by the last reading, which is cheaper to ask than to read anew.
     async fn reconfirm_ledger(&mut self) -> bool {
         let at = clock::now();
-        let is_recent = at < self.ledger_read_at + patrol::READ_INTERVAL && !self.engine.awaits_a_reading(at);
+        let is_recent = at < self.ledger_read_at + patrol::READ_INTERVAL
+            && !self.engine.awaits_a_reading(at)
+            && self.why_unarmed.is_none();
         let Some(kubelet) = self.source.kubelet().filter(|_| is_recent) else { return false };
         if !self.schedule.asks_the_authority() {
             return true;

@@ -9,30 +9,57 @@ use allocguard_core::model::{Actor, Origin, Time};
 
 use super::Monitor;
 use crate::kernel::KernelEvent;
+use crate::sources::Source;
+use crate::sources::bundle::container_id;
 
 /// From a call to its write, for a caller that has ended by the time that the write is read.
 const SHORT_CALL: Duration = Duration::from_secs(3);
 /// A caller that stays longer than this is taken for a monitor, which would otherwise keep the brake from ever counting.
-const LONGEST_CALL: Duration = Duration::from_secs(600);
+const LONGEST_CALL: Duration = Duration::from_secs(60);
 const MAX_CALLERS: usize = 64;
+
+/// By the kernel's short names, whole: a script is named after its file, which may begin with one of these.
+const ORCHESTRATORS: [&str; 7] =
+    ["kubelet", "kubelite", "k3s-server", "k3s-agent", "rke2", "koordlet", "nomad"];
+const DAEMONS: [&str; 5] = ["containerd", "containerd-shim", "crio", "dockerd", "cri-dockerd"];
+const TOOLS: [&str; 3] = ["runc", "crun", "systemd"];
+
+fn is_server(name: &str) -> bool {
+    ORCHESTRATORS.contains(&name) || DAEMONS.contains(&name)
+}
+
+struct Caller {
+    pid: u32,
+    first_call: Time,
+    last_call: Time,
+}
 
 /// The outsiders that have lately called the runtime, such as `crictl`.
 #[derive(Default)]
-pub struct Callers(VecDeque<(Time, u32)>);
+pub struct Callers(VecDeque<Caller>);
 
 impl Callers {
     pub fn note(&mut self, at: Time, caller: &Actor) {
-        if !writer::is_usual_caller(writer::name(&caller.name)) {
-            self.0.retain(|(_, pid)| *pid != caller.pid);
+        if !is_server(&caller.name) {
+            let known = self
+                .0
+                .iter()
+                .position(|known| known.pid == caller.pid)
+                .and_then(|index| self.0.remove(index));
+            // After a long silence, the number may be another process's.
+            let first_call = known
+                .filter(|known| at < known.last_call + LONGEST_CALL)
+                .map_or(at, |known| known.first_call);
             self.0.drain(..self.0.len().saturating_sub(MAX_CALLERS));
-            self.0.push_back((at, caller.pid));
+            self.0.push_back(Caller { pid: caller.pid, first_call, last_call: at });
         }
     }
 
     fn may_have_asked(&self, written_at: Time) -> bool {
-        self.0.iter().rev().any(|(at, pid)| {
-            written_at < *at + SHORT_CALL
-                || (written_at < *at + LONGEST_CALL && Path::new("/proc").join(pid.to_string()).exists())
+        let mut recent = self.0.iter().rev().filter(|caller| written_at < caller.first_call + LONGEST_CALL);
+        recent.any(|caller| {
+            written_at < caller.last_call + SHORT_CALL
+                || Path::new("/proc").join(caller.pid.to_string()).exists()
         })
     }
 }
@@ -40,23 +67,51 @@ impl Callers {
 impl Monitor {
     pub(super) fn origin_of(&self, event: &KernelEvent) -> Origin {
         let (actor, workload) = (&event.actor, || self.tree.workload(event.actor_cgroup));
-        let (name, parent) = (writer::name(&actor.name), writer::name(&actor.parent));
-        if writer::is_orchestrator(name)
+        // Nothing acts for a ledger file.
+        let its_own =
+            if matches!(self.source, Source::File(_)) { Origin::Runtime } else { Origin::Orchestrator };
+        if ORCHESTRATORS.contains(&&*actor.name)
             || workload().is_some_and(|own| self.engine.is_orchestrators_agent(own))
         {
-            return Origin::Orchestrator;
+            return its_own;
         }
-        if !(Writer { pid: actor.pid, name, parent_pid: actor.parent_pid, parent })
-            .is_authoritys(|| workload().is_some())
-        {
+        let is_program = is_server(&actor.name)
+            || TOOLS.contains(&&*actor.name)
+            || actor.executable.rsplit('/').next().is_some_and(|file| file.starts_with(&*actor.name));
+        let name = if is_program { writer::name(&actor.name) } else { 0 };
+        let writer = Writer {
+            pid: actor.pid,
+            name,
+            parent_pid: actor.parent_pid,
+            parent: writer::name(&actor.parent),
+        };
+        if !writer.is_authoritys(|| workload().is_some()) {
             return Origin::Stranger;
         }
         // systemd does not say who asked it. The runtime writes the file too, and that counts.
-        let is_daemons = actor.pid != 1 && (writer::is_usual_caller(name) || writer::is_usual_caller(parent));
-        if is_daemons && !self.callers.may_have_asked(event.at) {
-            Origin::Orchestrator
-        } else {
-            Origin::Runtime
-        }
+        let is_in_a_container =
+            || self.tree.path(event.actor_cgroup).split('/').any(|name| container_id(name).is_some());
+        let is_servers = is_server(&actor.name) || (is_server(&actor.parent) && !is_in_a_container());
+        if is_servers && !self.callers.may_have_asked(event.at) { its_own } else { Origin::Runtime }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_monitor_that_keeps_calling_stops_counting_as_a_caller() {
+        let (mut callers, at) = (Callers::default(), Time::from_secs);
+        let actor = |name: &str, pid| Actor { name: name.into(), pid, ..Actor::default() };
+        callers.note(at(0), &actor("kubelet", u32::MAX));
+        assert!(!callers.may_have_asked(at(1)));
+        let asked = [0, 50, 100].map(|now| {
+            callers.note(at(now), &actor("monitor", std::process::id()));
+            callers.may_have_asked(at(now + 1))
+        });
+        assert_eq!(asked, [true, true, false]);
+        callers.note(at(200), &actor("crictl", u32::MAX));
+        assert_eq!([201, 204].map(|now| callers.may_have_asked(at(now))), [true, false]);
     }
 }

@@ -176,7 +176,6 @@ impl Monitor {
         if let Some(known) = self.workloads.get_mut(&self.outer_of(id)) {
             known.leaf.take_if(|leaf| *leaf == id);
         }
-        self.descriptors_due.remove(&id);
         gathered.inputs.extend(self.workloads.remove(&id).map(|_| Input::Gone(id)));
         // By now the path may be a later cgroup's.
         let path = self.tree.path(id);
@@ -214,9 +213,9 @@ impl Monitor {
         };
         let running =
             !pids.is_empty() && (known.state.running || pids.iter().any(|pid| processes::is_workload(*pid)));
-        // A pause process is a single thread.
-        let is_at_work =
-            running && (known.role() == Role::Unplaced || (known.role() == Role::Sandbox && pids.len() > 1));
+        let is_more_than_a_pause = || pids.len() > 1 && !pids.iter().all(|pid| processes::is_pause(*pid));
+        let is_at_work = running
+            && (known.role() == Role::Unplaced || (known.role() == Role::Sandbox && is_more_than_a_pause()));
         let read = |resource| {
             let own = childless.as_ref().and_then(|cgroup| self.hierarchy.read_own_cpuset(cgroup, resource));
             let mut file = own.or_else(|| placing.read(&self.hierarchy, resource))?;
@@ -225,6 +224,13 @@ impl Monitor {
                     placing.add_partitions(&self.hierarchy, &mut file);
                 }
                 file.limit = placing.limit_on(&self.hierarchy, resource, &file.configured);
+            }
+            if resource == Resource::Cpus && self.hierarchy.is_v1() {
+                file.ceiling =
+                    placing.directory.parent().map(|above| self.hierarchy.effective(above, resource));
+            }
+            if resource == Resource::Cpus && is_at_work && childless.is_none() {
+                file.effective = placing.reach_of_threads(&self.hierarchy);
             }
             Some(file)
         };

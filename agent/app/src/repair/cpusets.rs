@@ -87,11 +87,9 @@ impl<'a> Writer<'a> {
             if resource == Resource::Cpus && !hierarchy.is_v1() {
                 self.find_thieves(&hierarchy.root, placing, needed, &mut thieves);
             }
-            let shelters =
-                |thief: &&PathBuf| neighbours.owners.iter().any(|(owner, _)| owner.starts_with(thief));
-            if let Some(thief) = thieves.iter().find(shelters) {
+            if let Some(thief) = thieves.iter().find(|thief| !cgroups::processes(thief).is_empty()) {
                 let why = format!(
-                    "the partition {} also keeps another owner's CPUs apart",
+                    "the partition {} has processes, which would be left on those CPUs",
                     hierarchy.path_at(thief)
                 );
                 return Err(Failure::Obstacle(why));
@@ -128,14 +126,23 @@ impl<'a> Writer<'a> {
         }
         let is_set = |directory: &Path| !self.hierarchy.configured(directory, self.resource).is_empty();
         let leaf = placing.leaf.as_deref().filter(|leaf| is_set(leaf));
-        // Some versions of crun set only the leaf.
-        if leaf.is_none() || is_set(&placing.directory) {
-            match self.change_set(&placing.directory, value) {
-                Err(_) if self.hierarchy.is_v1() => self.fit_descendants(&placing.directory, value)?,
-                written => written?,
+        match leaf {
+            // crun never widens it again, so it must not become a limit.
+            Some(_) if self.hierarchy.is_v1() => {
+                self.change_set(
+                    &placing.directory,
+                    &(&self.hierarchy.configured(&placing.directory, self.resource) | value),
+                )?;
             }
+            // Some versions of crun set only the leaf.
+            Some(_) if is_set(&placing.directory) => self.change_set(&placing.directory, value)?,
+            _ => {}
         }
-        leaf.map_or(Ok(()), |leaf| self.change_set(leaf, value))
+        let inner = leaf.unwrap_or(&placing.directory);
+        match self.change_set(inner, value) {
+            Err(_) if self.hierarchy.is_v1() => self.fit_descendants(inner, value),
+            written => written,
+        }
     }
 
     /// cgroup v1 does not let a cgroup give up what one of its children still has.

@@ -81,7 +81,7 @@ pub async fn undo(settings: &Settings) -> Result<Undone> {
     save(&kept).map(|()| undone)
 }
 
-/// `entry` follows what is written. With no word from the runtime, the pool is the best that can be had for now.
+/// `entry` follows what is written. Some runtimes never tell what the kubelet sent, and the pool has to do.
 async fn undo_one(
     hierarchy: &Hierarchy,
     source: &Source,
@@ -99,11 +99,11 @@ async fn undo_one(
         if !is_still_ours {
             break;
         }
+        ensure!(sent.is_some() || !source.runtime_is_down().await, "the container runtime does not answer");
         if let Some(value) = sent.as_ref().or(pool).filter(|value| **value != entry.cpus) {
             Writer::new(hierarchy, Resource::Cpus).share(&placing, value)?;
             entry.cpus = value.clone();
         }
-        ensure!(sent.is_some() || source.runtime_answers().await, "the container runtime does not answer");
     }
     Ok(())
 }

@@ -37,7 +37,8 @@ pub fn plan(
     };
     let values: BTreeMap<_, _> = placing.ancestors(hierarchy).filter_map(wider).collect();
     let Some(top) = values.keys().next().filter(|_| resource == Resource::Cpus) else { return Ok(values) };
-    let from_above = hierarchy.effective(top.parent().unwrap_or(top), resource);
+    // A partition that has some of the needed CPUs is about to be dissolved.
+    let from_above = &hierarchy.effective(top.parent().unwrap_or(top), resource) | needed;
     let outlook = Outlook { hierarchy, repaired: &placing.directory, values: &values, neighbours };
     match outlook.newcomer(top, &from_above) {
         Some((newcomer, cpus)) => Err(format!(

@@ -239,14 +239,10 @@ impl Source {
         }
     }
 
-    /// Some runtimes never tell [`Self::last_sent`], and one that is down may yet.
-    pub async fn runtime_answers(&self) -> bool {
-        match self {
-            Self::Kubelet(kubelet) if let Some(socket) = kubelet.runtime_socket() => {
-                cri::is_up(&socket).await
-            }
-            _ => false,
-        }
+    pub async fn runtime_is_down(&self) -> bool {
+        let Self::Kubelet(kubelet) = self else { return false };
+        let Some(socket) = kubelet.runtime_socket() else { return true };
+        !cri::is_up(&socket).await
     }
 
     /// The entries of a ledger file for which `has_cgroup` is false.

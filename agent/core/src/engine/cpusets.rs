@@ -138,6 +138,12 @@ impl Engine {
                     && !effective.is_empty()
                     && (effective - &ignored).is_subset(&range.most))
         };
+        let is_all_that_fits = || {
+            let file = tracked.state.file(resource);
+            file.ceiling.is_some()
+                && self.own_cpus(&tracked.workload.holder).is_none()
+                && file.fitted(&range.least) == *value
+        };
         match placement.history.standing(value, &ignored, tracked.state.at) {
             // What comes from above is the pool's fault.
             _ if is_inside && tracked.state.file(resource).configured.is_empty() => Verdict::Right,
@@ -145,6 +151,7 @@ impl Engine {
             // With all its CPUs offline it runs on its parent's, which `cpu-offline` reports.
             Standing::Current if is_in_effect() || value.is_subset(&ignored) => Verdict::Right,
             Standing::Current => Verdict::Overridden,
+            _ if is_all_that_fits() => Verdict::Right,
             _ if is_left_alone || placement.ours.as_ref() == Some(value) => Verdict::Behind(Reason::Lasting),
             Standing::Earlier => Verdict::Behind(Reason::EarlierValue),
             Standing::Possible => Verdict::Behind(Reason::PossibleValue),

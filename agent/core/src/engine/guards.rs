@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::brake::Matter;
+use super::history::Standing;
 use super::node::Tracked;
 use super::{Effect, Engine};
 use crate::model::{
@@ -178,11 +179,12 @@ impl Engine {
         // Writing again what is there changes nothing, and is never refused. Nor is allocguard's own write.
         let file = tracked.state.file(resource);
         let own = placement.write_pending.as_ref().map(|write| &write.value);
-        [&file.configured]
-            .into_iter()
-            .chain(&file.outer)
-            .chain(own)
-            .for_each(|value| permit(value, Time::MAX));
+        // An earlier value is soon replaced, and must not outlast its grace if the agent does not live to see that.
+        let is_passing = |value: &&CpuSet| {
+            stored == Some(*value) && placement.history.standing(value, &ignored, now) == Standing::Earlier
+        };
+        let present = [&file.configured].into_iter().chain(&file.outer).filter(|value| !is_passing(value));
+        present.chain(own).for_each(|value| permit(value, Time::MAX));
         for (range, until) in placement.history.graces(reconciler, grace, now).chain([(current, Time::MAX)]) {
             if !range.least.is_empty() {
                 permit(&range.least, until);

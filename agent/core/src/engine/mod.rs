@@ -352,7 +352,9 @@ impl Engine {
             placement.excused_write.take_if(|write| write.at < state.at && write.value != *value);
             if is_first && placement.last_writer.is_none() {
                 placement.found = Some(value.clone());
-            } else if (value, &state.file(resource).outer) != (&before.configured, &before.outer) {
+            } else if (value, &state.file(resource).outer) != (&before.configured, &before.outer)
+                || (value.is_empty() && state.file(resource).effective != before.effective)
+            {
                 placement.found = None;
             }
         }

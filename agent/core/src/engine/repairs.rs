@@ -45,7 +45,8 @@ impl Engine {
         let covers_exclusive = matches!(verdict, Verdict::Behind(_))
             && (value - &self.node.ignored).intersects(&self.node.exclusive)
             && (tracked.listing != Listing::Departed || placement.found.is_none());
-        let pool = self.with_own_shared_cpus(tracked, &(&pool - &self.node.vacating));
+        let pool =
+            tracked.state.cpus.fitted(&self.with_own_shared_cpus(tracked, &(&pool - &self.node.vacating)));
         let target = match placement.ours.is_some() {
             // To undo a repair would only call for the next.
             true if repairs(Rule::CpuDoublePin) || repairs(Rule::CpuDrift) => pool,
@@ -93,7 +94,7 @@ impl Engine {
         Some(if self.own_cpus(&tracked.workload.holder).is_some() {
             target
         } else {
-            &target - &self.node.vacating
+            tracked.state.cpus.fitted(&(&target - &self.node.vacating))
         })
     }
 

@@ -47,7 +47,8 @@ impl Engine {
             self.limit_of(&tracked.workload.holder).map(|limit| limit.most.clone()).unwrap_or_default();
         let allowed = &(&self.node.online - &self.node.exclusive) | &own;
         let writer = tracked.placement(Resource::Cpus).last_writer.as_ref().map(|(writer, _)| writer);
-        let settled = tracked.workload.created_at + SETTLE;
+        // A runtime that is about to become the pause process has several threads too.
+        let settled = tracked.running_since + SETTLE;
         let double_pin = |(owner, cpus): (CgroupId, CpuSet)| {
             let owner = self.node.workloads.get(&owner)?;
             let fault = cpu::unplaced_work(name, (owner.name(), &cpus), (&allowed, effective));

@@ -76,11 +76,19 @@ pub struct CpusetFile {
     pub outer: Option<CpuSet>,
     /// It is looked for only where it may break a promise.
     pub limit: Option<Arc<ParentLimit>>,
+    /// On cgroup v1, what the parent has. The kernel takes no value with more.
+    pub ceiling: Option<CpuSet>,
 }
 
 impl CpusetFile {
     pub fn new(configured: CpuSet, effective: CpuSet) -> Self {
-        Self { configured, effective, outer: None, limit: None }
+        Self { configured, effective, outer: None, limit: None, ceiling: None }
+    }
+
+    /// As much of a shared value as the file can take, unless that is nothing.
+    pub fn fitted(&self, value: &CpuSet) -> CpuSet {
+        let fitted = self.ceiling.as_ref().map(|ceiling| ceiling & value);
+        fitted.filter(|fitted| !fitted.is_empty()).unwrap_or_else(|| value.clone())
     }
 
     /// Whether both files have this value.

@@ -7,6 +7,7 @@ use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, is_refused, replace_file
 scenarios![
     a_strangers_loop_over_twenty_workloads_is_undone_whole,
     a_mistyped_ledger_moves_nobody_until_it_is_mended_or_confirmed,
+    one_write_to_a_parent_does_not_pull_it[CgroupV2, NewKernel],
     only_the_orchestrators_own_updates_count,
 ];
 
@@ -90,12 +91,27 @@ fn a_mistyped_ledger_moves_nobody_until_it_is_mended_or_confirmed() {
     agent.resolution(&brake);
 }
 
+fn one_write_to_a_parent_does_not_pull_it() {
+    let _bench = Bench::start();
+    let parent = Cgroup::create("/batch");
+    parent.set_cpus("0-1").unwrap();
+    let jobs: Vec<_> = (0..3).map(|number| Cgroup::running(&format!("/batch/{number}"), "")).collect();
+    let entries: String = jobs.iter().map(|job| format!("[[workload]]\ncgroup = '{}'\n", job.path)).collect();
+    replace_file(Bench::LEDGER, &(Bench::ledger("2-3") + &entries));
+    let agent = Agent::start("--mode repair --action-limit 1");
+    parent.set_cpus("\n").unwrap();
+    for job in &jobs {
+        agent.finding("cpu-double-pin", &job.path).expect(&[("action", "repaired")]);
+    }
+    expect_all_on(&jobs, "0-1");
+}
+
 fn only_the_orchestrators_own_updates_count() {
     let (mut kubelet, _a, _s) = FakeKubelet::start();
     let many: Vec<_> = (0..4).map(|index| kubelet.container(&format!("p{index}"), "main", "0-1")).collect();
     let agent = Agent::start("--mode enforce --action-limit 2");
     let refuses_all = |writer| many.iter().all(|cgroup| is_refused(cgroup.set_cpus_as(writer, "0-3")));
-    assert!(refuses_all("systemd") && refuses_all("runc"), "anyone can run these");
+    assert!(["systemd", "runc", "kubelet-tune.sh"].into_iter().all(refuses_all), "anyone can run these");
 
     sh("mkdir -p /run/lab");
     let socket = UnixListener::bind("/run/lab/containerd.sock").unwrap();

@@ -1,10 +1,12 @@
 //! Other people's limits and partitions stay unless they break a promise, and a repair harms nobody.
 
-use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, check, replace_file, sh, try_sh};
+use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, check, is_v1, replace_file, sh, try_sh};
 
 scenarios![
     a_limit_on_all_pods_stays_and_is_named_once_it_cuts_off_the_pool[CgroupV2, NewKernel],
+    a_limit_that_a_shared_container_fills_is_silent,
     a_partition_of_shared_cpus_stays[CgroupV2, NewKernel],
+    a_partition_that_is_in_use_is_not_dissolved[CgroupV2, NewKernel],
     a_parent_is_widened_only_if_nobody_else_gains[CgroupV2, NewKernel],
     an_empty_pool_and_an_entry_without_a_cgroup_are_named,
 ];
@@ -31,6 +33,36 @@ fn a_limit_on_all_pods_stays_and_is_named_once_it_cuts_off_the_pool() {
         "{finding:?}"
     );
     assert_eq!([finding.text("action"), s.affinity(), pods.cpus()], ["none", "1-3", "1-3"]);
+}
+
+/// cgroup v1 takes no value with more than the parent has, so there the kubelet cannot give it the whole pool.
+fn a_limit_that_a_shared_container_fills_is_silent() {
+    let (_kubelet, _a, s) = FakeKubelet::start();
+    let pod = Cgroup::existing(s.path.rsplit_once('/').unwrap().0);
+    if is_v1() {
+        s.set_cpus("1").and_then(|()| pod.set_cpus("1-3")).unwrap();
+    } else {
+        // Older kernels turn this down, since the child lists CPU 0.
+        let _ = pod.set_cpus("1-3");
+    }
+    let agent = Agent::start("--mode repair");
+    assert_eq!(check("").0, 0);
+    agent.expect_silence();
+    let before = s.affinity();
+    s.set_cpus("1-3").unwrap();
+    agent.finding("cpu-double-pin", "lab/s/main").expect(&[("action", "repaired")]);
+    assert_eq!(s.affinity(), before);
+}
+
+fn a_partition_that_is_in_use_is_not_dissolved() {
+    let bench = Bench::start();
+    let theirs = Cgroup::running("/theirs", "3");
+    theirs.write("cpuset.cpus.partition", "root").unwrap();
+    let agent = Agent::start("--mode repair");
+    let message = agent.finding("cpu-drift", "A").expect(&[("action", "none")]).text("message");
+    assert!(message.contains("the partition /theirs has processes"), "{message}");
+    assert_eq!([bench.a.affinity(), theirs.read("cpuset.cpus.partition")], ["2", "root"]);
+    theirs.write("cpuset.cpus.partition", "member").unwrap();
 }
 
 fn a_partition_of_shared_cpus_stays() {

@@ -9,7 +9,7 @@ use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg};
 
 use crate::harness::{Agent, Cgroup, FakeKubelet, Grant, lost, sh, wait_until};
 
-scenarios![each_container_is_glanced_at_within_two_patrols[CgroupV2, NewKernel], a_passed_descriptor_is_looked_for_at_once];
+scenarios![each_container_is_glanced_at_within_two_patrols[CgroupV2, NewKernel], a_passed_descriptor_is_found_by_the_next_patrol];
 
 const NODE: &str = "/dev/lab/accel0";
 
@@ -54,7 +54,7 @@ fn each_container_is_glanced_at_within_two_patrols() {
     wait_until("the gap", || gaps() == 10);
 }
 
-fn a_passed_descriptor_is_looked_for_at_once() {
+fn a_passed_descriptor_is_found_by_the_next_patrol() {
     let (mut kubelet, a, s) = FakeKubelet::start();
     let _many: Vec<_> =
         (0..20).map(|number| kubelet.container(&format!("p{number}"), "main", "0-1")).collect();

@@ -29,25 +29,29 @@ fn both_of_cruns_cgroups_are_guarded_and_those_below_are_not() {
     a.set_cpus("2").unwrap();
     agent.finding("cpu-drift", "lab/a/main").expect(&[("observed", "2"), ("action", "repaired")]);
     assert_eq!(a.affinity(), "2-3");
+    // On cgroup v1 that is how crun itself leaves it.
     web_scope.set_cpus("0-3").unwrap();
-    let outer = agent.finding("cpu-drift", "lab/web/main").expect(&[("action", "repaired")]).text("message");
-    assert!(outer.contains("the outer cgroup of") && web_scope.cpus() == "0-1", "{outer}");
+    if !is_v1() {
+        let outer =
+            agent.finding("cpu-drift", "lab/web/main").expect(&[("action", "repaired")]).text("message");
+        assert!(outer.contains("the outer cgroup of"), "{outer}");
+    }
 
     kubelet.save("0", &[("a", "main", "2-3"), ("b", "main", "1")]);
     web.wait_for_cpus("0");
     kubelet.save("0-1", &[("a", "main", "2-3")]);
     web.wait_for_cpus("0-1");
-    assert_eq!([web.affinity(), web_scope.cpus()], ["0-1"; 2]);
-    assert_eq!(agent.rules_fired(), ["cpu-drift"; 2]);
+    assert_eq!([web.affinity(), web_scope.cpus()], ["0-1", if is_v1() { "0-3" } else { "0-1" }]);
+    assert_eq!(agent.rules_fired(), vec!["cpu-drift"; if is_v1() { 1 } else { 2 }]);
     agent.stop();
 
     let agent = Agent::start("--mode enforce");
     agent.wait_until_armed();
-    assert!(is_refused(a.set_cpus("2")) && is_refused(a_scope.set_cpus("0-3")));
+    assert!(is_refused(a.set_cpus("2")) && is_refused(web.set_cpus("2")));
+    assert_eq!(is_refused(a_scope.set_cpus("0-3")), !is_v1());
     let worker = Cgroup::create(&format!("{}/worker", a.path));
     worker.set_cpus("3").unwrap();
     assert_eq!((check("").0, a.affinity()), (0, "2-3".to_owned()));
-    assert!(is_v1() || is_refused(web.set_cpus("2")));
     drop((worker, a, web));
 }
 
@@ -88,10 +92,10 @@ fn work_outside_a_container_is_reported_and_a_pause_is_not() {
     agent.resolution(&finding);
 
     kata.spawn("exec sleep inf");
-    let inner = Cgroup::running(&format!("{pod}/docker"), "0-1");
+    let inner = Cgroup::running(&format!("{pod}/docker/inner"), "0-1");
     assert_eq!(check("").0, 0, "work on the pool harms nobody");
-    for (cgroup, name) in [(&kata, "lab/s/(kata_1)"), (&inner, "lab/s/(docker)")] {
+    for (cgroup, name, writer) in [(&kata, "lab/s/(kata_1)", "scenarios"), (&inner, "lab/s/(docker)", "")] {
         cgroup.set_cpus("1-2").unwrap();
-        agent.finding("cpu-double-pin", name).expect(&[("actor.name", "scenarios")]);
+        agent.finding("cpu-double-pin", name).expect(&[("actor.name", writer)]);
     }
 }

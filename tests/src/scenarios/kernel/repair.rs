@@ -7,7 +7,7 @@ scenarios![
     a_repair_keeps_to_a_parents_limit,
     repairs_stop_at_a_writer_that_fights_back,
     narrowing_is_undone_also_by_the_next_agent,
-    narrowing_is_undone_with_no_agent,
+    narrowing_is_kept_on_the_list_while_no_runtime_answers,
     nobody_is_moved_onto_an_owner_whose_entry_has_moved,
 ];
 
@@ -82,7 +82,7 @@ fn narrowing_is_undone_also_by_the_next_agent() {
     agent.expect_silence();
 }
 
-fn narrowing_is_undone_with_no_agent() {
+fn narrowing_is_kept_on_the_list_while_no_runtime_answers() {
     for command in ["disarm", "unload"] {
         let (kubelet, _a, s) = FakeKubelet::start();
         let agent = Agent::start("--mode repair");
@@ -90,13 +90,12 @@ fn narrowing_is_undone_with_no_agent() {
         s.wait_for_cpus("0");
         agent.kill();
         kubelet.save("0-1", &[("a", "main", "2-3")]);
-        // With no runtime to say what the kubelet last sent, the pool has to do, and the list is kept.
+        // With no runtime to say what the kubelet last sent, nothing can be undone yet.
         let ran = try_sh(&format!("allocguard {command}"));
         assert!(ran.code == 2 && ran.stderr.contains("runtime does not answer"), "{ran:?}");
-        assert_eq!(s.affinity(), "0-1");
-        assert!(sh("cat /run/allocguard/narrowed.json").contains(&s.path));
-        drop(s);
-        sh(&format!("allocguard {command}"));
+        assert_eq!(s.affinity(), "0");
+        let _next = Agent::start("");
+        s.wait_for_cpus("0-1");
     }
 }
 
