@@ -11,6 +11,7 @@ mod origins;
 pub mod overview;
 mod patrol;
 mod plugins;
+mod readings;
 mod starts;
 mod unseen;
 mod workloads;

@@ -27,6 +27,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 mod unplaced;
+mod verdicts;
 mod views;
 mod windows;
 mod writes;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::brake::Matter;
-use super::cpusets::Verdict;
 use super::findings::Scope;
 use super::node::Tracked;
+use super::verdicts::Verdict;
 use super::{Effect, Engine, Purpose};
 use crate::model::{
     Action, CgroupId, CgroupState, CpuSet, CpusetFile, Event, EventKind, Fault, FileChange, Listing, Mode,

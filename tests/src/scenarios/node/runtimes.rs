@@ -28,7 +28,7 @@ impl Created {
             "ociVersion": "1.0.2",
             "root": {"path": "/run/root"},
             "process": {"args": ["/bin/busybox", "sleep", "inf"], "cwd": "/", "env": env},
-            "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}],
+            "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"}],
             "annotations": {"io.kubernetes.cri-o.ContainerType": "container", "io.kubernetes.pod.namespace": "lab",
                 "io.kubernetes.pod.name": "a", "io.kubernetes.container.name": "main"},
             "linux": {"cgroupsPath": format!("{slice}:crio:{id}"), "namespaces": [{"type": "mount"}, {"type": "pid"}],
@@ -36,7 +36,7 @@ impl Created {
         });
         annotations.iter().for_each(|(key, value)| config["annotations"][key] = json!(value));
         let bundle = format!("/run/containers/storage/overlay-containers/{id}/userdata");
-        sh(&format!("mkdir -p {bundle} /run/root/bin && cp /bin/busybox /run/root/bin"));
+        sh(&format!("mkdir -p {bundle} /run/root/bin /run/root/dev && cp /bin/busybox /run/root/bin"));
         fs::write(format!("{bundle}/config.json"), config.to_string()).unwrap();
         sh(&format!(
             "crun --systemd-cgroup create --bundle {bundle} --pid-file {bundle}/pid {id} > /tmp/crun.log 2>&1 || ! cat /tmp/crun.log >&2"
@@ -149,8 +149,9 @@ fn gvisor_and_a_pods_own_docker_are_reported() {
     agent.resolution(&finding);
 
     let sandbox = sandbox_of(&web);
-    sandbox
-        .run("runsc --ignore-cgroups --network none do sh -c 'echo up; sleep inf' > /tmp/gvisor.log 2>&1 &");
+    sandbox.run(
+        "{ runsc --ignore-cgroups --network none do sh -c 'echo up; sleep inf' > /tmp/gvisor.log 2>&1 & }",
+    );
     wait_until("gVisor's workload", || {
         fs::read_to_string("/tmp/gvisor.log").is_ok_and(|log| log.contains("up\n"))
     });

@@ -78,8 +78,11 @@ fn a_kubelet_that_loses_its_state_moves_an_owner() {
     let moved = wait_for("the owner to be moved", || Some(dpdk.affinity()).filter(|cpus| *cpus != first));
     agent.record(&[("rule", "entitlement-lost"), ("expected", &first), ("observed", &moved)]);
     web.wait_for_cpus(&Node::pool());
-    let own_move =
-        agent.record(&[("event", "cpuset-write"), ("workload.name", &dpdk.name()), ("observed", &moved)]);
+    agent.catch_up();
+    // systemd's write is the one that moves it, and runc's follows.
+    let own_move = agent
+        .all(&[("event", "cpuset-write"), ("workload.name", &dpdk.name()), ("observed", &moved)])
+        .remove(0);
     let seq = |record: &Record| record.text("seq").parse::<u64>().unwrap();
     let early = agent.all(&[("event", "pool-applied")]).into_iter().filter(|one| seq(one) < seq(&own_move));
     for narrowing in early {
