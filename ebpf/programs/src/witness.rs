@@ -9,8 +9,9 @@ use aya_ebpf::programs::RawTracePointContext;
 use crate::kernel::{Address, file_of, layout};
 use crate::{ledger, maps};
 
-/// Something is mounted on it. Linux 6.15 moved that flag by one bit, and neither neighbour changes in normal use.
+/// Something is mounted on it, in some namespace. Linux 6.15 moved that flag by one bit, and neither neighbour changes in normal use.
 const MOUNTED: u32 = 0b11 << 15;
+const NEWEST_MOUNTS: u32 = 64;
 const READ_ONLY_MOUNT: u32 = 0x40;
 const READ_ONLY_DISK: u32 = 1;
 /// The top bit only says that someone has asked for the time.
@@ -27,7 +28,6 @@ fn stamp(witness: &Witness) -> u64 {
     stamp = mix(stamp, dentry.u64(layout!(dentry_parent)));
     stamp = mix(stamp, dentry.u64(layout!(dentry_name_hash)));
     stamp = mix(stamp, dentry.u64(layout!(dentry_hashed)).min(1));
-    stamp = mix(stamp, (dentry.u32(layout!(dentry_flags)) & MOUNTED).into());
     stamp = mix(stamp, mount.u64(layout!(mount_parent)));
     stamp = mix(stamp, mount.u64(layout!(mount_mountpoint)));
     if witness.covers_content == 0 {
@@ -43,6 +43,29 @@ fn stamp(witness: &Witness) -> u64 {
     mix(stamp, inode.u32(layout!(inode_writecount)).into())
 }
 
+/// Whether something has been mounted over it, where the agent saw it. That would be among its mount's newest children.
+#[inline(always)]
+fn is_covered(witness: &Witness) -> bool {
+    if Address(witness.dentry).u32(layout!(dentry_flags)) & MOUNTED == 0 {
+        return false;
+    }
+    let children = Address(witness.mount).at(layout!(mount_mounts));
+    let previous =
+        |link: &Address| Some(link.follow(size_of::<u64>() as u32)).filter(|link| *link != children);
+    let place = |link: Address| {
+        Address(link.0.wrapping_sub(layout!(mount_child).into())).u64(layout!(mount_mountpoint))
+    };
+    let mut link = children;
+    for _ in 0..NEWEST_MOUNTS {
+        match previous(&link) {
+            Some(child) if place(child) == witness.dentry => return true,
+            Some(child) => link = child,
+            None => break,
+        }
+    }
+    false
+}
+
 const HOLDS: u64 = 0;
 const DIFFERS: u64 = 1;
 const PAST_THE_LAST: u64 = 2;
@@ -53,7 +76,7 @@ const PAST_THE_LAST: u64 = 2;
 #[inline(never)]
 pub extern "C" fn hear_witness(slot: u64) -> u64 {
     match WITNESSES.get(slot as u32).filter(|witness| witness.dentry != 0) {
-        Some(witness) if stamp(witness) == witness.stamp => HOLDS,
+        Some(witness) if stamp(witness) == witness.stamp && !is_covered(witness) => HOLDS,
         Some(_) => DIFFERS,
         None => PAST_THE_LAST,
     }

@@ -7,7 +7,7 @@ use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, is_refused, replace_file
 scenarios![
     a_strangers_loop_over_twenty_workloads_is_undone_whole,
     a_mistyped_ledger_moves_nobody_until_it_is_mended_or_confirmed,
-    one_write_to_a_parent_does_not_pull_it[CgroupV2, NewKernel],
+    one_unseen_write_to_a_parent_does_not_pull_it[CgroupV2, NewKernel],
     only_the_orchestrators_own_updates_count,
 ];
 
@@ -91,7 +91,7 @@ fn a_mistyped_ledger_moves_nobody_until_it_is_mended_or_confirmed() {
     agent.resolution(&brake);
 }
 
-fn one_write_to_a_parent_does_not_pull_it() {
+fn one_unseen_write_to_a_parent_does_not_pull_it() {
     let _bench = Bench::start();
     let parent = Cgroup::create("/batch");
     parent.set_cpus("0-1").unwrap();
@@ -99,7 +99,8 @@ fn one_write_to_a_parent_does_not_pull_it() {
     let entries: String = jobs.iter().map(|job| format!("[[workload]]\ncgroup = '{}'\n", job.path)).collect();
     replace_file(Bench::LEDGER, &(Bench::ledger("2-3") + &entries));
     let agent = Agent::start("--mode repair --action-limit 1");
-    parent.set_cpus("\n").unwrap();
+    agent.skip_hooks("cpuset_written");
+    parent.set_cpus("0-3").unwrap();
     for job in &jobs {
         agent.finding("cpu-double-pin", &job.path).expect(&[("action", "repaired")]);
     }

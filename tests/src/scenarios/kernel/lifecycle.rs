@@ -34,7 +34,7 @@ fn doctor_proves_every_capability() {
     let checks = report["checks"].as_array().unwrap();
     assert!(
         ran.code == 0
-            && checks.len() == 19
+            && checks.len() == 21
             && checks
                 .iter()
                 .all(|check| (check["status"] == "proven") != (check["name"] == "device-unbinds")),

@@ -94,7 +94,9 @@ fn so_does_any_change_of_what_the_path_leads_to() {
             if has_hooks {
                 agent.skip_hooks("ledger_");
                 agent.signal(Signal::SIGSTOP);
-                sh("cd /run/lab; mkdir other; ln -s other link; mv other another");
+                sh(
+                    "cd /run/lab; mkdir other; ln -s other link; mv other another; unshare -m mount --bind two one",
+                );
                 assert!(is_refused(bench.a.set_cpus("3")), "other names change nothing");
             }
             sh(&format!("cd /run/lab; {change}"));

@@ -84,7 +84,12 @@ impl Created {
 
     fn remove(self) {
         sh(&format!("crun --systemd-cgroup delete --force {}", self.id));
-        self.cgroups[..2].iter().rev().for_each(|slice| slice.write("cpuset.cpus.exclusive", "\n").unwrap());
+        // systemd takes the controller from a slice that has no more use for it.
+        let slices = self.cgroups[..2]
+            .iter()
+            .rev()
+            .filter(|slice| fs::exists(slice.file("cpuset.cpus.exclusive")).unwrap());
+        slices.for_each(|slice| slice.write("cpuset.cpus.exclusive", "\n").unwrap());
     }
 }
 
