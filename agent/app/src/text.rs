@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
+use encoding_rs::UTF_8;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_json::error::Category;
 
@@ -14,14 +15,23 @@ use serde_json::error::Category;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// Reads a regular file. A FIFO or a device in its place is an error, not a wait.
-pub fn read(path: &Path) -> io::Result<(String, Metadata)> {
+fn read_bytes(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
     let file =
         File::options().read(true).custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY).open(path)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    Ok((read_stream(file)?, metadata))
+    Ok((read_to_limit(file)?, metadata))
+}
+
+fn read_to_limit(source: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(16 << 10);
+    source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    Ok(bytes)
 }
 
 /// Makes no copy of valid text.
@@ -29,23 +39,35 @@ pub fn lossy(bytes: Vec<u8>) -> String {
     String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }
 
-/// Reads to the end, and undoes what editors and tickets do: byte order marks, UTF-16, other line ends,
-/// no-break spaces and Markdown fences. Lines keep their numbers.
-pub fn read_stream(source: impl Read) -> io::Result<String> {
-    let mut bytes = Vec::with_capacity(16 << 10);
-    source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other(format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+/// Reads a program's file as it is. What its owner would stumble over must not be tidied away.
+pub fn read(path: &Path) -> io::Result<(String, Metadata)> {
+    read_bytes(path).map(|(bytes, metadata)| (lossy(bytes), metadata))
+}
+
+/// Reads another program's YAML as Go's parser does, which follows a byte order mark and rejects invalid text.
+pub fn read_yaml(path: &Path) -> io::Result<String> {
+    match UTF_8.decode(&read_bytes(path)?.0) {
+        (text, _, false) => Ok(text.into_owned()),
+        (text, encoding, true) => {
+            let line = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default().split('\n').count();
+            Err(io::Error::other(format!("it is not valid {} at line {line}", encoding.name())))
+        }
     }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let mut text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => lossy(bytes),
-    };
+}
+
+/// Reads a file that a person has saved for allocguard.
+pub fn read_typed(path: &Path) -> io::Result<(String, Metadata)> {
+    read_bytes(path).map(|(bytes, metadata)| (tidy(&bytes), metadata))
+}
+
+pub fn read_pasted(source: impl Read) -> io::Result<String> {
+    Ok(tidy(&read_to_limit(source)?))
+}
+
+/// Undoes what editors and tickets do: byte order marks, UTF-16, other line ends, no-break spaces and Markdown
+/// fences. Lines keep their numbers.
+fn tidy(bytes: &[u8]) -> String {
+    let mut text = UTF_8.decode(bytes).0.into_owned();
     if !text.is_ascii() || text.contains('\r') {
         text = text
             .trim_start_matches('\u{feff}')
@@ -54,13 +76,12 @@ pub fn read_stream(source: impl Read) -> io::Result<String> {
             .replace('\u{a0}', " ");
     }
     if !text.trim_start().starts_with("```") {
-        return Ok(text);
+        return text;
     }
-    Ok(text
-        .lines()
+    text.lines()
         .map(|line| if line.trim_start().starts_with("```") { "" } else { line })
         .collect::<Vec<_>>()
-        .join("\n"))
+        .join("\n")
 }
 
 /// Parses TOML or YAML: by the file's extension, or else by its first line of content.
@@ -87,7 +108,7 @@ pub fn parse_document<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T>
     })
 }
 
-/// By the name that records have for it.
+/// Parses a mode, a rule or the like from the name that it has in records.
 pub fn parse_name<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
     T::deserialize(text.into_deserializer())
 }
@@ -147,18 +168,10 @@ pub fn inert_json(json: String) -> String {
 
 /// Inert lines of at most `width`, the first after `lead` and the others under it.
 pub fn wrap(lead: &str, text: &str, width: usize) -> String {
-    let indent = lead.chars().count();
-    let (room, text) = (width.saturating_sub(indent).max(20), inert(text).chars().collect::<Vec<_>>());
-    let mut lines = vec![Vec::<char>::new()];
-    for word in text.split(|letter| *letter == ' ').flat_map(|word| word.chunks(room)) {
-        match lines.last_mut() {
-            Some(line) if line.is_empty() => line.extend(word),
-            Some(line) if line.len() + word.len() < room => line.extend([' '].iter().chain(word)),
-            _ => lines.push(word.to_vec()),
-        }
-    }
-    let lines: Vec<String> = lines.iter().map(String::from_iter).collect();
-    format!("{lead}{}\n", lines.join(&format!("\n{}", " ".repeat(indent))))
+    let indent = " ".repeat(lead.chars().count());
+    let options = textwrap::Options::new(width.saturating_sub(indent.len()).max(20))
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    format!("{lead}{}\n", textwrap::wrap(&inert(text), options).join(&format!("\n{indent}")))
 }
 
 /// Escapes whatever could act on a terminal.
@@ -207,14 +220,28 @@ mod tests {
 
     #[test]
     fn what_editors_and_tickets_do_is_undone() {
-        assert_eq!(read_stream("```yaml\ra:\u{a0}1\r\n```\n".as_bytes()).unwrap(), "\na: 1\n");
-        assert_eq!(read_stream(&b"\xef\xbb\xbf{}"[..]).unwrap(), "{}");
-        assert_eq!(read_stream(&b"\xff\xfe{\0}\0"[..]).unwrap(), "{}");
+        assert_eq!(read_pasted("```yaml\ra:\u{a0}1\r\n```\n".as_bytes()).unwrap(), "\na: 1\n");
+        assert_eq!(read_pasted(&b"\xef\xbb\xbf{}"[..]).unwrap(), "{}");
+        assert_eq!(read_pasted(&b"\xff\xfe{\0}\0"[..]).unwrap(), "{}");
+    }
+
+    #[test]
+    fn another_programs_file_is_not_tidied() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read_both = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            (read(file.path()).unwrap().0, read_yaml(file.path()).map_err(|error| error.to_string()))
+        };
+        let pasted = "```\r\na:\u{a0}1\r\n```";
+        assert_eq!(read_both(pasted.as_bytes()), (pasted.into(), Ok(pasted.into())));
+        assert_eq!(read_both(b"\xef\xbb\xbf{}"), ("\u{feff}{}".into(), Ok("{}".into())));
+        assert_eq!(read_both(b"\xfe\xff\0{\0}").1, Ok("{}".into()));
+        assert_eq!(read_both(b"a: 1\n# caf\xe9\n").1, Err("it is not valid UTF-8 at line 2".into()));
     }
 
     #[test]
     fn an_endless_file_and_a_fifo_are_refused() {
-        assert!(read_stream(io::repeat(b' ')).unwrap_err().to_string().contains("16 MiB"));
+        assert!(read_pasted(io::repeat(b' ')).unwrap_err().to_string().contains("16 MiB"));
         let dir = tempfile::tempdir().unwrap();
         nix::unistd::mkfifo(&dir.path().join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
         assert!(read(&dir.path().join("fifo")).unwrap_err().to_string().contains("not a regular file"));
@@ -228,7 +255,7 @@ mod tests {
     #[test]
     fn fuzz_encodings() {
         crate::fuzz::bytes(&[b"\xff\xfe{\0}\0", "```\r\na:\u{a0}é\n```".as_bytes()], |bytes| {
-            let text = read_stream(bytes).unwrap();
+            let text = read_pasted(bytes).unwrap();
             assert!(
                 !inert(&text).contains(is_active)
                     && !wrap("", &text, 30).replace('\n', "").contains(is_active)

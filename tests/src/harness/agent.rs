@@ -218,14 +218,12 @@ impl Agent {
     pub fn expect_refusal(&self, attempt: impl Fn() -> bool) {
         for _ in 0..3 {
             self.wait_until_armed();
-            let earlier = self.all(&[("state", "open")]).len();
+            let earlier = self.openings().len();
             if attempt() {
                 return;
             }
             self.catch_up();
-            self.all(&[("state", "open")])[earlier..]
-                .iter()
-                .for_each(|finding| drop(self.resolution(finding)));
+            self.openings()[earlier..].iter().for_each(|finding| drop(self.resolution(finding)));
         }
         panic!("it was never refused");
     }
@@ -233,10 +231,11 @@ impl Agent {
     /// The rules of all findings opened so far, in order.
     pub fn rules_fired(&self) -> Vec<String> {
         self.catch_up();
-        self.all(&[("type", "finding"), ("state", "open")])
-            .iter()
-            .map(|finding| finding.text("rule"))
-            .collect()
+        self.openings().iter().map(|finding| finding.text("rule")).collect()
+    }
+
+    fn openings(&self) -> Vec<Record> {
+        self.all(&[("type", "finding"), ("state", "open"), ("revision", "")])
     }
 
     /// The same, once any plugin that is away now would have been reported with a `plugin_grace` of 1s.

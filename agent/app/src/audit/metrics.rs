@@ -134,7 +134,7 @@ impl Metrics {
 
     pub fn count(&self, body: &Body) {
         match body {
-            Body::Finding { finding, .. } if finding.state == State::Open => {
+            Body::Finding { finding, .. } if finding.state == State::Open && finding.revision == 0 => {
                 let labels =
                     [label("rule", finding.fault.rule), label("action", finding.fault.action)].concat();
                 self.findings.get_or_create(&labels).inc();

@@ -83,7 +83,7 @@ impl Silences {
     /// A file that cannot be read silences nothing.
     pub fn load(state_dir: &Path) -> Self {
         let path = state_dir.join(FILE);
-        let read = || match text::read(&path) {
+        let read = || match text::read_typed(&path) {
             Err(error) if [ErrorKind::NotFound, ErrorKind::PermissionDenied].contains(&error.kind()) => {
                 Ok(Vec::new())
             }

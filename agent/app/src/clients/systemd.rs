@@ -80,6 +80,7 @@ impl Watchdog {
     }
 }
 
+/// The sd-notify crate cannot reach an abstract socket.
 fn notify(message: &str) -> io::Result<()> {
     let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match socket.as_encoded_bytes().strip_prefix(b"@") {

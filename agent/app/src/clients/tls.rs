@@ -38,8 +38,9 @@ pub fn configure(trust: &Trust) -> Result<Arc<ClientConfig>> {
         false => builder.with_root_certificates(authorities(trust)?),
     };
     let Some((chain, file)) = trust.identity else { return Ok(Arc::new(builder.with_no_client_auth())) };
-    let key =
-        || PrivateKeyDer::from_pem_slice(text::read(file)?.0.as_bytes()).ok().context("it holds no key");
+    let key = || {
+        PrivateKeyDer::from_pem_slice(text::read_typed(file)?.0.as_bytes()).ok().context("it holds no key")
+    };
     let key = key().with_context(|| format!("cannot use {}", file.display()))?;
     let config = builder.with_client_auth_cert(certificates(chain.into())?, key);
     Ok(Arc::new(config.with_context(|| format!("cannot use {} with {}", file.display(), chain.display()))?))
@@ -47,8 +48,8 @@ pub fn configure(trust: &Trust) -> Result<Arc<ClientConfig>> {
 
 pub(super) fn certificates(path: PathBuf) -> Result<Vec<CertificateDer<'static>>> {
     let read = || {
-        let all: Vec<_> =
-            CertificateDer::pem_slice_iter(text::read(&path)?.0.as_bytes()).collect::<Result<_, _>>()?;
+        let all: Vec<_> = CertificateDer::pem_slice_iter(text::read_typed(&path)?.0.as_bytes())
+            .collect::<Result<_, _>>()?;
         ensure!(!all.is_empty(), "it holds no certificate");
         Ok(all)
     };

@@ -85,7 +85,7 @@ impl Settings {
         let Some(path) = self.file() else { return Ok((self, Vec::new(), String::new())) };
         let place = if self.config.is_some() { container::own_file(&path) } else { path.clone() };
         let read = || {
-            let (content, _) = text::read(&place)?;
+            let (content, _) = text::read_typed(&place)?;
             let (lined, file) = match text::parse_document(&path, &content) {
                 Ok(file) => (Vec::new(), file),
                 Err(error) => {

@@ -203,7 +203,7 @@ impl FileSource {
         watch.settle();
         self.wait_out_time_step().await;
         self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
-        let read = text::read(&self.path).map_err(anyhow::Error::from);
+        let read = text::read_typed(&self.path).map_err(anyhow::Error::from);
         match read.and_then(|(content, metadata)| Ok((LedgerFile::parse(&self.path, &content)?, metadata))) {
             Ok((file, metadata)) => {
                 let changed_at = clock::modified(&metadata);

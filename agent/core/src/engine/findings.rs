@@ -1,15 +1,19 @@
-//! The open findings. A lasting or flapping fault is opened once and resolved once.
+//! The open findings. A lasting or flapping fault is opened once and resolved once, and revised
+//! in between if its facts change.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::model::{Action, Actor, CgroupId, Fault, Finding, Resource, Rule, State, Time};
+use super::key::key_of;
+use crate::model::{Action, Actor, CgroupId, Fault, Finding, Resource, Rule, Severity, State, Time};
 
 /// How long a fault must stay away before it is resolved. Doubles each time it comes back.
 const FIRST_QUIET: Duration = Duration::from_secs(3);
 const LONGEST_QUIET: Duration = Duration::from_secs(600);
 /// How long a resolved finding is remembered for that.
 const MEMORY: Duration = Duration::from_secs(900);
+/// The least time between a finding's record and its revision, so that facts that flap cannot flood the log.
+const REVISION_PAUSE: Duration = Duration::from_secs(10);
 
 /// The part of the node that one judgement covers completely.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,16 +68,59 @@ impl Scope {
     }
 }
 
+/// The parts of a fault whose change is worth a new record.
+#[derive(PartialEq)]
+struct Facts(Severity, Option<String>, Option<String>);
+
+impl Facts {
+    fn of(fault: &Fault) -> Self {
+        Self(fault.severity, fault.expected.clone(), fault.observed.clone())
+    }
+
+    fn are_those_of(&self, fault: &Fault) -> bool {
+        (self.0, &self.1, &self.2) == (fault.severity, &fault.expected, &fault.observed)
+    }
+}
+
 struct Entry {
     finding: Finding,
     /// When the fault was last seen to end; `None` while it lasts.
     ended: Option<Time>,
     quiet: Duration,
+    /// What the finding's last record said, and when.
+    recorded: (Facts, Time),
+    /// The lasting fault, if its facts are no longer those of that record.
+    revised: Option<Box<Fault>>,
 }
 
 impl Entry {
+    /// When it is to be revised, resolved or forgotten.
     fn due(&self) -> Option<Time> {
-        Some(self.ended? + if self.finding.state == State::Open { self.quiet } else { self.quiet + MEMORY })
+        match (self.ended, self.finding.state) {
+            (None, _) => self.revised.as_ref().map(|_| self.recorded.1 + REVISION_PAUSE),
+            (Some(ended), State::Open) => Some(ended + self.quiet),
+            (Some(ended), State::Resolved) => Some(ended + self.quiet + MEMORY),
+        }
+    }
+
+    fn follow(&mut self, fault: Fault) {
+        self.ended = None;
+        self.revised = (!self.recorded.0.are_those_of(&fault)).then(|| fault.clone().into());
+        // With the same facts the old text stays, since only that may name the writer.
+        if !Facts::of(&fault).are_those_of(&self.finding.fault) {
+            self.finding.fault = fault;
+        }
+    }
+
+    fn revise_or_resolve(&mut self, now: Time) {
+        match self.revised.take() {
+            Some(fault) if self.ended.is_none() => {
+                self.recorded = (Facts::of(&fault), now);
+                self.finding.fault = *fault;
+                self.finding.revision += 1;
+            }
+            _ => self.finding.state = State::Resolved,
+        }
     }
 }
 
@@ -86,16 +133,6 @@ pub struct Findings {
     /// By key, what an earlier run left open and this one has yet to find.
     carried: BTreeMap<String, Finding>,
     pub actions: BTreeMap<Action, u64>,
-}
-
-/// FNV-1a. A cgroup's id alone would come up again after a reboot.
-fn key_of(scope: Scope, fault: &Fault) -> String {
-    let workload = fault.workload.as_ref().map(|name| &name.name);
-    let text = format!("{scope:?} {} {} {workload:?}", fault.rule, fault.about);
-    let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    });
-    format!("{hash:016x}")
 }
 
 impl Findings {
@@ -136,19 +173,25 @@ impl Findings {
             }
         }
         for fault in faults {
-            self.entry(scope, fault, 0).ended = None;
+            let entry = self.entry(scope, &fault, 0, now);
+            entry.follow(fault);
+            let due = entry.due();
+            self.next_due = earliest(self.next_due, due);
         }
     }
 
     /// Counts `times` occurrences of a fault that need not last, such as a refused write.
     pub fn strike(&mut self, scope: Scope, fault: Fault, times: u64, now: Time) {
-        let entry = self.entry(scope, fault, times);
+        let entry = self.entry(scope, &fault, times, now);
+        if times > 0 {
+            entry.finding.fault = fault;
+        }
         entry.ended = entry.ended.map(|_| now);
         let due = entry.due();
         self.next_due = earliest(self.next_due, due);
     }
 
-    fn entry(&mut self, scope: Scope, fault: Fault, times: u64) -> &mut Entry {
+    fn entry(&mut self, scope: Scope, fault: &Fault, times: u64, now: Time) -> &mut Entry {
         let key = (fault.rule, fault.about.clone());
         let entry = self.scopes.entry(scope).or_default().entry(key).or_insert_with(|| Entry {
             finding: Finding {
@@ -157,25 +200,28 @@ impl Findings {
                 state: State::Resolved,
                 fault: fault.clone(),
                 count: 0,
+                revision: 0,
             },
             ended: Some(Time::ZERO),
             quiet: FIRST_QUIET / 2,
+            recorded: (Facts::of(fault), now),
+            revised: None,
         });
         let is_new = entry.finding.state == State::Resolved;
         *self.actions.entry(fault.action).or_default() += times.max(is_new.into());
         if is_new {
             self.opened += 1;
-            let key = key_of(scope, &fault);
+            let key = key_of(scope, fault);
             let (id, count) = match self.carried.remove(&key) {
                 Some(earlier) => (earlier.id, earlier.count + times),
                 None => (format!("{}-{}", self.id_prefix, self.opened), times.max(1)),
             };
-            entry.finding = Finding { id, key, state: State::Open, fault, count };
+            entry.finding = Finding { id, key, state: State::Open, fault: fault.clone(), count, revision: 0 };
+            entry.recorded = (Facts::of(fault), now);
             entry.quiet = (entry.quiet * 2).min(LONGEST_QUIET);
             self.changes.push(entry.finding.clone());
-        } else if times > 0 {
+        } else {
             entry.finding.count += times;
-            entry.finding.fault = fault;
         }
         entry
     }
@@ -187,7 +233,7 @@ impl Findings {
         self.changes.extend(open.map(|finding| Finding { state: State::Resolved, ..finding }));
     }
 
-    /// Resolves what has been quiet for long enough, and hands over all changes of state.
+    /// Resolves what has been quiet for long enough, and hands over each finding that is to be recorded.
     pub fn take_changes(&mut self, now: Time) -> Vec<Finding> {
         if self.next_due.is_some_and(|due| due <= now) {
             let is_due = |entry: &Entry| entry.due().is_some_and(|due| due <= now);
@@ -195,7 +241,7 @@ impl Findings {
                 for entry in
                     entries.values_mut().filter(|entry| entry.finding.state == State::Open && is_due(entry))
                 {
-                    entry.finding.state = State::Resolved;
+                    entry.revise_or_resolve(now);
                     self.changes.push(entry.finding.clone());
                 }
                 entries.retain(|_, entry| !is_due(entry));
@@ -236,4 +282,30 @@ impl Findings {
 
 pub fn earliest(left: Option<Time>, right: Option<Time>) -> Option<Time> {
     left.into_iter().chain(right).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lasting_fault_is_revised_when_its_facts_change_and_no_sooner_than_the_pause() {
+        let mut findings = Findings::new("x".into());
+        let mut observe = |second, value: &str| {
+            let fault = Fault::new(Rule::CpuOffline, format!("at {second}")).comparing("1-3", value);
+            findings.set(Scope::Ledger, vec![fault], Time::from_secs(second));
+            let changes = findings.take_changes(Time::from_secs(second));
+            assert_eq!(findings.open().next().unwrap().fault.observed.as_deref(), Some(value));
+            Vec::from_iter(
+                changes.iter().map(|one| format!("{} {} {}", one.id, one.revision, one.fault.message)),
+            )
+        };
+        assert_eq!(observe(0, "1-2"), ["x-1 0 at 0"]);
+        assert!(observe(30, "1-2").is_empty());
+        assert_eq!(observe(31, "1"), ["x-1 1 at 31"]);
+        assert!([observe(32, "2"), observe(33, "1"), observe(50, "1")].concat().is_empty());
+        assert_eq!(observe(51, "2"), ["x-1 2 at 51"]);
+        assert!(observe(52, "3").is_empty());
+        assert_eq!(findings.take_changes(Time::from_secs(61))[0].fault.observed.as_deref(), Some("3"));
+    }
 }

@@ -13,6 +13,7 @@ mod findings;
 mod guards;
 mod history;
 mod integrity;
+mod key;
 mod messages;
 mod narrowings;
 mod node;

@@ -23,6 +23,27 @@ pub enum Key {
     CgroupDriver,
 }
 
+impl Key {
+    /// Its spelling in what a finding's key is made from, which must never change.
+    pub fn in_finding_key(self) -> &'static str {
+        match self {
+            Self::CpuPolicy => "CpuPolicy",
+            Self::CpuOptions => "CpuOptions",
+            Self::ReservedCpus => "ReservedCpus",
+            Self::KubeCpu => "KubeCpu",
+            Self::SystemCpu => "SystemCpu",
+            Self::KubeMemory => "KubeMemory",
+            Self::SystemMemory => "SystemMemory",
+            Self::MemoryPolicy => "MemoryPolicy",
+            Self::ReservedMemory => "ReservedMemory",
+            Self::TopologyPolicy => "TopologyPolicy",
+            Self::TopologyScope => "TopologyScope",
+            Self::TopologyOptions => "TopologyOptions",
+            Self::CgroupDriver => "CgroupDriver",
+        }
+    }
+}
+
 /// Each value has one spelling, and an unset one is empty. A key whose value is not known is left out.
 pub type Values = BTreeMap<Key, String>;
 

@@ -154,7 +154,8 @@ pub struct Fault {
     /// When a hold ends at the latest, in RFC 3339.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<String>,
-    /// Tells apart faults of one rule and one workload: the owner, the device or the file.
+    /// Tells apart faults of one rule and one workload: the owner, the device or the file. It is part of the
+    /// finding's key, so a rule keeps its spelling.
     #[serde(skip)]
     pub about: String,
 }
@@ -205,6 +206,11 @@ impl Fault {
     }
 }
 
+/// How a text that may be absent is spelt in what a finding's key is made from.
+pub fn optional_in_key(text: Option<&str>) -> String {
+    text.map_or_else(|| "None".to_owned(), |text| format!("Some({text:?})"))
+}
+
 /// A fault over its life: opened once, counted, and resolved.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
@@ -215,6 +221,13 @@ pub struct Finding {
     #[serde(flatten)]
     pub fault: Fault,
     pub count: u64,
+    /// How often it has been recorded again while open, because its facts had changed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub revision: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -22,7 +22,9 @@ pub use self::device::{
     DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, NodeView, Outage,
     Passage, Permissions,
 };
-pub use self::finding::{Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject};
+pub use self::finding::{
+    Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject, optional_in_key,
+};
 pub use self::ledger::{
     ApiLedger, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
 };

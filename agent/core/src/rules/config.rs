@@ -1,6 +1,8 @@
 //! The kubelet's files, its running values and its checkpoints must agree.
 
-use crate::model::{Config, CpuSet, Fault, Key, Quantity, Rule, SavedPolicy, Setting, Severity, has_option};
+use crate::model::{
+    Config, CpuSet, Fault, Key, Quantity, Rule, SavedPolicy, Setting, Severity, has_option, optional_in_key,
+};
 
 const CPU_AMOUNTS: [Key; 2] = [Key::KubeCpu, Key::SystemCpu];
 const RESERVATION: [Key; 4] = [Key::ReservedCpus, Key::CpuOptions, Key::KubeCpu, Key::SystemCpu];
@@ -148,7 +150,7 @@ impl Config {
             && RESERVATION.iter().any(|key| self.in_force(*key).is_none())
             && !matches!(misfit, Misfit::Offline(_) | Misfit::NoPool);
         let severity = if may_await_boot { Severity::Warning } else { Severity::Critical };
-        Fault::new(Rule::ConfigDrift, message).about(format!("{cause} {severity:?}")).with_severity(severity)
+        Fault::new(Rule::ConfigDrift, message).about(format!("{cause} {severity}")).with_severity(severity)
     }
 
     fn describe(&self, key: Key, setting: &Setting, failure: Option<&Failure>) -> Fault {
@@ -183,7 +185,7 @@ impl Config {
         let is_critical = failure.is_some_and(|failure| !failure.ends_at_boot);
         let fault = Fault::new(Rule::ConfigDrift, message)
             .by(writer.as_ref())
-            .about(format!("{key:?} {value} {in_force:?} {is_critical}"))
+            .about(format!("{} {value} {} {is_critical}", key.in_finding_key(), optional_in_key(in_force)))
             .with_severity(if is_critical { Severity::Critical } else { Severity::Warning });
         Fault { expected: in_force.map(str::to_owned), observed: Some(shown(value).to_owned()), ..fault }
     }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::{CpuSet, Fault, Key, Placed, Rule, Setup, WorkloadName, Zones, has_option};
+use crate::model::{
+    CpuSet, Fault, Key, Placed, Rule, Setup, WorkloadName, Zones, has_option, optional_in_key,
+};
 
 /// The least number of NUMA nodes that has all of `needed` and is near each device, or less.
 fn width<'a>(needed: &'a CpuSet, devices: impl Iterator<Item = &'a CpuSet> + Clone) -> usize {
@@ -96,6 +98,6 @@ pub fn misaligned(name: &Arc<WorkloadName>, placed: &Placed, setup: &Setup) -> O
         if allowed == 1 { "one NUMA node".to_owned() } else { format!("at most {allowed} NUMA nodes") };
     let found = placed.describe(zones);
     let message = format!("{name} has {found}, but {policy} promises {promise}; {history}recreate the pod.");
-    let about = format!("{name} {:?} {policy}", name.pod_uid);
+    let about = format!("{name} {} {policy}", optional_in_key(name.pod_uid.as_deref()));
     Some(Fault::new(Rule::NumaMisaligned, message).of(name).about(about).comparing(promise, found))
 }

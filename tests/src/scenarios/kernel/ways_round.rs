@@ -203,6 +203,9 @@ fn hotplug_is_reported_and_never_blocked() {
         sh("echo 0 > /sys/devices/system/cpu/cpu2/online");
         wait_until("A to fall back on the pool", || bench.a.effective_cpus() == "0-1");
         assert_eq!(crate::harness::check("").1.len(), 1);
+        let revised = agent.record(&[("id", &finding.text("id")), ("state", "open"), ("observed", "0-1")]);
+        assert!(revised.text("message").contains("took CPUs 2-3"), "{revised:?}");
+        assert_eq!(agent.metric(r#"allocguard_findings_total{rule="cpu-offline",action="none"}"#), Some(1));
     }
     sh("for cpu in 2 3; do echo 1 > /sys/devices/system/cpu/cpu$cpu/online; done");
     agent.resolution(&finding);

@@ -152,6 +152,7 @@ mod tests {
             state: State::Open,
             fault: Fault::new(Rule::CpuDoublePin, message.into()).of(&name),
             count: 1,
+            revision: 0,
         }
     }
 

@@ -27,7 +27,7 @@ pub struct Recovered {
 /// A folder with no word on its format has no records either.
 pub fn check_format(folder: &Path) -> Result<()> {
     let path = folder.join("format");
-    match crate::text::read(&path) {
+    match crate::text::read_typed(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         read => {
             let (found, _) = read.with_context(|| format!("cannot read {}", path.display()))?;

@@ -70,7 +70,7 @@ impl Sinks {
             let (cursor_file, newest) = (context.state_dir.join(CURSORS).join(sink.name()), context.seq);
             let running =
                 before.progress().find(|(name, _)| *name == sink.name()).map(|(_, progress)| progress.cursor);
-            let cursor = running.unwrap_or_else(|| match text::read(&cursor_file) {
+            let cursor = running.unwrap_or_else(|| match text::read_typed(&cursor_file) {
                 Err(error) if error.kind() == ErrorKind::NotFound => newest,
                 read => {
                     read.ok().and_then(|(content, _)| content.trim().parse().ok()).unwrap_or(0).min(newest)

@@ -23,7 +23,7 @@ pub enum Answer {
 }
 
 fn secret(prefix: &str, path: &Path) -> Result<HeaderValue> {
-    let (content, _) = text::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (content, _) = text::read_typed(path).with_context(|| format!("cannot read {}", path.display()))?;
     let value = Some(content.trim())
         .filter(|value| !value.is_empty())
         .and_then(|value| format!("{prefix}{value}").parse().ok());

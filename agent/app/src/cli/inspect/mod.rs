@@ -137,10 +137,10 @@ fn examine(path: &Path) -> Report {
 
 fn read(path: &Path) -> io::Result<String> {
     match path.to_str() {
-        Some("-" | "/dev/stdin") => text::read_stream(io::stdin()),
+        Some("-" | "/dev/stdin") => text::read_pasted(io::stdin()),
         // What a shell makes of `<(ssh node cat ...)`.
-        Some(name) if name.starts_with("/dev/fd/") => text::read_stream(File::open(path)?),
-        _ => Ok(text::read(path)?.0),
+        Some(name) if name.starts_with("/dev/fd/") => text::read_pasted(File::open(path)?),
+        _ => Ok(text::read_typed(path)?.0),
     }
 }
 

@@ -64,7 +64,7 @@ impl Variables {
     fn token(&self) -> Result<Option<String>> {
         let token = match &self.token_file {
             Some(path) => {
-                Some(text::read(path).with_context(|| format!("cannot read {}", path.display()))?.0)
+                Some(text::read_typed(path).with_context(|| format!("cannot read {}", path.display()))?.0)
             }
             None => self.get("NOMAD_TOKEN").map(str::to_owned),
         };

@@ -73,7 +73,7 @@ impl Specs {
 }
 
 fn read(path: &Path) -> Result<Spec> {
-    Spec::parse(&text::read(path)?.0)
+    Spec::parse(&text::read_yaml(path)?)
 }
 
 #[cfg(test)]

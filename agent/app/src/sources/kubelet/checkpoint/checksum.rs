@@ -15,9 +15,7 @@ pub enum Checksum {
 
 impl Checksum {
     pub fn compare(stored: Option<u64>, rendering: &str) -> Self {
-        let hash = rendering
-            .bytes()
-            .fold(2_166_136_261_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(16_777_619));
+        let hash = const_fnv1a_hash::fnv1a_hash_str_32(rendering);
         if stored == Some(hash.into()) { Self::Valid } else { Self::Invalid }
     }
 

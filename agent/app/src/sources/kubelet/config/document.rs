@@ -45,21 +45,6 @@ pub fn parse(content: &str) -> Result<Map<String, Value>> {
     }
 }
 
-/// Maps merge, anything else is replaced, and a null deletes.
-fn merge(into: &mut Value, patch: Value) {
-    let Value::Object(keys) = patch else { return *into = patch };
-    if !into.is_object() {
-        *into = Map::new().into();
-    }
-    for (key, value) in keys {
-        match into.as_object_mut() {
-            Some(map) if value.is_null() => drop(map.remove(&key)),
-            Some(map) => merge(map.entry(key).or_insert(Value::Null), value),
-            None => {}
-        }
-    }
-}
-
 impl Document {
     pub fn load(flags: Flags, working_dir: &Path, files: &mut Files) -> Self {
         let named = |flag| flags.get(flag).filter(|path| !path.is_empty()).map(|path| working_dir.join(path));
@@ -71,7 +56,7 @@ impl Document {
     pub fn merge_files(flags: Flags, paths: &[PathBuf], files: &mut Files) -> Self {
         let mut document = Self { flags, ..Self::default() };
         for path in paths {
-            let read = files.read(path).map_err(anyhow::Error::from);
+            let read = files.read_yaml(path).map_err(anyhow::Error::from);
             if let Err(error) = read.and_then(|content| document.add(&path.display().to_string(), &content)) {
                 document.note_unreadable(path, &error);
             }
@@ -93,7 +78,7 @@ impl Document {
             let inner = value.as_object().into_iter().flatten().map(|(inner, _)| format!("{key}.{inner}"));
             self.origins.extend(inner.chain([key.clone()]).map(|path| (path, file.to_owned())));
         }
-        merge(&mut self.merged, keys.into());
+        json_patch::merge(&mut self.merged, &keys.into());
         Ok(())
     }
 

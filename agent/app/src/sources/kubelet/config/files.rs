@@ -83,6 +83,10 @@ impl Files {
         Ok(text::read(&self.resolve(path))?.0)
     }
 
+    pub fn read_yaml(&mut self, path: &Path) -> io::Result<String> {
+        text::read_yaml(&self.resolve(path))
+    }
+
     /// The `*.conf` files in a folder, in lexical order.
     pub fn drop_ins(&mut self, folder: &Path, with_subfolders: bool) -> Vec<PathBuf> {
         let mut found = Vec::new();

@@ -111,7 +111,7 @@ fn load(
     let drop_ins = files.list(&config_file.with_added_extension("d")).into_iter().filter(is_yaml);
     let (mut stored, mut failure) = (Options::default(), None);
     for path in [config_file.to_owned()].into_iter().chain(drop_ins) {
-        let added = match files.read(&path) {
+        let added = match files.read_yaml(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             read => read.map_err(anyhow::Error::from).and_then(|content| stored.add_file(&path, &content)),
         };

@@ -121,6 +121,8 @@ fn what_the_kubelet_would_turn_down_is_named() {
         ("a: 1\n\tb: 2", "line 2"),
         ("# none\n", "empty"),
         ("\nwords", "line 2"),
+        ("```yaml\ncpuManagerPolicy: static\n```", "line 1"),
+        ("maxPods: 9\ncpuManagerPolicy:\u{a0}static\nkind: a", "line "),
     ] {
         let bad = load(content).unreadable.unwrap();
         assert!(bad.file == "/k" && bad.cause.contains(cause), "{bad:?}");

@@ -12,15 +12,18 @@ pub type Sourced = (String, String);
 
 /// `NAME=value` lines, with those that end in a backslash joined to the next.
 fn assignments(content: &str) -> Vec<(String, String)> {
-    let lines: Vec<_> = content.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])).collect();
+    // systemd skips a byte order mark, and ends a line at a lone carriage return too.
+    let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let lines = content.split(['\n', '\r']).map(str::trim_ascii);
+    let lines: Vec<_> = lines.filter(|line| !line.starts_with(['#', ';'])).collect();
     let joined = lines.join("\n").replace("\\\n", " ");
     let pairs = joined.lines().filter_map(|line| line.split_once('='));
-    pairs.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned())).collect()
+    pairs.map(|(name, value)| (name.trim_ascii().to_owned(), value.trim_ascii().to_owned())).collect()
 }
 
 /// In an environment file, a quoted value can also span lines.
 fn variables(content: &str) -> Vec<(String, String)> {
-    let content = content.replace("\\\n", "");
+    let content = content.replace("\\\n", "").replace("\\\r", "").replace('\r', "\n");
     let (mut found, mut rest) = (Vec::new(), &*content);
     while !rest.is_empty() {
         let (line, mut next) = rest.split_once('\n').unwrap_or((rest, ""));
