@@ -50,8 +50,11 @@ pub fn run(options: &Options) -> Result<()> {
         let schedules = options.full.then_some(("SIMULATION_SCHEDULES", "1000000"));
         guest_cargo("test").env("ALLOCGUARD_TEST_TOOLS", debian::test_tools()?).envs(schedules).run()?;
     }
-    let payload = Payload::build()?;
+    let mut payload = Payload::build()?;
     let scenarios = list_scenarios(options)?;
+    if scenarios.iter().any(|scenario| scenario.needs("Released")) {
+        payload = Payload::with_release()?;
+    }
     if scenarios.iter().any(|scenario| scenario.needs("Packages")) {
         payload.add_packages(options.full)?;
     }

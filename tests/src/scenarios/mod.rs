@@ -25,6 +25,8 @@ pub enum Need {
     NewKernel,
     /// The image, the packages and the chart.
     Packages,
+    /// The last release, as `allocguard-released`.
+    Released,
     /// Left out unless `--full` or its name asks for it.
     Long,
 }
@@ -77,6 +79,7 @@ mod kernel {
     pub mod sockets;
     pub mod staleness;
     pub mod stress;
+    pub mod upgrade;
     pub mod ways_round;
 }
 
@@ -111,6 +114,7 @@ pub fn all() -> Vec<&'static Scenario> {
     let modules = [
         kernel::lifecycle::ALL,
         kernel::container::ALL,
+        kernel::upgrade::ALL,
         kernel::cpusets::ALL,
         kernel::devices::ALL,
         kernel::device_owners::ALL,

@@ -11,6 +11,7 @@ mod machine;
 mod node_disk;
 mod payload;
 mod qemu;
+mod released;
 
 use anyhow::{Result, ensure};
 

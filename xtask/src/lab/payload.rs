@@ -8,11 +8,12 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use tempfile::NamedTempFile;
 
+use super::released;
 use crate::archive::add_file;
 use crate::dist::{self, Arch};
 use crate::shell::{Run, cargo, step, target_dir, workspace};
 
-const TARGET: &str = "x86_64-unknown-linux-gnu";
+pub(super) const TARGET: &str = "x86_64-unknown-linux-gnu";
 const HELPERS: [&str; 5] =
     ["scenarios", "device-plugin", "socket-plugin", "csi-plugin", "nomad-device-plugin"];
 /// Fixed, because a saved guest remembers the size of its disks.
@@ -43,19 +44,29 @@ impl Payload {
     pub fn build() -> Result<Self> {
         step("Building allocguard and the scenarios for the guests");
         guest_cargo("build").run()?;
-        Self::pack(&Self::binary("allocguard"))
+        Self::pack(&[("allocguard", &Self::binary("allocguard"))])
+    }
+
+    /// What [`Self::build`] has built, and the last release beside it.
+    pub fn with_release() -> Result<Self> {
+        Self::pack(&[
+            ("allocguard", &Self::binary("allocguard")),
+            ("allocguard-released", &released::binary()?),
+        ])
     }
 
     pub fn with_agent(agent: &Path) -> Result<Self> {
         step("Building the scenarios for the guests");
         guest_cargo("build").args(HELPERS.map(|name| format!("--bin={name}"))).run()?;
-        Self::pack(agent)
+        Self::pack(&[("allocguard", agent)])
     }
 
-    fn pack(agent: &Path) -> Result<Self> {
+    fn pack(agents: &[(&str, &Path)]) -> Result<Self> {
         let disk = NamedTempFile::new_in(target_dir())?;
         let mut tar = tar::Builder::new(disk.as_file());
-        add_file(&mut tar, "allocguard", 0o755, &fs::read(agent)?)?;
+        for (name, agent) in agents {
+            add_file(&mut tar, name, 0o755, &fs::read(agent)?)?;
+        }
         for name in HELPERS {
             add_file(&mut tar, name, 0o755, &fs::read(Self::binary(name))?)?;
         }

@@ -15,7 +15,7 @@ scenarios![
 const FILE: &str = "/run/lab/kubelet/config.yaml";
 const CONFIG: &str = "cpuManagerPolicy: static\nreservedSystemCPUs: 0-1\ntopologyManagerScope: pod\n";
 
-fn write_config() {
+pub(super) fn write_config() {
     sh("mkdir -p /run/lab/kubelet/conf.d /run/lab/v1 && ln -s ../v1 /run/lab/kubelet/data");
     sh(&format!("ln -s data/config.yaml {FILE}"));
     fs::write(FILE, CONFIG).unwrap();
@@ -47,7 +47,7 @@ pub(super) fn stand_in(
     kubelet
 }
 
-fn start_kubelet() -> Kubelet {
+pub(super) fn start_kubelet() -> Kubelet {
     stand_in("kubelet", "", |command| {
         command.args(["--config", FILE, "--config-dir", "/run/lab/kubelet/conf.d"])
     })
