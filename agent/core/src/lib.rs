@@ -1,11 +1,21 @@
 //! Every decision that allocguard makes, with no I/O and no clock of its own.
 //!
-//! [`model`] names the things, [`rules`] judges them, and [`engine`] remembers what has happened and
-//! turns inputs into effects. `run`, `check` and the simulation all drive the same engine.
+//! The [`engine`] takes inputs into what is `known`: the `ledger`, the `workloads` and the machine. The `subjects` read
+//! that, and put what is wrong and what would mend it into `decisions`, through `findings` and the gate of `safety`.
+//! `run`, `check` and the simulation all drive the same engine.
 
 #![forbid(unsafe_code)]
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod decisions;
 pub mod engine;
+mod findings;
+mod known;
+mod ledger;
+mod messages;
 pub mod model;
-pub mod rules;
+mod policy;
+mod safety;
+mod settings;
+mod subjects;
+mod workloads;

@@ -32,7 +32,7 @@ impl Engine {
         }
         let unusable =
             faults().find(|fault| fault.rule == Rule::LedgerUnusable).map(|fault| fault.message.clone());
-        let is_silent = self.is_outage() || self.ledger.roster.is_none();
+        let is_silent = self.is_outage() || self.known.ledger.roster.is_none();
         let why = unusable
             .or_else(|| is_silent.then(|| "The kubelet or the container runtime does not answer.".to_owned()))
             .or_else(|| self.unchecked_cpusets().map(|why| format!("Not checked: {why}.")));

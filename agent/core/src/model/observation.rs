@@ -46,6 +46,17 @@ pub enum Outcome {
     Failed(i32),
 }
 
+impl Outcome {
+    pub fn errno(self) -> i32 {
+        const EPERM: i32 = 1;
+        match self {
+            Self::Done => 0,
+            Self::Refused => EPERM,
+            Self::Failed(errno) => errno,
+        }
+    }
+}
+
 /// On whose account a cpuset was written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Origin {

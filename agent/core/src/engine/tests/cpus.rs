@@ -128,7 +128,7 @@ fn a_repair_is_not_undone_when_early_narrowing_is_off() {
 #[test]
 fn a_reload_may_undo_the_narrowing_of_an_ephemeral_container() {
     let mut node = Node::new(Mode::Repair);
-    node.engine.settings.narrow_early = true;
+    node.engine.known.settings.narrow_early = true;
     node.start(OTHER, "s", "debugger", "0-1");
     node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
     assert_eq!(node.obey(), ["0", "0"]);
@@ -187,7 +187,7 @@ fn a_gap_of_long_ago_excuses_no_write() {
 #[test]
 fn a_repair_keeps_what_the_ledger_has_no_say_over() {
     let mut node = Node::new(Mode::Repair);
-    (node.engine.settings.shared_cpus, node.engine.node.ignored) = (set("1"), set("1"));
+    (node.engine.known.settings.shared_cpus, node.engine.known.ledger.ignored) = (set("1"), set("1"));
     node.write(A, "1-3");
     node.write(A, "0");
     assert_eq!(node.obey(), ["1-3"]);
@@ -225,9 +225,8 @@ fn an_api_ledger_is_read_again_before_each_repair() {
     node.wait(0);
     assert_eq!(node.obey(), ["0-1"]);
 
-    let guard = |node: &Node| {
-        node.engine.node.workloads[&OTHER].guard.as_ref().map(|guard| guard.cpus.spared_until == Time::MAX)
-    };
+    let guard =
+        |node: &Node| node.engine.policy.guards.get(&OTHER).map(|guard| guard.cpus.spared_until == Time::MAX);
     node.start(OTHER, "unheard-of", "main", "0-1");
     assert_eq!(guard(&node), None);
     node.feed(Input::ApiRead(node.now));
@@ -281,7 +280,7 @@ fn memory_nodes_may_be_cleared_where_that_changes_nothing() {
         node.feed(Input::MemoryNodes(set(nodes)));
         node.wait(0);
         node.observe_mems(A, "0");
-        let guard = node.engine.node.workloads[&A].guard.as_ref().unwrap();
+        let guard = &node.engine.policy.guards[&A];
         assert_eq!(guard.mems.permitted.contains_key(&set("")), may_be_cleared);
     }
 }
@@ -304,8 +303,13 @@ fn a_write_is_unjudged_until_a_record_tells_of_it() {
 #[test]
 fn a_brake_that_refusals_pulled_waits_for_the_orchestrator_to_try_again() {
     let mut node = Node::new(Mode::Enforce);
-    node.engine.settings.action_limit = 0;
-    node.engine.brake.count_refusal(Resource::Cpus.into(), S, node.now, node.now + node.ledger.grace);
+    node.engine.known.settings.action_limit = 0;
+    node.engine.out.safety.brake.count_refusal(
+        Resource::Cpus.into(),
+        S,
+        node.now,
+        node.now + node.ledger.grace,
+    );
     node.wait(0);
     node.wait(19);
     assert_eq!(node.engine.held_by_the_brake(), ["CPUs"]);

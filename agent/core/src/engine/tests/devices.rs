@@ -30,7 +30,8 @@ fn a_listed_pod_whose_device_entry_is_gone_has_lost_it() {
 #[test]
 fn a_device_with_several_holders_is_watched_and_never_guarded() {
     let mut node = Node::new(Mode::Enforce);
-    let guarded = |node: &Node| node.engine.devices.managed.get(&GPU).map(|device| device.is_exclusive());
+    let guarded =
+        |node: &Node| node.engine.subjects.devices.managed().get(&GPU).map(|device| device.is_exclusive());
     node.give_gpu(&["a", "ended"]);
     assert_eq!(guarded(&node), Some(true));
     node.give_gpu(&["a", "s"]);

@@ -54,8 +54,13 @@ impl Node {
         self.now += Duration::from_secs(seconds);
         self.feed(Input::Ledger(self.ledger.clone().into()));
         self.feed(Input::Confirmed { at: self.now, generation: Some(0) });
-        let states: Vec<_> =
-            self.engine.node.workloads.iter().map(|(id, tracked)| (*id, tracked.state.clone())).collect();
+        let states: Vec<_> = self
+            .engine
+            .known
+            .workloads
+            .iter()
+            .map(|tracked| (tracked.cgroup, tracked.state.clone()))
+            .collect();
         self.feed(Input::CaughtUp(self.now));
         for (cgroup, state) in states {
             self.feed(Input::Observed(cgroup, CgroupState { at: self.now, ..state }));
@@ -108,7 +113,7 @@ impl Node {
 
     fn observe_mems(&mut self, cgroup: CgroupId, nodes: &str) {
         let mems = CpusetFile::new(set(nodes), set(nodes));
-        let state = self.engine.node.workloads[&cgroup].state.clone();
+        let state = self.engine.known.workloads.get(cgroup).unwrap().state.clone();
         self.feed(Input::Observed(cgroup, CgroupState { mems, ..state }));
         self.wait(0);
     }
@@ -212,6 +217,6 @@ impl Node {
     }
 
     fn refuses_devices(&self, cgroup: CgroupId) -> bool {
-        self.engine.node.workloads[&cgroup].guard.as_ref().unwrap().devices == DeviceGuard::On
+        self.engine.policy.guards[&cgroup].devices == DeviceGuard::On
     }
 }

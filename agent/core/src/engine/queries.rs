@@ -1,0 +1,262 @@
+//! What the engine can be asked between two inputs: for the next look, for people and for metrics.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Engine, SocketRefusals};
+use crate::findings::Scope;
+use crate::model::{
+    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, Mode, MountCheck, Resource,
+    Setup, Sockets, Time, WorkloadName,
+};
+use crate::safety::Matter;
+
+/// A running workload.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct WorkloadView {
+    pub name: Arc<WorkloadName>,
+    /// What it was promised alone.
+    pub exclusive_cpus: CpuSet,
+    pub promised_mems: CpuSet,
+    /// Where it can run.
+    pub cpus: CpuSet,
+    pub mems: CpuSet,
+    /// Those of `cpus` that another holds exclusively.
+    pub intrudes_on: CpuSet,
+}
+
+/// Findings and safety.
+impl Engine {
+    pub fn open_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.out.findings.open()
+    }
+
+    /// The open findings whose faults hold at this moment.
+    pub fn lasting_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.out.findings.lasting()
+    }
+
+    /// What looks wrong but may yet turn out to be in order, described for people.
+    pub fn undecided(&self) -> Vec<String> {
+        let of_subjects = self.subjects.iter().flat_map(|subject| subject.undecided(&self.known));
+        of_subjects.chain(self.known.ledger.undecided()).collect()
+    }
+
+    /// The workloads with an open finding, or with a verdict still to come.
+    pub fn troubled_workloads(&self) -> impl Iterator<Item = CgroupId> {
+        self.out
+            .findings
+            .open_scopes()
+            .filter_map(Scope::cgroup)
+            .chain(self.subjects.cpus.awaiting_verdicts())
+    }
+
+    /// Whether a finding is open or on its way that only new readings of the ledger and the node's set-up can end.
+    pub fn awaits_a_reading(&self, now: Time) -> bool {
+        self.subjects.config.awaits_exporter(&self.known, now)
+            || self.out.findings.open_scopes().any(|scope| scope.cgroup().is_none())
+    }
+
+    /// How often each action was taken in this run.
+    pub fn actions(&self) -> &BTreeMap<Action, u64> {
+        &self.out.findings.actions
+    }
+
+    /// The mode really in effect.
+    pub fn mode(&self) -> Mode {
+        self.out.safety.mode()
+    }
+
+    /// The parts of the ledger for which the action limit was reached.
+    pub fn held_by_the_brake(&self) -> Vec<&'static str> {
+        self.out.safety.brake.held().map(Matter::name).collect()
+    }
+}
+
+/// The ledger and the workloads.
+impl Engine {
+    /// Each part of the ledger, and whether it can be believed.
+    pub fn ledger_parts(&self) -> impl Iterator<Item = (&'static str, bool)> + use<> {
+        self.known.ledger.parts().into_iter()
+    }
+
+    /// When the authority last stood behind the ledger.
+    pub fn confirmed_at(&self) -> Option<Time> {
+        self.known.ledger.confirmed_at.max(self.known.ledger.reconfirmed_at)
+    }
+
+    /// Whether graces stand still, because nothing is there to apply the ledger.
+    pub fn is_outage(&self) -> bool {
+        self.known.ledger.is_outage()
+    }
+
+    /// The running tasks that cannot be judged, described for people.
+    pub fn unchecked_tasks(&self) -> impl Iterator<Item = String> {
+        self.known.ledger.unchecked_tasks()
+    }
+
+    /// Why cpusets are not judged, if something else places containers.
+    pub fn unchecked_cpusets(&self) -> Option<&String> {
+        self.known.ledger.why_overruled.as_ref()
+    }
+
+    /// What cannot be checked of work outside containers, described for people.
+    pub fn unchecked_work(&self) -> impl Iterator<Item = String> {
+        let working = self.known.workloads.iter().filter(|tracked| tracked.state.is_at_work);
+        working.map(|tracked| {
+            format!("the memory nodes and device nodes of {}, which is no container", tracked.name())
+        })
+    }
+
+    pub fn setup(&self) -> &Setup {
+        &self.known.setup
+    }
+
+    pub fn online_cpus(&self) -> &CpuSet {
+        &self.known.online
+    }
+
+    pub fn exclusive_cpus(&self) -> &CpuSet {
+        &self.known.ledger.exclusive
+    }
+
+    pub fn name_of(&self, cgroup: CgroupId) -> Option<&WorkloadName> {
+        self.known.workloads.get(cgroup).map(|tracked| &**tracked.name())
+    }
+
+    pub fn is_orchestrators_agent(&self, cgroup: CgroupId) -> bool {
+        self.known
+            .workloads
+            .get(cgroup)
+            .is_some_and(|one| self.known.ledger.is_orchestrators_agent(one.holder()))
+    }
+
+    pub fn exclusive_cpus_of(&self, cgroup: CgroupId) -> Option<&CpuSet> {
+        self.known.ledger.own_cpus(self.known.workloads.get(cgroup)?.holder())
+    }
+
+    pub fn workload_views(&self) -> Vec<WorkloadView> {
+        let ledger = &self.known.ledger;
+        let running =
+            self.known.workloads.iter().filter(|tracked| tracked.is_judged() || tracked.state.is_at_work);
+        let views = running.map(|tracked| {
+            let mems = ledger.mems.value.as_ref().and_then(|mems| mems.get(tracked.holder()));
+            WorkloadView {
+                name: tracked.name().clone(),
+                exclusive_cpus: ledger.own_cpus(tracked.holder()).cloned().unwrap_or_default(),
+                promised_mems: mems.cloned().unwrap_or_default(),
+                cpus: tracked.state.cpus.effective.clone(),
+                mems: tracked.state.mems.effective.clone(),
+                intrudes_on: self.subjects.cpus.intrusion_of(&self.known, tracked),
+            }
+        });
+        views.collect()
+    }
+}
+
+/// CPUs and memory nodes.
+impl Engine {
+    pub fn has_promised_mems(&self, cgroup: CgroupId) -> bool {
+        self.subjects.cpus.has_promise(cgroup, Resource::Mems)
+    }
+
+    /// The cgroups that hold a value of allocguard's which the orchestrator does not know of.
+    pub fn narrowed(&self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
+        self.subjects.cpus.narrowed()
+    }
+
+    /// Those of [`Self::narrowed`] whose value may be new since this was last called.
+    pub fn take_fresh_narrowings(&mut self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
+        self.subjects.cpus.take_fresh_narrowings()
+    }
+
+    /// How many writes look wrong, and are in no record yet.
+    pub fn unjudged_writes(&self) -> u64 {
+        self.subjects.cpus.unjudged_writes()
+    }
+
+    /// The part of a repair's value that has to take effect.
+    pub fn needed_of(&self, cgroup: CgroupId, resource: Resource, value: &CpuSet) -> CpuSet {
+        let case = self.subjects.cpus.case(&self.known, &self.out.safety, cgroup);
+        case.map(|case| case.needed(resource, value)).unwrap_or_default()
+    }
+
+    /// The values that systemd may hold for this cgroup, the one to set first. `None` if it is to be left alone.
+    pub fn unit_values(&self, cgroup: CgroupId, resource: Resource, now: Time) -> Option<Vec<CpuSet>> {
+        self.subjects.cpus.case(&self.known, &self.out.safety, cgroup)?.unit_values(resource, now)
+    }
+}
+
+/// Devices.
+impl Engine {
+    pub fn is_managed(&self, device: DeviceNumber) -> bool {
+        self.subjects.devices.managed().contains_key(&device)
+    }
+
+    pub fn manages_devices(&self) -> bool {
+        !self.subjects.devices.managed().is_empty()
+    }
+
+    /// Each managed device's number, host path and owners.
+    pub fn managed_devices(&self) -> impl Iterator<Item = (DeviceNumber, &str, Vec<Arc<WorkloadName>>)> {
+        self.subjects.devices.managed().iter().map(|(number, device)| {
+            (
+                *number,
+                &*device.host_path,
+                device.holders.iter().map(|holder| self.known.name_of(holder)).collect(),
+            )
+        })
+    }
+
+    /// The nodes that this workload must be able to open. Answer with [`super::Input::Inspected`].
+    pub fn nodes_to_inspect(&self, cgroup: CgroupId) -> Vec<DeviceNode> {
+        self.subjects.devices.nodes_to_inspect(&self.known, cgroup)
+    }
+
+    /// Whether a finding about this workload lasts for as long as it keeps some descriptor.
+    pub fn watches_descriptors(&self, cgroup: CgroupId) -> bool {
+        self.out.findings.has_open(Scope::Descriptors(cgroup))
+    }
+
+    /// Whether a look at this workload can end or confirm something, even with no node left to inspect.
+    pub fn watches_reach(&self, cgroup: CgroupId) -> bool {
+        self.out.findings.has_open(Scope::Reach(cgroup)) || self.subjects.devices.awaits_inspection(cgroup)
+    }
+
+    /// Whether a device awaits a second look.
+    pub fn suspects_a_device(&self) -> bool {
+        self.subjects.devices.is_suspicious()
+    }
+
+    /// The parts of live allocations that cannot be checked, described for people.
+    pub fn unchecked_devices(&self) -> impl Iterator<Item = &String> {
+        self.subjects.devices.unchecked()
+    }
+
+    /// When each held pod first tried to start. The next agent carries on from that.
+    pub fn held_since(&self) -> &BTreeMap<Arc<str>, Time> {
+        self.subjects.devices.held_since()
+    }
+}
+
+/// Plugins.
+impl Engine {
+    pub fn sockets(&self) -> &Sockets {
+        self.subjects.plugins.sockets()
+    }
+
+    pub fn socket_refusals(&self) -> SocketRefusals {
+        self.subjects.plugins.refusals(&self.known, &self.out.safety)
+    }
+
+    /// The last connection of each NRI plugin that is away. The next [`Sockets`] say which of their holders still live.
+    pub fn absent_plugins(&self) -> impl Iterator<Item = &Connection> {
+        self.subjects.plugins.absent()
+    }
+
+    pub fn knows_bad_start(&self, check: &MountCheck) -> bool {
+        self.subjects.plugins.knows_bad_start(check)
+    }
+}

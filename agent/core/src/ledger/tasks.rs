@@ -1,0 +1,68 @@
+//! A ledger that a client on the node applies, as Nomad's does: its tasks, and those that cannot be judged.
+
+use std::time::Duration;
+
+use super::CurrentLedger;
+use crate::decisions::Decisions;
+use crate::model::{Actor, Client, Event, EventKind, Holder, Task, Time};
+
+/// Nomad writes ahead of its record, relearns its allocations after a restart, and copies the pool to Docker's
+/// cgroups every three seconds. This covers all of that.
+pub const PASSING: Duration = Duration::from_secs(10);
+
+impl CurrentLedger {
+    pub fn client(&self) -> Option<&Client> {
+        self.api.as_ref()?.client.as_ref()
+    }
+
+    pub(super) fn task(&self, holder: &Holder) -> Option<&Task> {
+        self.client()?.tasks.get(holder)
+    }
+
+    pub fn is_by_client(&self, actor: &Actor) -> bool {
+        self.client().is_some_and(|client| actor.name.starts_with(&client.program))
+    }
+
+    /// Whether the holder's allocation is yet to be read, or has ended.
+    pub fn is_off_record(&self, holder: &Holder) -> bool {
+        self.api.as_ref().is_some_and(|api| api.client.is_some() && !api.groups.contains(&holder.group))
+    }
+
+    pub(super) fn note_unlocated(&mut self, out: &mut Decisions, now: Time) {
+        if self.cpus.doubt.is_some() {
+            return;
+        }
+        let before = std::mem::take(&mut self.unlocated);
+        let tasks = self.latest.api.iter().flat_map(|api| &api.client).flat_map(|client| &client.tasks);
+        for (holder, task) in tasks.filter(|(_, task)| task.is_running && !task.is_located) {
+            let (since, was_reported) = before.get(holder).copied().unwrap_or((now, false));
+            let is_due = since + PASSING <= now;
+            if !is_due {
+                out.worklist.add_node_at(since + PASSING);
+            } else if !was_reported {
+                let message = format!("Not checked: {}.", unlocated(task));
+                out.record(Event::new(EventKind::TaskUnchecked, message, Some(&task.name)));
+            }
+            self.unlocated.insert(holder.clone(), (since, is_due));
+        }
+    }
+
+    fn unlocated_tasks(&self, reported: bool) -> impl Iterator<Item = &Task> {
+        let wanted = self.unlocated.iter().filter(move |(_, (_, was))| *was == reported);
+        wanted.filter_map(|(holder, _)| self.task(holder))
+    }
+
+    /// The tasks without a cgroup that may only have ended ahead of their record.
+    pub(super) fn missed_tasks(&self) -> impl Iterator<Item = String> {
+        self.unlocated_tasks(false).map(|task| task.name.to_string())
+    }
+
+    /// The running tasks that cannot be judged, described for people.
+    pub fn unchecked_tasks(&self) -> impl Iterator<Item = String> {
+        self.unlocated_tasks(true).map(unlocated)
+    }
+}
+
+fn unlocated(task: &Task) -> String {
+    format!("{}, whose processes are in no cpuset of Nomad's or of a container", task.name)
+}

@@ -1,0 +1,55 @@
+//! The one gate between a verdict and an action: the mode with its overrides, disarming, and the brake.
+
+mod brake;
+mod fight;
+
+pub use self::brake::{Brake, Matter};
+pub use self::fight::Fight;
+use crate::ledger::CurrentLedger;
+use crate::model::{Finding, Mode, Modes, Resource, Rule, WorkloadName};
+
+pub struct Safety {
+    modes: Modes,
+    pub is_disarmed: bool,
+    pub brake: Brake,
+}
+
+impl Safety {
+    pub fn new(modes: Modes) -> Self {
+        Self { modes, is_disarmed: false, brake: Brake::default() }
+    }
+
+    /// The default mode, as it is really in effect.
+    pub fn mode(&self) -> Mode {
+        self.unless_disarmed(self.modes.default)
+    }
+
+    pub fn mode_of(&self, rule: Rule, workload: &WorkloadName) -> Mode {
+        self.unless_disarmed(self.modes.of(rule, workload.namespace.as_deref()))
+    }
+
+    /// The mode for a workload whose namespace is not known.
+    pub fn mildest_mode_of(&self, rule: Rule) -> Mode {
+        self.unless_disarmed(self.modes.mildest_of(rule))
+    }
+
+    fn unless_disarmed(&self, mode: Mode) -> Mode {
+        if self.is_disarmed { Mode::Audit } else { mode }
+    }
+
+    /// Whether refusals and repairs may rest on this part of the ledger.
+    pub fn may_act_on(&self, ledger: &CurrentLedger, resource: Resource) -> bool {
+        ledger.is_sound(resource) && !self.brake.holds(resource.into())
+    }
+
+    /// A brake that an earlier run left holding goes on, until this run sees agreement.
+    pub fn carry(&mut self, open: &[Finding]) {
+        let faults = open.iter().map(|finding| &finding.fault);
+        let brakes = faults.filter(|fault| fault.rule == Rule::ActionLimitReached);
+        for held in brakes.filter_map(|fault| fault.observed.as_deref()) {
+            if self.modes.default >= Mode::Repair {
+                self.brake.hold(held);
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! CPUs and memory nodes: whether each workload runs where it was promised, and alone if that was promised too.
+
+mod case;
+mod guards;
+mod history;
+mod judging;
+mod moves;
+mod narrowings;
+mod owners;
+mod pinning;
+mod promises;
+mod repairs;
+mod rules;
+mod unplaced;
+mod verdicts;
+mod windows;
+mod writes;
+
+use std::collections::BTreeMap;
+
+use self::history::History;
+pub use self::history::IN_FLIGHT;
+use self::narrowings::Narrowings;
+use self::pinning::Pinning;
+use self::windows::Windows;
+use super::Subject;
+use crate::decisions::Decisions;
+use crate::known::Known;
+use crate::model::{CgroupId, CgroupState, CpuLedger, CpuSet, Holder, Resource, Role, Time, Workload};
+use crate::workloads::Tracked;
+
+#[derive(Default)]
+pub struct Cpus {
+    node: NodeCpus,
+    /// Each known workload has one.
+    pinnings: BTreeMap<CgroupId, Pinning>,
+    /// By process, the moves back that have been asked for.
+    moves: BTreeMap<u32, moves::PendingMove>,
+}
+
+/// What is remembered apart from any one workload.
+#[derive(Default)]
+struct NodeCpus {
+    /// The history that a new shared workload starts with.
+    pool: History,
+    /// The exclusive CPUs that each holder was last given, until its group ends.
+    entitled: BTreeMap<Holder, CpuSet>,
+    /// The running workloads to which each exclusive CPU belongs.
+    owners: BTreeMap<u32, Vec<CgroupId>>,
+    are_owners_stale: bool,
+    /// CPUs that the ledger has taken from an owner who still runs on them.
+    vacating: CpuSet,
+    /// When the orchestrator last moved a running workload.
+    last_update: Option<Time>,
+    windows: Windows,
+    narrowed: Narrowings,
+}
+
+impl Subject for Cpus {
+    fn follow_ledger(&mut self, known: &Known, earlier: Option<&CpuLedger>) {
+        let gap = self.node.follow_pool(known, earlier);
+        for (tracked, pinning) in known.workloads.iter().zip(self.pinnings.values_mut()) {
+            self.node.update_promises(known, &tracked.workload, pinning, gap.as_ref());
+        }
+        // Events that follow in this round are judged by the new owners.
+        self.index_owners(known);
+    }
+
+    fn track(&mut self, known: &Known, _out: &mut Decisions, tracked: &Tracked) {
+        self.pinnings.insert(tracked.cgroup, self.node.first_pinning(known, &tracked.workload));
+    }
+
+    fn observe(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked, state: &CgroupState) {
+        let has_started_or_stopped = state.running != tracked.state.running;
+        self.node.are_owners_stale |= has_started_or_stopped && self.concerns_others(&tracked.workload);
+        let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { return };
+        pinning.observe(tracked, state, known.now);
+        let may_have_vacated =
+            pinning.held.intersects(&self.node.vacating) && state.cpus != tracked.state.cpus;
+        out.worklist.add_node_if(may_have_vacated || (has_started_or_stopped && pinning.began_off_ledger()));
+    }
+
+    fn forget(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
+        if let Some(mut case) = self.case_mut(known, out, tracked) {
+            // It may have been written to just before it went.
+            Resource::BOTH.into_iter().for_each(|resource| case.report_passing_write(resource));
+        }
+        self.pinnings.remove(&tracked.cgroup);
+        self.node.narrowed.remove(tracked.cgroup);
+        self.node.windows.set(known, out, tracked.cgroup, Vec::new());
+    }
+
+    fn concerns_others(&self, workload: &Workload) -> bool {
+        workload.role == Role::Sandbox || self.node.entitled.contains_key(&workload.holder)
+    }
+
+    fn judge_node(&mut self, known: &Known, out: &mut Decisions) {
+        let ledger = &known.ledger;
+        if let Some(at) = self.node.pool.expire(ledger.reconciler, ledger.grace, known.caught_up) {
+            out.worklist.add_node_at(at);
+        }
+        let is_kept =
+            |holder: &Holder| known.workloads.has_group(&holder.group) || ledger.own_cpus(holder).is_some();
+        self.node.entitled.retain(|holder, _| is_kept(holder));
+        self.index_owners(known);
+    }
+
+    fn judge_workload(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
+        let Some(mut case) = self.case_mut(known, out, tracked) else { return };
+        if tracked.workload.role.is_placed() {
+            case.judge_cpusets();
+            case.judge_entitlement();
+        } else {
+            case.judge_unplaced();
+        }
+        if case.pinning.placement(Resource::Cpus).ours.is_none() {
+            self.node.narrowed.remove(tracked.cgroup);
+        }
+    }
+
+    fn undecided(&self, known: &Known) -> Vec<String> {
+        let waiting = self.awaiting_verdicts().filter_map(|cgroup| known.workloads.get(cgroup));
+        waiting.map(|tracked| tracked.name().to_string()).collect()
+    }
+}
+
+impl Cpus {
+    pub fn awaiting_verdicts(&self) -> impl Iterator<Item = CgroupId> {
+        let is_undecided =
+            |pinning: &Pinning| Resource::BOTH.iter().any(|one| pinning.placement(*one).undecided);
+        self.pinnings.iter().filter(move |(_, pinning)| is_undecided(pinning)).map(|(cgroup, _)| *cgroup)
+    }
+
+    /// Whether each workload has its verdict.
+    pub fn is_settled(&self, known: &Known, resource: Resource) -> bool {
+        !known.ledger.is_in_doubt(resource)
+            && self.pinnings.values().all(|one| !one.placement(resource).undecided)
+    }
+
+    pub fn has_promise(&self, cgroup: CgroupId, resource: Resource) -> bool {
+        self.pinnings.get(&cgroup).is_some_and(|one| one.placement(resource).history.current().is_some())
+    }
+
+    pub fn narrowed(&self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
+        self.node.narrowed.all().iter().filter_map(|cgroup| self.narrowing_of(*cgroup))
+    }
+
+    pub fn take_fresh_narrowings(&mut self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {
+        self.node.narrowed.take_fresh().into_iter().filter_map(|cgroup| self.narrowing_of(cgroup))
+    }
+
+    fn narrowing_of(&self, cgroup: CgroupId) -> Option<(CgroupId, &CpuSet)> {
+        Some((cgroup, self.pinnings.get(&cgroup)?.placement(Resource::Cpus).ours.as_ref()?))
+    }
+}

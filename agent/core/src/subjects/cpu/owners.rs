@@ -1,0 +1,156 @@
+//! The owners of exclusive CPUs: who they are, who reaches them, and what has become of their entries and their CPUs.
+
+use std::collections::BTreeMap;
+
+use super::case::{Case, CaseMut};
+use super::pinning::Pinning;
+use super::unplaced::sandboxs_cpus;
+use super::{Cpus, NodeCpus, rules};
+use crate::findings::Scope;
+use crate::known::Known;
+use crate::ledger::CurrentLedger;
+use crate::model::{CgroupId, CpuSet, Fault, Listing, Request, Resource, Role};
+use crate::workloads::Tracked;
+
+/// The kubelet gives a running container other CPUs only when it has lost its state.
+fn keeps_owners_in_place(ledger: &CurrentLedger) -> bool {
+    ledger.api.is_none() && ledger.has_own_writers()
+}
+
+/// Returns the CPUs that a workload still runs on, though they are no longer its own.
+fn follow_entry(pinning: &mut Pinning, effective: &CpuSet, own: Option<&CpuSet>) -> CpuSet {
+    let none = CpuSet::default();
+    let former = &(&pinning.held & effective) - own.unwrap_or(&none);
+    pinning.held = &former | own.unwrap_or(&none);
+    if let Some(own) = own
+        && pinning.home.as_ref().is_none_or(|home| home.is_subset(own) || own.is_subset(home))
+    {
+        pinning.home = Some(own.clone());
+    }
+    former
+}
+
+impl Cpus {
+    pub(super) fn index_owners(&mut self, known: &Known) {
+        let (mut owners, mut vacating) = (BTreeMap::<u32, Vec<CgroupId>>::new(), CpuSet::default());
+        let mut add =
+            |cpus: &CpuSet, owner| cpus.iter().for_each(|cpu| owners.entry(cpu).or_default().push(owner));
+        for (tracked, pinning) in known.workloads.iter().zip(self.pinnings.values_mut()) {
+            if tracked.is_judged() {
+                let own = known.ledger.own_cpus(tracked.holder());
+                own.into_iter().for_each(|own| add(own, tracked.cgroup));
+                if (own.is_some() || !pinning.held.is_empty()) && keeps_owners_in_place(&known.ledger) {
+                    vacating = &vacating | &follow_entry(pinning, &tracked.state.cpus.effective, own);
+                }
+            }
+            if tracked.state.is_at_work {
+                add(&sandboxs_cpus(known, tracked), tracked.cgroup);
+            }
+        }
+        (self.node.owners, self.node.are_owners_stale, self.node.vacating) = (owners, false, vacating);
+    }
+
+    /// The CPUs on which this workload can run, though another holds them exclusively.
+    pub fn intrusion_of(&self, known: &Known, tracked: &Tracked) -> CpuSet {
+        let victims = self.node.victims(known, tracked, &tracked.state.cpus.effective);
+        CpuSet::union_of(victims.iter().map(|(_, cpus)| cpus))
+    }
+}
+
+impl NodeCpus {
+    /// The running owners that `value` reaches, each with the CPUs concerned, apart from those lent to this workload.
+    pub(super) fn victims(
+        &self,
+        known: &Known,
+        tracked: &Tracked,
+        value: &CpuSet,
+    ) -> Vec<(CgroupId, CpuSet)> {
+        match known.ledger.limit_of(tracked.holder()) {
+            _ if tracked.workload.role == Role::InPool => Vec::new(),
+            Some(limit) => self.owners_in(known, tracked, &(value - &limit.most), None),
+            None => self.owners_in(known, tracked, value, known.ledger.own_cpus(tracked.holder())),
+        }
+    }
+
+    /// The other running owners of CPUs in `value`, each with those CPUs. `own` is what the ledger gives to `tracked`
+    /// itself, which members of its group may share.
+    pub(super) fn owners_in(
+        &self,
+        known: &Known,
+        tracked: &Tracked,
+        value: &CpuSet,
+        own: Option<&CpuSet>,
+    ) -> Vec<(CgroupId, CpuSet)> {
+        let mut reached: BTreeMap<CgroupId, Vec<u64>> = BTreeMap::new();
+        for cpu in (&(value & &known.ledger.exclusive) - &known.ledger.ignored).iter() {
+            for owner in self.owners.get(&cpu).into_iter().flatten() {
+                let is_sibling = known
+                    .workloads
+                    .get(*owner)
+                    .is_some_and(|one| one.holder().group == tracked.holder().group);
+                if !(is_sibling && own.is_some_and(|own| own.iter().any(|own| own == cpu))) {
+                    reached.entry(*owner).or_default().push(cpu.into());
+                }
+            }
+        }
+        reached
+            .into_iter()
+            .map(|(owner, cpus)| (owner, CpuSet::from_members(cpus).unwrap_or_default()))
+            .collect()
+    }
+}
+
+impl CaseMut<'_> {
+    pub fn judge_entitlement(&mut self) {
+        if !self.known.ledger.is_in_doubt(Resource::Cpus) {
+            let faults = if self.tracked.is_judged() { self.case().entitlement_faults() } else { Vec::new() };
+            self.out.findings.set(Scope::CpuHealth(self.tracked.cgroup), faults, self.known.now);
+        }
+    }
+}
+
+impl Case<'_> {
+    fn entitlement_faults(self) -> Vec<Fault> {
+        let Self { known: Known { ledger, online, setup, .. }, tracked, .. } = self;
+        let (name, holder, effective) = (tracked.name(), tracked.holder(), &tracked.state.cpus.effective);
+        let mut faults = Vec::new();
+        match (self.own_cpus(), self.node.entitled.get(holder)) {
+            (Some(given), _) => {
+                faults.extend(rules::offline(name, given, online, effective));
+                let left =
+                    self.pinning.home.as_ref().filter(|home| *home != given && keeps_owners_in_place(ledger));
+                faults.extend(left.map(|home| rules::owner_moved(name, home, given)));
+            }
+            (None, Some(had)) if self.is_still_expected() => {
+                faults.push(rules::entitlement_lost(name, had, effective))
+            }
+            (None, None) if ledger.roster.is_some() && ledger.api.is_none() && self.is_still_expected() => {
+                let fault = match (setup.requests.get(holder), tracked.workload.whole_cpus) {
+                    (Some(Request { exclusive_cpus: 0, .. }), _) | (None, None) => None,
+                    (Some(spec), _) => Some(rules::entitled_by_spec(name, spec.exclusive_cpus, effective)),
+                    (None, Some(count)) => Some(rules::never_seen_exclusive(name, count, effective)),
+                };
+                faults.extend(fault.filter(|_| self.may_act_on(Resource::Cpus)));
+            }
+            _ => {}
+        }
+        let affinity = tracked.state.inherited_affinity.as_ref();
+        faults.extend(affinity.map(|affinity| rules::affinity_narrowed(name, effective, affinity)));
+        faults
+    }
+
+    /// Whether a workload whose entry has gone ought to have one, as opposed to being on its way out.
+    fn is_still_expected(self) -> bool {
+        let (ledger, holder) = (&self.known.ledger, self.tracked.holder());
+        match (&ledger.api, &ledger.roster) {
+            (Some(api), _) => api.groups.contains(&holder.group) && !ledger.is_disputed(holder),
+            (None, Some(_)) => {
+                ledger.is_confirmed && self.tracked.listing == Listing::Listed { has_cpus: false }
+            }
+            // With no kubelet to ask, CPUs that went to another pod mean a forced deletion.
+            (None, None) => {
+                self.node.entitled.get(holder).is_some_and(|had| !had.intersects(&ledger.exclusive))
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Following the ledger into what each workload is promised.
+
+use super::NodeCpus;
+use super::pinning::Pinning;
+use super::rules::Range;
+use crate::known::Known;
+use crate::model::{CpuLedger, CpuSet, Resource, Role, Time, Workload};
+
+fn pool_range(cpus: &CpuLedger) -> Range {
+    match cpus.pool_is_a_limit {
+        true => Range::within(cpus.pool.clone()),
+        false => Range {
+            least: &cpus.pool - &cpus.withheld,
+            most: &cpus.pool | &cpus.returning,
+            unsure: &cpus.returning - &cpus.pool,
+        },
+    }
+}
+
+impl NodeCpus {
+    /// Returns the pools that may have been missed since the `earlier` ledger, and until when.
+    pub(super) fn follow_pool(
+        &mut self,
+        known: &Known,
+        earlier: Option<&CpuLedger>,
+    ) -> Option<(Range, Time)> {
+        let Known { ledger, online, now, .. } = known;
+        let Some(cpus) = &ledger.cpus.value else {
+            if ledger.cpus.doubt.is_none() {
+                self.pool.promise(None, *now);
+                self.entitled.clear();
+            }
+            return None;
+        };
+        let gap = (cpus.gaps != earlier.map_or(0, |earlier| earlier.gaps)).then(|| {
+            // Whoever held the same CPUs before and after held them throughout, unless it has departed.
+            let steady = cpus.exclusive.iter().filter(|(holder, set)| {
+                earlier.and_then(|earlier| earlier.exclusive.get(holder)) == Some(set)
+                    && !set.intersects(&cpus.returning)
+            });
+            let unsteady = &(online | &cpus.pool) - &CpuSet::union_of(steady.map(|(_, set)| set));
+            (Range::perhaps_within(unsteady), cpus.gap_ended)
+        });
+        if let Some((range, ended)) = &gap {
+            self.pool.gap(range.clone(), *ended, *now);
+        }
+        if earlier.is_none() && ledger.roster.is_some() {
+            // Saves may have failed just before, which no file shows. A pool that harms no owner gets the
+            // benefit of that doubt for a reconcile period and a bit.
+            let held = &ledger.exclusive - &cpus.returning;
+            self.pool.gap(
+                Range::perhaps_within(online - &held),
+                now.saturating_sub(ledger.grace * 3 / 10),
+                *now,
+            );
+        }
+        self.pool.promise(Some(pool_range(cpus)), *now);
+        if !ledger.has_own_writers() {
+            // Whoever edits such a ledger means it when an entry goes.
+            self.entitled.clear();
+        }
+        self.entitled.extend(cpus.exclusive.iter().map(|(holder, set)| (holder.clone(), set.clone())));
+        gap
+    }
+
+    pub(super) fn update_promises(
+        &self,
+        known: &Known,
+        workload: &Workload,
+        pinning: &mut Pinning,
+        gap: Option<&(Range, Time)>,
+    ) {
+        let (ledger, holder) = (&known.ledger, &workload.holder);
+        if ledger.cpus.value.is_some() || ledger.cpus.doubt.is_none() {
+            let promised = self.promised_cpus(known, workload);
+            let history = &mut pinning.placement_mut(Resource::Cpus).history;
+            let was_resized = || history.current().is_some_and(|range| Some(range) != promised.as_ref());
+            let follows_pool = || workload.role.is_placed() && !self.entitled.contains_key(holder);
+            if let Some((range, ended)) = gap.filter(|_| follows_pool() || was_resized()) {
+                history.gap(range.clone(), *ended, known.now);
+            }
+            history.promise(promised, known.now);
+        }
+        if ledger.mems.value.is_some() || ledger.mems.doubt.is_none() {
+            let promised = ledger.mems.value.as_ref().and_then(|mems| mems.get(holder)).map(Range::exactly);
+            pinning.placement_mut(Resource::Mems).history.promise(promised, known.now);
+        }
+    }
+
+    /// `None` also for a workload whose entry has vanished: it is reported, and never moved.
+    fn promised_cpus(&self, known: &Known, workload: &Workload) -> Option<Range> {
+        let Known { ledger, online, .. } = known;
+        let cpus = ledger.last_cpus().filter(|_| !ledger.is_off_record(&workload.holder))?;
+        match (cpus.exclusive.get(&workload.holder), workload.role) {
+            (Some(own), Role::AlsoOnPool) => {
+                let pool = pool_range(cpus);
+                Some(Range { least: own | &pool.least, most: own | &pool.most, unsure: &pool.unsure - own })
+            }
+            (Some(own), _) if workload.added_cpus.is_empty() => Some(Range::exactly(own)),
+            (Some(own), _) => {
+                let added = &workload.added_cpus - &ledger.exclusive;
+                Some(Range::exactly(&(own | &added)))
+            }
+            (None, _) if self.entitled.contains_key(&workload.holder) => None,
+            (None, Role::Ordinary) => Some(match cpus.limits.get(&workload.holder.group) {
+                Some(limit) => Range::within(limit.most.clone()),
+                None => pool_range(cpus),
+            }),
+            (None, Role::AlsoOnPool | Role::Pool) => Some(pool_range(cpus)),
+            (None, Role::InPool) => {
+                Some(Range { least: pool_range(cpus).least, ..Range::within(online | &cpus.pool) })
+            }
+            (None, Role::SelfPlaced) => Some(Range::within(online - &ledger.exclusive)),
+            (None, Role::Sandbox | Role::Unplaced) => None,
+        }
+    }
+
+    pub(super) fn first_pinning(&mut self, known: &Known, workload: &Workload) -> Pinning {
+        let mut pinning = Pinning::new(self.first_own_cpus(known, workload));
+        if let Some(home) = &pinning.home {
+            self.entitled.entry(workload.holder.clone()).or_insert_with(|| home.clone());
+        }
+        if workload.role == Role::Ordinary && !self.entitled.contains_key(&workload.holder) {
+            pinning.placement_mut(Resource::Cpus).history = self.pool.clone();
+        } else {
+            pinning
+                .placement_mut(Resource::Cpus)
+                .history
+                .promise(self.promised_cpus(known, workload), known.now);
+        }
+        self.update_promises(known, workload, &mut pinning, None);
+        if let Some(initial) = workload.initial_cpus.as_ref().filter(|_| workload.role == Role::Ordinary) {
+            let history = &pinning.placement(Resource::Cpus).history;
+            pinning.first_standing = history.standing(initial, &known.ledger.ignored, workload.created_at);
+        }
+        for resource in Resource::BOTH {
+            if let Some(initial) = workload.initial(resource) {
+                pinning.placement_mut(resource).history.began_with(initial, workload.created_at);
+            }
+        }
+        pinning
+    }
+
+    /// A container that was created on just the CPUs that it asked for had an entry, whether or not this run
+    /// has seen it. A pool of that size is no such sign.
+    fn first_own_cpus(&self, known: &Known, workload: &Workload) -> Option<CpuSet> {
+        let cpus = workload.initial_cpus.as_ref()? - &workload.added_cpus;
+        let is_own = workload.whole_cpus == Some(cpus.len())
+            && known.ledger.last_cpus().is_some_and(|cpus| !cpus.pool_is_a_limit)
+            && (known.ledger.own_cpus(&workload.holder).is_some()
+                || self.pool.open(Time::ZERO).all(|pool| pool.least != cpus));
+        is_own.then_some(cpus)
+    }
+}

@@ -1,0 +1,206 @@
+//! Who may open which device.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::rules::is_shared;
+use super::{Devices, is_live};
+use crate::decisions::Decisions;
+use crate::known::Known;
+use crate::messages::Effect;
+use crate::model::{DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, Listing, Mode, Rule};
+use crate::safety::{Matter, Safety};
+use crate::workloads::Tracked;
+
+/// A node that the authority hands out.
+#[derive(PartialEq)]
+pub struct ManagedDevice {
+    pub host_path: String,
+    resource: String,
+    /// Those that are alive. With none, it is unallocated.
+    pub holders: Vec<Holder>,
+    divided: bool,
+}
+
+impl ManagedDevice {
+    /// A node that is shared by design, or that several pods were given, is never refused.
+    pub fn is_exclusive(&self) -> bool {
+        !self.divided && self.holders.windows(2).all(|pair| pair[0].group == pair[1].group)
+    }
+
+    pub(super) fn is_refusable(&self, known: &Known) -> bool {
+        self.is_exclusive() && (known.settings.refuse_unallocated || !self.holders.is_empty())
+    }
+}
+
+/// What a group's allocations give it, whether or not it runs yet.
+#[derive(Default)]
+pub struct Grants {
+    /// Positions in the ledger.
+    allocations: Vec<usize>,
+    numbers: BTreeSet<DeviceNumber>,
+    /// Resources of which it has more than is known.
+    opaque: BTreeSet<String>,
+    /// What the runtime was asked to allow counts as granted.
+    trusts_bundle: bool,
+}
+
+fn owned_number(node: &DeviceNode) -> Option<DeviceNumber> {
+    node.number.filter(|number| !is_shared(*number, &node.host_path))
+}
+
+impl Devices {
+    /// Follows every change of the ledger, since it holds positions in it.
+    pub(super) fn index_grants(&mut self, known: &Known) {
+        self.grants.clear();
+        for (position, allocation) in known.ledger.allocations().iter().enumerate() {
+            let grants = self.grants.entry(allocation.holder.group.clone()).or_default();
+            grants.allocations.push(position);
+            grants.numbers.extend(allocation.nodes.iter().filter_map(owned_number));
+            if !allocation.unchecked.is_empty() {
+                grants.opaque.insert(allocation.resource.clone());
+            }
+            grants.trusts_bundle |= allocation.resolved_by_runtime || !allocation.unchecked.is_empty();
+        }
+    }
+
+    /// Works out which devices are managed, and whose they are.
+    pub fn index(&mut self, known: &Known, out: &mut Decisions) {
+        let exempt = &mut self.exempt;
+        // A ledger file's word counts only for as long as it stands.
+        exempt.retain(|group| known.workloads.members(group).any(|member| member.name().pod.is_some()));
+        let workloads = known.workloads.iter().map(|tracked| &tracked.workload);
+        exempt.extend(workloads.filter(|one| one.manages_devices).map(|one| one.holder.group.clone()));
+        let Some(ledger) = known.ledger.devices.usable() else {
+            if known.ledger.devices.doubt.is_none() {
+                self.managed.clear();
+            }
+            return;
+        };
+
+        let mut managed: BTreeMap<DeviceNumber, ManagedDevice> = BTreeMap::new();
+        let live = ledger.allocations.iter().filter(|allocation| is_live(known, allocation));
+        let allocated =
+            live.flat_map(|one| one.nodes.iter().map(move |node| (&one.resource, node, Some(&one.holder))));
+        for (resource, node, holder) in
+            allocated.chain(ledger.stock.iter().map(|(resource, node)| (resource, node, None)))
+        {
+            let Some(number) = owned_number(node) else { continue };
+            let device = managed.entry(number).or_insert_with(|| ManagedDevice {
+                host_path: node.host_path.clone(),
+                resource: resource.clone(),
+                holders: Vec::new(),
+                divided: false,
+            });
+            device.holders.extend(holder.cloned());
+            device.divided |= node.divided;
+        }
+        managed.values_mut().for_each(|device| device.holders.sort());
+        // A standing grant ends with its entry, so it is not remembered.
+        for allocation in ledger.allocations.iter().filter(|allocation| !allocation.standing) {
+            for member in known.workloads.members(&allocation.holder.group) {
+                let own = self.workloads.entry(member.cgroup).or_default();
+                own.ever_granted.extend(allocation.nodes.iter().filter_map(owned_number));
+                if *member.holder() == allocation.holder {
+                    own.resources.insert(allocation.resource.clone());
+                }
+            }
+        }
+        if managed != self.managed {
+            self.managed = managed;
+            out.effects.push(Effect::ScanDescriptors);
+        }
+    }
+
+    /// The managed devices, and whether a foreign open of each is to be refused.
+    pub fn guarded(&self, known: &Known, safety: &Safety) -> BTreeMap<DeviceNumber, bool> {
+        let is_trusted = known.ledger.devices.doubt.is_none() && !safety.brake.holds(Matter::Devices);
+        self.managed
+            .iter()
+            .map(|(number, device)| (*number, is_trusted && device.is_refusable(known)))
+            .collect()
+    }
+
+    /// Whether this workload's foreign opens are to be refused.
+    pub fn guard(&self, known: &Known, safety: &Safety, tracked: &Tracked) -> DeviceGuard {
+        let is_guarded = safety.mode_of(Rule::DeviceForeign, tracked.name()) == Mode::Enforce
+            && !self.may_open_any_device(known, tracked)
+            && !may_precede_a_plugin(known, tracked);
+        match (is_guarded, tracked.state.running) {
+            (false, _) => DeviceGuard::Off,
+            (true, false) => DeviceGuard::OnceStarted,
+            (true, true) => DeviceGuard::On,
+        }
+    }
+
+    pub(super) fn allocations_of<'a>(
+        &'a self,
+        known: &'a Known,
+        group: &str,
+    ) -> impl Iterator<Item = &'a DeviceAllocation> + use<'a> {
+        let positions = self.grants.get(group).into_iter().flat_map(|grants| &grants.allocations);
+        positions.filter_map(|position| known.ledger.allocations().get(*position))
+    }
+
+    /// Whether the ledger as it stands gives it the device, or may.
+    pub(super) fn is_allocated(
+        &self,
+        tracked: &Tracked,
+        number: DeviceNumber,
+        device: &ManagedDevice,
+    ) -> bool {
+        self.grants.get(&tracked.holder().group).is_some_and(|grants| {
+            grants.numbers.contains(&number)
+                || grants.opaque.contains(&device.resource)
+                || (!grants.opaque.is_empty() && device.holders.is_empty())
+                || (grants.trusts_bundle && tracked.workload.initial_devices.contains(&number))
+        })
+    }
+
+    /// Whether an open is never refused: the device is its own, or was.
+    pub(super) fn is_granted(&self, tracked: &Tracked, number: DeviceNumber, device: &ManagedDevice) -> bool {
+        self.is_allocated(tracked, number, device)
+            || self.was_ever_granted(tracked, number)
+            || (tracked.listing == Listing::Unknown && tracked.workload.initial_devices.contains(&number))
+    }
+
+    pub fn granted_to(&self, tracked: &Tracked) -> BTreeSet<DeviceNumber> {
+        let managed = &self.managed;
+        let is_granted = |number: &DeviceNumber| {
+            managed.get(number).is_some_and(|device| self.is_granted(tracked, *number, device))
+        };
+        let grants = self.grants.get(&tracked.holder().group);
+        if grants.is_some_and(|grants| !grants.opaque.is_empty()) {
+            return managed.keys().copied().filter(is_granted).collect();
+        }
+        // Any other grant names its device, so most workloads need not be compared with each one.
+        let earlier = self.workloads.get(&tracked.cgroup).into_iter().flat_map(|own| &own.ever_granted);
+        let own = earlier.chain(&tracked.workload.initial_devices);
+        own.chain(grants.into_iter().flat_map(|grants| &grants.numbers)).copied().filter(is_granted).collect()
+    }
+
+    /// What a deleted pod was given is no longer on record, and it is about to be killed.
+    pub(super) fn may_open_any_device(&self, known: &Known, tracked: &Tracked) -> bool {
+        let group = &tracked.holder().group;
+        self.exempt.contains(group)
+            || tracked.listing == Listing::Departed
+            || known.ledger.awaits_api(&tracked.workload)
+            || known.ledger.is_off_record(tracked.holder())
+            || known.ledger.is_orchestrators_agent(tracked.holder())
+    }
+
+    pub(super) fn was_ever_granted(&self, tracked: &Tracked, number: DeviceNumber) -> bool {
+        self.workloads.get(&tracked.cgroup).is_some_and(|own| own.ever_granted.contains(&number))
+    }
+}
+
+/// Whether it may be the init container of a device plugin, which only a later container's mounts will show.
+pub fn may_precede_a_plugin(known: &Known, tracked: &Tracked) -> bool {
+    let roster = known.ledger.roster.as_ref().filter(|_| !matches!(tracked.listing, Listing::Listed { .. }));
+    let (Some(roster), name) = (roster, tracked.name()) else { return false };
+    let Some(listed) = roster.containers_of(name) else { return true };
+    let exists = |container: &String| {
+        let mut members = known.workloads.members(&tracked.holder().group);
+        members.any(|member| *member.workload.holder.member == **container)
+    };
+    roster.listing(name) == Listing::PodOnly && !listed.keys().all(exists)
+}

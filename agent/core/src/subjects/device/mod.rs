@@ -1,0 +1,112 @@
+//! Devices: whether each owner has its own, and nobody else does.
+
+mod grants;
+mod health;
+mod opens;
+mod reach;
+mod rules;
+mod starts;
+mod suspicions;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use self::grants::{Grants, ManagedDevice};
+use super::Subject;
+use crate::decisions::Decisions;
+use crate::known::Known;
+use crate::messages::Effect;
+use crate::model::{Actor, CgroupId, CpuLedger, DeviceAllocation, DeviceNumber, Workload, WorkloadName};
+use crate::workloads::Tracked;
+
+#[derive(Default)]
+pub struct Devices {
+    managed: BTreeMap<DeviceNumber, ManagedDevice>,
+    /// By group.
+    grants: BTreeMap<Arc<str>, Grants>,
+    /// Groups in which a device plugin or infrastructure has been seen. Its restarts do not end that.
+    exempt: BTreeSet<Arc<str>>,
+    /// Only the workloads that have had to do with a device.
+    workloads: BTreeMap<CgroupId, WorkloadDevices>,
+    health: health::Health,
+    holds: starts::Holds,
+}
+
+/// What is remembered about one workload's devices.
+#[derive(Default)]
+struct WorkloadDevices {
+    /// It keeps these after the ledger drops them: a deleted pod uses its devices until it is killed.
+    ever_granted: BTreeSet<DeviceNumber>,
+    /// The resources that the ledger has had entries for.
+    resources: BTreeSet<String>,
+    descriptors: Vec<(DeviceNumber, Actor)>,
+    reach: reach::Reach,
+    started_early: starts::Verdicts,
+}
+
+impl Subject for Devices {
+    fn follow_ledger(&mut self, known: &Known, _earlier: Option<&CpuLedger>) {
+        self.index_grants(known);
+    }
+
+    fn track(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
+        let is_unlisted =
+            known.ledger.roster.as_ref().is_some_and(|roster| roster.containers_of(tracked.name()).is_none());
+        if is_unlisted && !self.managed.is_empty() {
+            out.effects.push(Effect::ConfirmLedger);
+        }
+    }
+
+    fn forget(&mut self, _known: &Known, _out: &mut Decisions, tracked: &Tracked) {
+        self.workloads.remove(&tracked.cgroup);
+    }
+
+    fn concerns_others(&self, workload: &Workload) -> bool {
+        workload.manages_devices || self.grants.contains_key(&workload.holder.group)
+    }
+
+    fn judge_node(&mut self, known: &Known, out: &mut Decisions) {
+        self.index(known, out);
+        self.judge_health(known, out);
+        self.judge_holds(known, out);
+    }
+
+    fn judge_workload(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
+        self.judge_descriptors(known, out, tracked);
+        self.judge_start(known, out, tracked);
+    }
+
+    fn undecided(&self, _known: &Known) -> Vec<String> {
+        Vec::from_iter(self.is_suspicious().then(|| "a device".to_owned()))
+    }
+}
+
+impl Devices {
+    pub fn managed(&self) -> &BTreeMap<DeviceNumber, ManagedDevice> {
+        &self.managed
+    }
+
+    /// Whether something awaits a second look.
+    pub fn is_suspicious(&self) -> bool {
+        self.health.suspicions.is_waiting()
+            || self.workloads.values().any(|own| own.reach.suspicions.is_waiting())
+    }
+
+    /// The parts of live allocations that cannot be checked, described for people.
+    pub fn unchecked(&self) -> impl Iterator<Item = &String> {
+        self.health.unchecked.iter().chain(self.workloads.values().flat_map(|own| &own.reach.unchecked))
+    }
+}
+
+fn is_live(known: &Known, allocation: &DeviceAllocation) -> bool {
+    allocation.standing || known.workloads.group_runs(&allocation.holder.group)
+}
+
+fn owner_of(known: &Known, allocation: &DeviceAllocation) -> Arc<WorkloadName> {
+    match &allocation.pod {
+        Some((namespace, pod)) if known.workloads.find(&allocation.holder).is_none() => {
+            WorkloadName::of_pod(namespace, pod, &allocation.holder).into()
+        }
+        _ => known.name_of(&allocation.holder),
+    }
+}

@@ -1,0 +1,104 @@
+//! Judging who opens a managed device, or has it open.
+
+use super::Devices;
+use super::grants::may_precede_a_plugin;
+use super::rules::access::{Access, foreign};
+use crate::decisions::Decisions;
+use crate::findings::Scope;
+use crate::known::Known;
+use crate::model::{
+    Action, Actor, CgroupId, DeviceNumber, DeviceOpen, Event, EventKind, Fault, Listing, Outcome,
+};
+use crate::workloads::Tracked;
+
+/// An open that is read late may have been right by an entry that has come and gone unseen. The kubelet
+/// drops no entry of a pod that it still lists.
+fn predates_ledger(known: &Known, tracked: &Tracked, open: &DeviceOpen) -> bool {
+    open.outcome != Outcome::Refused
+        && known.ledger.devices.value.as_ref().is_some_and(|devices| open.at < devices.changed_at)
+        && tracked.listing == Listing::Unknown
+}
+
+impl Devices {
+    fn foreign_access(
+        &self,
+        known: &Known,
+        tracked: &Tracked,
+        number: DeviceNumber,
+        access: (&Actor, Access),
+    ) -> Option<Fault> {
+        let device = self.managed.get(&number)?;
+        let is_granted = self.is_granted(tracked, number, device);
+        // A former owner that lives on beside the new one is reported, though never refused.
+        let has_outstayed = !device.holders.is_empty()
+            && !self.is_allocated(tracked, number, device)
+            && self.was_ever_granted(tracked, number)
+            && (known.ledger.roster.is_none() || tracked.listing != Listing::Unknown);
+        let in_order = known.ledger.devices.doubt.is_some()
+            || self.may_open_any_device(known, tracked)
+            || (is_granted && !has_outstayed);
+        let action = match access.1 {
+            Access::Attempted => Action::Refused,
+            _ if in_order => return None,
+            Access::Opened
+                if device.is_refusable(known) && !is_granted && !may_precede_a_plugin(known, tracked) =>
+            {
+                Action::WouldRefuse
+            }
+            _ => Action::None,
+        };
+        let owner = device.holders.last().map(|holder| known.name_of(holder));
+        Some(foreign(tracked.name(), owner.as_ref(), (number, &device.host_path), access).with_action(action))
+    }
+
+    pub fn on_open(&mut self, known: &Known, out: &mut Decisions, open: DeviceOpen) {
+        let tracked = open.workload.and_then(|cgroup| known.workloads.get(cgroup));
+        let judged = tracked.filter(|tracked| !predates_ledger(known, tracked, &open));
+        let DeviceOpen { workload, device, outcome, actor, .. } = open;
+        if let Some(cgroup) = workload.filter(|_| outcome != Outcome::Refused) {
+            self.note_passage(cgroup, device);
+        }
+        let access = if outcome == Outcome::Refused { Access::Attempted } else { Access::Opened };
+        if let Some(tracked) = judged
+            && let Some(fault) = self.foreign_access(known, tracked, device, (&actor, access))
+        {
+            return out.findings.strike(Scope::Descriptors(tracked.cgroup), fault, 1, known.now);
+        }
+        let file = self.managed.get(&device).map(|device| device.host_path.clone());
+        let verb = if outcome == Outcome::Done { "opened" } else { "failed to open" };
+        let message = format!("{actor} {verb} {} ({device}).", file.as_deref().unwrap_or("a device"));
+        let (observed, errno) = (Some(device.to_string()), Some(outcome.errno()));
+        let event = Event::new(EventKind::DeviceOpen, message, tracked.map(Tracked::name));
+        out.record(Event { actor: Some(actor), file, observed, errno, ..event });
+    }
+
+    pub fn on_descriptors(
+        &mut self,
+        known: &Known,
+        out: &mut Decisions,
+        cgroup: CgroupId,
+        mut descriptors: Vec<(DeviceNumber, Actor)>,
+    ) {
+        let Some(tracked) = known.workloads.get(cgroup) else { return };
+        // One that is in order now may be closed by the time that it is not.
+        descriptors.retain(|(number, actor)| {
+            self.foreign_access(known, tracked, *number, (actor, Access::Holds)).is_some()
+        });
+        if !descriptors.is_empty() || self.workloads.contains_key(&cgroup) {
+            self.workloads.entry(cgroup).or_default().descriptors = descriptors;
+        }
+        out.worklist.add(cgroup);
+    }
+
+    pub(super) fn judge_descriptors(&self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
+        if known.ledger.devices.doubt.is_some() {
+            return;
+        }
+        let own = self.workloads.get(&tracked.cgroup).filter(|_| tracked.state.running);
+        let held = own.into_iter().flat_map(|own| &own.descriptors);
+        let faults = held.filter_map(|(number, actor)| {
+            self.foreign_access(known, tracked, *number, (actor, Access::Holds))
+        });
+        out.findings.set(Scope::Descriptors(tracked.cgroup), faults.collect(), known.now);
+    }
+}

@@ -1,0 +1,68 @@
+//! What is judged. Each subject owns its state and its rules, reads what is [`Known`], and never sees another subject.
+
+pub mod config;
+pub mod cpu;
+pub mod device;
+pub mod plugin;
+
+use crate::decisions::Decisions;
+use crate::known::Known;
+use crate::model::{CgroupState, CpuLedger, Workload};
+use crate::workloads::Tracked;
+
+/// What the engine tells every subject. An input that concerns only one goes to a method of that one.
+pub trait Subject {
+    /// The ledger has changed. `_earlier` is the CPU ledger that it has replaced.
+    fn follow_ledger(&mut self, _known: &Known, _earlier: Option<&CpuLedger>) {}
+
+    /// This workload is about to be added to those that are known.
+    fn track(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
+
+    /// This workload is about to get a new state.
+    fn observe(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked, _state: &CgroupState) {}
+
+    /// This workload is about to be removed.
+    fn forget(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
+
+    /// Whether this workload's coming or going changes the verdict on others.
+    fn concerns_others(&self, _workload: &Workload) -> bool {
+        false
+    }
+
+    /// Says what is wrong with the node as a whole. Each workload is judged after this.
+    fn judge_node(&mut self, known: &Known, out: &mut Decisions);
+
+    fn judge_workload(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
+
+    /// What looks wrong but may yet turn out to be in order, described for people.
+    fn undecided(&self, _known: &Known) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// Declares the subjects, in the order in which they judge.
+macro_rules! subjects {
+    ($($name:ident: $kind:ty),* $(,)?) => {
+        #[derive(Default)]
+        pub struct Subjects {
+            $(pub $name: $kind),*
+        }
+
+        impl Subjects {
+            pub fn iter(&self) -> impl Iterator<Item = &dyn Subject> {
+                [$(&self.$name as &dyn Subject),*].into_iter()
+            }
+
+            pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn Subject> {
+                [$(&mut self.$name as &mut dyn Subject),*].into_iter()
+            }
+        }
+    };
+}
+
+subjects! {
+    cpus: cpu::Cpus,
+    devices: device::Devices,
+    plugins: plugin::Plugins,
+    config: config::Configuration,
+}
