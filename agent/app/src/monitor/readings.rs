@@ -64,8 +64,11 @@ impl Monitor {
             // On cgroup v1 it has no CPUs until its first allocation.
             Role::Pool => state.running = !state.cpus.effective.is_empty(),
             role if thorough && role.is_placed() => {
-                state.inherited_affinity =
+                let inherited =
                     processes::inherited_affinity(&pids, &state.cpus.effective, known.arrived_with.as_ref());
+                // A partition below the processes takes CPUs from them, as CRI-O's does beside shared CPUs.
+                state.inherited_affinity = inherited
+                    .filter(|mask| *mask != self.hierarchy.effective(placing.inner(), Resource::Cpus));
             }
             _ => state.inherited_affinity.clone_from(&known.state.inherited_affinity),
         }

@@ -340,6 +340,8 @@ fn a_stranger_who_empties_the_file_has_no_grace_either() {
         S,
         CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
     ));
+    // The verdict waits for a round that has caught up with that reading.
+    node.wait(0);
     node.wait(0);
     let found = &node.engine.open_findings().next().unwrap().fault;
     assert_eq!((found.rule, &*found.actor.as_ref().unwrap().name), (Rule::CpuDoublePin, "echo"));

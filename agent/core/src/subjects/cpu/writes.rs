@@ -107,12 +107,10 @@ impl CaseMut<'_> {
             true => placement.history.sure_standing(value, &ignored, write.at),
             false => placement.history.standing(value, &ignored, write.at),
         };
-        let is_right = match standing {
-            Standing::Current => true,
-            Standing::Earlier => !is_strangers,
-            Standing::Possible => !placement.history.is_past_gap(value, &ignored, write.at, ledger),
-            Standing::Never => false,
-        };
+        let is_too_late = standing == Standing::Possible
+            && placement.history.is_past_gap(value, &ignored, write.at, ledger);
+        let standing = if is_too_late { Standing::Never } else { standing };
+        let is_right = standing != Standing::Never && !(standing == Standing::Earlier && is_strangers);
         let is_spared = write.origin != Origin::Stranger
             && (ledger.api.is_some()
                 || write.at < placement.history.unsure_until(ledger.reconciler, ledger.grace, write.at));
