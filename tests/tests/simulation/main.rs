@@ -120,7 +120,8 @@ impl World {
                 faults.push((victim, right));
             }
         }
-        self.agent.finish_rounds(&mut self.kernel, &self.kubelet);
+        // A repair that has waited for the brake's count is recorded in a third round.
+        (0..2).for_each(|_| self.agent.finish_rounds(&mut self.kernel, &self.kubelet));
         for (victim, right) in &faults {
             let name = format!("c{}", victim.0);
             let found = self.agent.findings.iter().map(|finding| &finding.fault);
@@ -180,7 +181,7 @@ fn run(seed: u64, trace: bool) -> bool {
 /// In these a pool comes and goes unseen, behind failed saves or a stalled agent.
 #[test]
 fn schedules_that_are_rare_among_the_first_thousands() {
-    for seed in [35_938, 44_894, 206_109, 369_606, 695_057] {
+    for seed in [35_938, 44_894, 56_301, 114_176, 206_109, 324_467, 369_606, 526_676, 695_057] {
         run(seed, false);
     }
 }

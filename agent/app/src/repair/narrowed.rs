@@ -95,7 +95,9 @@ async fn undo_one(
     for _ in 0..2 {
         let sent = source.last_sent(&entry.path).await;
         let is_still_ours = fs::metadata(&placing.directory).is_ok_and(|metadata| metadata.ino() == id.0)
-            && placing.read(hierarchy, Resource::Cpus).is_some_and(|file| file.configured == entry.cpus);
+            && placing.read(hierarchy, Resource::Cpus).is_some_and(|file| {
+                file.outer.iter().chain([&file.configured]).any(|cpus| *cpus == entry.cpus)
+            });
         if !is_still_ours {
             break;
         }

@@ -117,7 +117,7 @@ impl Pinning {
             if has_just_started && tracked.workload.initial(resource) == Some(value) {
                 placement.history.began_with(value, now);
             }
-            placement.ours.take_if(|ours| ours != value);
+            placement.ours.take_if(|ours| ours != value && file.outer.as_ref() != Some(ours));
             placement.excused_write.take_if(|write| write.at < state.at && write.value != *value);
             if is_first && placement.last_writer.is_none() {
                 placement.found = Some(value.clone());

@@ -194,8 +194,10 @@ impl CaseMut<'_> {
                 && ledger.api.is_none()
                 && ledger.cpus.usable().is_some_and(|cpus| !cpus.pool_is_a_limit);
             placement.own_write = follows_pool.then(|| (now, value.clone()));
-            placement.ours = Some(value.clone())
-                .filter(|value| follows_pool && placement.delivered.as_ref() != Some(value));
+            // What a first narrowing replaces is the orchestrator's, even if the event of that write is still to come.
+            let may_differ =
+                placement.delivered.as_ref() != Some(&value) || (!is_repair && placement.ours.is_none());
+            placement.ours = (follows_pool && may_differ).then(|| value.clone());
             if placement.ours.is_some() {
                 self.node.narrowed.add(cgroup);
             }

@@ -146,7 +146,7 @@ impl CaseMut<'_> {
             // Read late, it may be a write that allocguard has since overwritten.
             let overwritten =
                 placement.own_write.as_ref().filter(|(at, _)| write.at <= *at).map(|(_, own)| own.clone());
-            placement.ours = overwritten.or(placement.ours.take()).filter(|ours| ours != value);
+            placement.ours = overwritten.or(placement.ours.take().filter(|ours| ours != value));
             if placement.ours.is_some() {
                 self.node.narrowed.add(write.cgroup);
             }
