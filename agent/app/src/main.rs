@@ -3,6 +3,7 @@
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod audit;
+mod authorities;
 mod cli;
 mod clients;
 mod daemon;
@@ -14,7 +15,7 @@ mod memory;
 mod monitor;
 mod repair;
 mod settings;
-mod sources;
+mod starts;
 mod text;
 
 fn main() -> std::process::ExitCode {

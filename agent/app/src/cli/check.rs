@@ -13,9 +13,10 @@ use crate::audit::{Silence, Silences, summary};
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock;
 use crate::host::reach::{self, Intruder};
+use crate::monitor::Monitor;
 use crate::monitor::overview::OpenFinding;
-use crate::monitor::{Monitor, Starts};
 use crate::settings::Settings;
+use crate::starts::Starts;
 use crate::text;
 
 const RECHECK: Duration = Duration::from_millis(500);
@@ -93,7 +94,7 @@ pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
     let mut monitor = Monitor::new(settings, only_reporting(settings), Hierarchy::find()?, None)?;
     monitor.recording = records.then(Vec::new);
     monitor.recall(&Starts { held_since: Default::default(), ..Starts::load() });
-    monitor.source.wait_for_api().await;
+    monitor.authority.wait_for_api().await;
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
     monitor.round().await?;
     // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
@@ -127,7 +128,7 @@ impl Recording {
         Self {
             settings: only_reporting(settings),
             node: settings.node_name(),
-            source: monitor.source.describe().ok(),
+            source: monitor.authority.describe().ok(),
             workloads: monitor.workload_count(),
             unchecked: monitor.unchecked_now().into_iter().chain(undecided).collect(),
             out_of_reach: monitor.out_of_reach(),
@@ -185,7 +186,7 @@ pub async fn run(options: Options) -> Result<u8> {
         ..recording.judge(&monitor.engine)
     };
     let code = recording.conclude(&report, &options.output)?;
-    if monitor.source.is_denied() {
+    if monitor.authority.is_denied() {
         super::complain("the ledger cannot be read by this user; run the check as root");
         return Ok(FAILED);
     }

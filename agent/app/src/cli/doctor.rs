@@ -4,13 +4,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{FOUND, Output};
+use crate::authorities::{self, Pace};
 use crate::host::cgroups::Hierarchy;
 use crate::host::switch;
 use crate::host::watch::Watch;
 use crate::kernel::{Kernel, Status, pins};
-use crate::monitor::Starts;
 use crate::settings::Settings;
-use crate::sources::{Pace, Source};
+use crate::starts::Starts;
 use crate::text;
 
 #[derive(clap::Args)]
@@ -69,24 +69,19 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
         }
     }
 
-    let mut source = Source::new(settings)?;
-    if let Some(kubelet) = source.kubelet() {
-        kubelet.recall_setup(Starts::load().setup);
-    }
-    source.locate();
-    source.wait_for_api().await;
-    let reading = source.read(&mut Watch::new()?, Pace::Thorough).await;
+    let mut authority = authorities::start(settings)?;
+    authority.recall(&Starts::load());
+    authority.locate();
+    authority.wait_for_api().await;
+    let reading = authority.read(&mut Watch::new()?, Pace::Thorough).await;
     let ledger = reading.ledger;
-    match (source.describe(), ledger.cpus.doubt.or(ledger.mems.doubt).or(ledger.devices.doubt)) {
+    match (authority.describe(), ledger.cpus.doubt.or(ledger.mems.doubt).or(ledger.devices.doubt)) {
         (Err(missing), _) => note("ledger", Status::Waiting(missing.to_string())),
         (Ok(_), Some(doubt)) => {
             note("ledger", Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause)))
         }
         (Ok(found), None) if !reading.vouched => {
-            let proof = match source {
-                Source::Nomad(_) => "its client is found among the processes",
-                _ => "its PodResources API answers",
-            };
+            let proof = authority.kind().proof;
             note("ledger", Status::Waiting(format!("{found}; nothing is refused until {proof}")));
         }
         (Ok(found), None) if ledger.cpus.value.is_none() => {
@@ -97,7 +92,9 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
         }
         (Ok(found), None) => note("ledger", Status::Proven(found)),
     }
-    source.unchecked(settings).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
+    authorities::unchecked(&*authority, settings)
+        .into_iter()
+        .for_each(|(name, why)| note(name, Status::Waiting(why)));
     let gaps = reading.setup.into_iter().flat_map(|setup| setup.unchecked);
     gaps.for_each(|(name, why)| note(&name, Status::Waiting(format!("not checked: {why}"))));
     if let Some(reason) = switch::reason_disarmed() {

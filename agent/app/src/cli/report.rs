@@ -17,9 +17,9 @@ use super::check::{self, Recording};
 use super::{Output, doctor};
 use crate::audit::Silences;
 use crate::audit::journal::{self, Entry, Series};
+use crate::authorities::kubelet::checkpoint::Checkpoint;
 use crate::daemon::client;
 use crate::settings::Settings;
-use crate::sources::kubelet::checkpoint::Checkpoint;
 use crate::text;
 
 const FOLDER: &str = "allocguard-report";
@@ -111,7 +111,7 @@ pub async fn run(options: Options) -> Result<u8> {
         (RECORDING.to_owned(), scan),
     ];
     files.extend(
-        monitor.source.locate().iter().filter_map(|path| state_file(path)).collect::<Result<Vec<_>>>()?,
+        monitor.authority.locate().iter().filter_map(|path| state_file(path)).collect::<Result<Vec<_>>>()?,
     );
 
     let node: String = settings

@@ -7,16 +7,17 @@ use allocguard_core::model::{Action, CpuSet, Event, EventKind, Mode};
 use anyhow::{Context, Result};
 
 use crate::audit::{Audit, Body, Cluster, Stage, Status};
+use crate::authorities::kubelet;
 use crate::host::cgroups::Hierarchy;
 use crate::host::watch::Watch;
 use crate::host::{clock, container, processes, switch};
 use crate::kernel::pins::{self, Pinned};
 use crate::kernel::{self, Kernel};
+use crate::monitor::Monitor;
 use crate::monitor::overview::Overview;
-use crate::monitor::{Monitor, Starts};
 use crate::repair::narrowed;
 use crate::settings::Settings;
-use crate::sources::Source;
+use crate::starts::Starts;
 
 pub struct Guard {
     pub settings: Settings,
@@ -77,7 +78,7 @@ impl Guard {
             audit.lose(Stage::Kernel, taken_over);
             guard.pinned.as_ref().map(Pinned::remove);
         })?;
-        let server = guard.monitor.source.kubelet().and_then(|kubelet| kubelet.server.clone());
+        let server = guard.monitor.authority.cluster();
         // The Events that wait are kept, unless the way to the server has changed.
         let kept = audit
             .cluster
@@ -100,7 +101,7 @@ impl Guard {
             tracing::warn!("not checked: {what}");
         }
         let source =
-            guard.monitor.source.describe().unwrap_or_else(|missing| format!("nothing yet ({missing})"));
+            guard.monitor.authority.describe().unwrap_or_else(|missing| format!("nothing yet ({missing})"));
         let (status, what) = if before.is_some() {
             (Status::Reloaded, "has reloaded its configuration")
         } else {
@@ -268,7 +269,7 @@ impl Guard {
         overview.not_covered.extend((!has_hooks).then(|| {
             "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`".to_owned()
         }));
-        overview.not_covered.extend((container::is_left() && matches!(self.monitor.source, Source::Kubelet(_))).then(|| {
+        overview.not_covered.extend((container::is_left() && self.monitor.authority.kind().name == kubelet::KIND.name).then(|| {
             "pods that start at boot before this one: a DaemonSet cannot hold them, and the systemd unit can".to_owned()
         }));
         overview.not_covered.extend(audit.problems());

@@ -75,7 +75,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
             never = watchdog.feed() => match never {},
             () = wake(&daemon.wakers) => {}
             () = tokio::time::sleep(pause) => {}
-            () = monitor.source.api_changed() => monitor.request_ledger_now(),
+            () = monitor.authority.api_changed() => monitor.request_ledger_now(),
             Some(result) = monitor.slow_repairs.join_next() => monitor.feed_all(result.ok().flatten()),
             answer = monitor.units.next_answer() => {
                 let right = monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());

@@ -65,7 +65,7 @@ impl Monitor {
             Effect::Observe(cgroup, at) => self.observations_due.add(cgroup, at),
             Effect::EndConnections { kept, ended } => return Some(self.end_connections(kept, &ended)),
             Effect::LookAtSockets(at) => self.plugins.look_at(at),
-            Effect::ReadApi => self.source.read_afresh(),
+            Effect::ReadApi => self.authority.read_afresh(),
             Effect::ConfirmLedger => self.request_ledger(),
             Effect::ActionLimitReached(what) => {
                 let message = format!(

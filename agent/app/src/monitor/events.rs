@@ -59,7 +59,7 @@ impl Monitor {
                     known.last_writes.insert(*resource, (event.at, value.clone()));
                 }
                 // An empty value takes nothing away, and systemd writes many of those.
-                let may_restrict = workload.is_none() || self.source.names_by_ledger();
+                let may_restrict = workload.is_none() || self.authority.kind().names_by_ledger;
                 if may_restrict && value.as_ref().is_none_or(|value| !value.is_empty()) {
                     for below in self.workloads_below(cgroup) {
                         gathered.inputs.push(Input::AncestorWritten(below, *resource, self.actor_of(&event)));
@@ -68,10 +68,7 @@ impl Monitor {
                 }
             }
             Happening::ConfigWritten(name) => {
-                let writer = self.actor_of(&event);
-                if let Some(kubelet) = self.source.kubelet() {
-                    kubelet.configuration.note_write(name, writer);
-                }
+                self.authority.note_configuration_write(name, self.actor_of(&event));
                 self.request_ledger();
             }
             Happening::Socket(what) => self.note_socket_event(&event, what),

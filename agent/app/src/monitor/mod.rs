@@ -12,7 +12,6 @@ pub mod overview;
 mod patrol;
 mod plugins;
 mod readings;
-mod starts;
 mod unseen;
 mod workloads;
 
@@ -26,8 +25,9 @@ use tokio::task::JoinSet;
 
 use self::agenda::Agenda;
 use self::patrol::Look;
-pub use self::starts::Starts;
 use crate::audit::Body;
+use crate::authorities::devices::declared_stock;
+use crate::authorities::{self, Authority, Pace, Reading};
 use crate::host::cgroups::{Hierarchy, Tree};
 use crate::host::watch::Watch;
 use crate::host::{clock, cpusets};
@@ -36,8 +36,7 @@ use crate::memory;
 use crate::repair::narrowed::Narrowed;
 use crate::repair::units::Units;
 use crate::settings::Settings;
-use crate::sources::devices::declared_stock;
-use crate::sources::{Pace, Reading, Source};
+use crate::starts::Starts;
 
 /// The kubelet's rate limit is shared with every other client of PodResources.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
@@ -45,7 +44,7 @@ const RETRY_UNVOUCHED: Duration = Duration::from_secs(1);
 
 pub struct Monitor {
     pub engine: Engine,
-    pub source: Source,
+    pub authority: Box<dyn Authority>,
     pub watch: Watch,
     pub kernel: Option<Kernel>,
     pub hierarchy: Hierarchy,
@@ -112,7 +111,7 @@ impl Monitor {
     ) -> Result<Self> {
         Ok(Self {
             engine: Engine::new(engine),
-            source: Source::new(settings)?,
+            authority: authorities::start(settings)?,
             watch: Watch::new()?,
             kernel,
             hierarchy,
@@ -152,27 +151,15 @@ impl Monitor {
 
     /// Takes in what earlier agents have seen of the kubelet and of plugins. Call this before the first round.
     pub fn recall(&mut self, starts: &Starts) {
-        if let Some(kubelet) = self.source.kubelet() {
-            kubelet.readiness.first_ready.clone_from(&starts.first_ready);
-            kubelet.recall_setup(starts.setup.clone());
-        }
+        self.authority.recall(starts);
         self.plugins.names.clone_from(&starts.nri_names);
         self.inherited_holds =
             starts.held_since.iter().map(|(uid, since)| Input::Held(uid.to_string(), *since)).collect();
     }
 
-    pub fn starts(&mut self) -> Starts {
-        let kubelet = self
-            .source
-            .kubelet()
-            .map(|kubelet| (kubelet.readiness.first_ready.clone(), kubelet.setup_memory()));
-        let (first_ready, setup) = kubelet.unwrap_or_default();
-        Starts {
-            first_ready,
-            setup,
-            held_since: self.engine.held_since().clone(),
-            nri_names: self.plugins.names.clone(),
-        }
+    pub fn starts(&self) -> Starts {
+        let (held_since, nri_names) = (self.engine.held_since().clone(), self.plugins.names.clone());
+        Starts { held_since, nri_names, ..self.authority.starts() }
     }
 
     pub fn is_look_due(&self) -> bool {
@@ -209,7 +196,7 @@ impl Monitor {
         if lost > 0 {
             self.unseen.explained_at = started;
         }
-        let renamed = self.source.has_new_names(&mut self.watch);
+        let renamed = self.authority.has_new_names(&mut self.watch);
         if lost > 0 || renamed {
             self.request_scan();
         }
@@ -224,7 +211,7 @@ impl Monitor {
         if is_first || lost > 0 {
             self.plugins.search_all();
         }
-        if is_first || (scans && self.source.names_by_ledger()) {
+        if is_first || (scans && self.authority.kind().names_by_ledger) {
             self.read_ledger(Pace::Thorough).await;
         }
 
@@ -322,11 +309,10 @@ impl Monitor {
         let is_recent = at < self.ledger_read_at + patrol::READ_INTERVAL
             && !self.engine.awaits_a_reading(at)
             && self.why_unarmed.is_none();
-        let Some(kubelet) = self.source.kubelet().filter(|_| is_recent) else { return false };
-        if !self.schedule.asks_the_authority() {
-            return true;
+        if !is_recent || !self.schedule.asks_the_authority() {
+            return is_recent;
         }
-        let stands = kubelet.is_as_last_read().await;
+        let stands = self.authority.is_as_last_read().await;
         self.feed_all(stands.then_some(Input::Reconfirmed(at)));
         stands
     }
@@ -334,13 +320,13 @@ impl Monitor {
     /// The kernel learns which files to watch, and its generation is noted, before they are read. A change
     /// at any later moment then leaves the policy stale.
     async fn read_ledger(&mut self, pace: Pace) -> (Reading, Input) {
-        self.source.reconsider(&self.settings);
-        let followed = self.watch.follow_routes(&self.source.locate());
+        authorities::reconsider(&mut self.authority, &self.settings);
+        let followed = self.watch.follow_routes(&self.authority.locate());
         let generation = self.kernel.as_mut().map_or(Ok(None), |kernel| kernel.follow_ledger(&followed));
         self.why_unarmed = generation.as_ref().err().map(|error| format!("{error:#}"));
         let generation = generation.ok().flatten();
         let at = clock::now();
-        let mut reading = self.source.read(&mut self.watch, pace).await;
+        let mut reading = self.authority.read(&mut self.watch, pace).await;
         if let Some(devices) = &mut reading.ledger.devices.value {
             devices.stock.extend(declared_stock(&self.settings.managed_devices));
         }
@@ -351,8 +337,8 @@ impl Monitor {
         if self.kernel.as_ref().is_some_and(Kernel::finds_ledger_changed) {
             self.request_ledger();
         }
-        if let (Some(kernel), Some(kubelet)) = (&mut self.kernel, self.source.kubelet()) {
-            kernel.config.follow(&kubelet.configuration.watched());
+        if let Some(kernel) = &mut self.kernel {
+            kernel.config.follow(&self.authority.configuration_files());
         }
         let confirmed =
             if reading.vouched { Input::Confirmed { at, generation } } else { Input::Unconfirmed(at) };
@@ -360,7 +346,7 @@ impl Monitor {
     }
 
     pub fn unchecked_sources(&self) -> impl Iterator<Item = String> + use<> {
-        self.source.unchecked(&self.settings).into_iter().map(|(_, why)| why)
+        authorities::unchecked(&*self.authority, &self.settings).into_iter().map(|(_, why)| why)
     }
 
     /// Online CPUs that belong to no one alone.

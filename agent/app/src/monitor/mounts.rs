@@ -93,8 +93,8 @@ impl Monitor {
 
     fn keep_trace(&mut self, start: (CgroupId, u32), evidence: Evidence) {
         let Some(workload) = self.workload(start.0) else { return };
-        let workload = self.source.member_of(workload, start.1.cast_signed());
-        let promised = self.source.promised_mounts(&workload);
+        let workload = self.authority.member_of(workload, start.1.cast_signed());
+        let promised = self.authority.promised_mounts(&workload);
         let waiting = &mut self.mounts.waiting;
         if promised.as_ref().is_none_or(|sets| !sets.is_empty()) && waiting.len() < MAX_WAITING {
             waiting.push(Trace { at: clock::now(), workload, start, promised, evidence });
@@ -113,7 +113,7 @@ impl Monitor {
     /// Call this before the source forgets the container.
     pub(super) fn note_ended_container(&mut self, id: CgroupId) {
         let was_seen = self.workloads.get(&id).is_none_or(|known| known.mounts_seen);
-        if let Some(given) = self.source.given_mounts(&self.tree.path(id)).filter(|_| !was_seen) {
+        if let Some(given) = self.authority.given_mounts(&self.tree.path(id)).filter(|_| !was_seen) {
             self.keep_trace((id, 0), Evidence::Bundle(given.to_vec()));
         }
     }
@@ -147,7 +147,7 @@ impl Monitor {
         let mut checks = Vec::new();
         for mut trace in std::mem::take(&mut self.mounts.waiting) {
             let Some(promised) =
-                trace.promised.take().or_else(|| self.source.promised_mounts(&trace.workload))
+                trace.promised.take().or_else(|| self.authority.promised_mounts(&trace.workload))
             else {
                 self.mounts
                     .waiting
@@ -159,7 +159,7 @@ impl Monitor {
                 continue;
             };
             checks.push(MountCheck {
-                name: self.source.latest_name(&trace.workload),
+                name: self.authority.latest_name(&trace.workload),
                 holder: trace.workload.holder,
                 start: trace.start,
                 missing,
@@ -177,14 +177,14 @@ impl Monitor {
         if workload.role != Role::Pool {
             return Vec::from_iter(self.check_processes(workload, id, None));
         }
-        let check = |pid| self.check_processes(&self.source.member_of(workload, pid), id, Some(pid));
-        self.source.pooled_plugins().into_iter().filter_map(check).collect()
+        let check = |pid| self.check_processes(&self.authority.member_of(workload, pid), id, Some(pid));
+        self.authority.pooled_plugins().into_iter().filter_map(check).collect()
     }
 
     /// A mount is missing only if none of its processes has it. `only` is its process in a cgroup that it shares.
     fn check_processes(&self, workload: &Workload, id: CgroupId, only: Option<i32>) -> Option<MountCheck> {
-        let promised = self.source.promised_mounts(workload).filter(|sets| !sets.is_empty())?;
-        let given = self.source.given_mounts(&self.tree.path(id));
+        let promised = self.authority.promised_mounts(workload).filter(|sets| !sets.is_empty())?;
+        let given = self.authority.given_mounts(&self.tree.path(id));
         // A sandbox's processes on the host, and one that has entered the host's namespace, show other mounts.
         let view = |pid: i32| {
             let is_inside = |view: &View| {

@@ -8,9 +8,8 @@ use allocguard_abi::writer::{self, Writer};
 use allocguard_core::model::{Actor, Origin, Time};
 
 use super::Monitor;
+use crate::authorities::bundle::container_id;
 use crate::kernel::KernelEvent;
-use crate::sources::Source;
-use crate::sources::bundle::container_id;
 
 /// From a call to its write, for a caller that has ended by the time that the write is read.
 const SHORT_CALL: Duration = Duration::from_secs(3);
@@ -67,9 +66,8 @@ impl Callers {
 impl Monitor {
     pub(super) fn origin_of(&self, event: &KernelEvent) -> Origin {
         let (actor, workload) = (&event.actor, || self.tree.workload(event.actor_cgroup));
-        // Nothing acts for a ledger file.
         let its_own =
-            if matches!(self.source, Source::File(_)) { Origin::Runtime } else { Origin::Orchestrator };
+            if self.authority.kind().has_own_writers { Origin::Orchestrator } else { Origin::Runtime };
         if ORCHESTRATORS.contains(&&*actor.name)
             || workload().is_some_and(|own| self.engine.is_orchestrators_agent(own))
         {

@@ -83,7 +83,7 @@ impl Monitor {
             .map(|path| format!("no runtime could name the container in {path}"));
         let descriptors = (self.engine.manages_devices() && !nix::unistd::geteuid().is_root())
             .then(|| "only root can see which devices other users' processes hold".to_owned());
-        let no_source = self.source.describe().err().map(|missing| missing.to_string());
+        let no_source = self.authority.describe().err().map(|missing| missing.to_string());
         no_source
             .into_iter()
             .chain(unnamed)
@@ -158,7 +158,7 @@ impl Monitor {
                 .collect(),
             node: self.settings.node_name(),
             mode: engine.mode(),
-            source: self.source.describe().unwrap_or_else(|_| "no source".to_owned()),
+            source: self.authority.describe().unwrap_or_else(|_| "no source".to_owned()),
             cores: nodes
                 .iter()
                 .filter(|(_, cpus)| !cpus.is_empty())

@@ -97,7 +97,7 @@ impl Monitor {
             && machine == self.schedule.machine
             && self.workloads.len() > FEW_WORKLOADS
             && HOOKS.iter().all(is_proven)
-            && !self.source.names_by_ledger()
+            && !self.authority.kind().names_by_ledger
             && !self.engine.suspects_a_device();
         self.schedule.machine = machine;
         if may_patrol { Look::Patrol } else { Look::Scan }

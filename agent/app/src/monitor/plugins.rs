@@ -99,15 +99,17 @@ impl Monitor {
         if let Ok(folder) = std::fs::read_link(format!("/proc/{pid}/cwd")) {
             return sockets::as_seen_by(pid, &folder.join(path));
         }
-        let workload = self.tree.workload(event.actor_cgroup).map(|id| self.tree.path(id));
-        let on_host =
-            self.source.host_path(workload.as_deref(), Some(path).filter(|path| path.is_absolute())?)?;
+        let path = Some(path).filter(|path| path.is_absolute())?;
+        let on_host = match self.tree.workload(event.actor_cgroup) {
+            Some(workload) => self.authority.host_path(&self.tree.path(workload), path)?,
+            None => path.to_owned(),
+        };
         Some(sockets::file_id(&on_host.metadata().ok()?))
     }
 
     fn party(&self, actor: Actor, cgroup: CgroupId) -> Party {
         let workload = self.tree.workload(cgroup).and_then(|id| self.workloads.get(&id)?.workload.as_ref());
-        if let Some(workload) = workload.map(|one| self.source.member_of(one, actor.pid.cast_signed())) {
+        if let Some(workload) = workload.map(|one| self.authority.member_of(one, actor.pid.cast_signed())) {
             // The tasks of one allocation share a socket folder, and no socket.
             let group = match &workload.name.task {
                 Some(task) => format!("{}/{task}", workload.holder.group).into(),
@@ -200,11 +202,11 @@ impl Monitor {
     }
 
     fn survey_sockets(&mut self) {
-        let (root, device_plugins) = self.source.kubelet_folders();
+        let (root, device_plugins) = self.authority.kubelet_folders();
         let places = Places::new(
             &root,
             device_plugins,
-            self.source.nomad_folders(),
+            self.authority.socket_folders(),
             &self.settings.socket_dirs,
             &self.settings.nri_sockets,
         );

@@ -24,7 +24,8 @@ impl Monitor {
     /// Only a `thorough` look, as in a scan, goes through the workload's threads.
     pub(super) fn observe(&mut self, id: CgroupId, thorough: bool) -> Option<CgroupState> {
         let (at, placing) = (clock::now(), self.placing(id));
-        let has_workloads_inside = || self.source.names_by_ledger() && !self.workloads_below(id).is_empty();
+        let has_workloads_inside =
+            || self.authority.kind().names_by_ledger && !self.workloads_below(id).is_empty();
         let known = self.workloads.get(&id)?;
         // Processes first: once one of them runs, the values read afterwards are the runtime's final ones.
         let childless = Some(Folder::open(&placing.directory)?).filter(Folder::is_leaf);

@@ -11,9 +11,8 @@ use anyhow::Result;
 
 use super::{Gathered, Monitor};
 use crate::audit::Body;
+use crate::authorities::{Absent, Recognition, bundle};
 use crate::host::{cgroups, processes};
-use crate::sources::file::Absent;
-use crate::sources::{Recognition, bundle};
 
 #[derive(Default)]
 pub struct Known {
@@ -62,7 +61,7 @@ impl Monitor {
 
     /// Works out which workload a cgroup is or belongs to. `created_at` is given for one that was just made.
     pub(super) async fn classify(&mut self, id: CgroupId, created_at: Option<Time>, gathered: &mut Gathered) {
-        let renames = self.source.names_by_ledger();
+        let renames = self.authority.kind().names_by_ledger;
         let Some(cgroup) =
             self.tree.live.get(&id).filter(|_| renames || !self.workloads.contains_key(&id)).cloned()
         else {
@@ -72,7 +71,7 @@ impl Monitor {
         // A cluster that runs inside a pod is that pod's own business.
         let recognition = match enclosing {
             Some(_) if !renames => Recognition::NotAWorkload,
-            _ => self.source.recognise(&cgroup.path, created_at.is_none()).await,
+            _ => self.authority.recognise(&cgroup.path, created_at.is_none()).await,
         };
         let is_named_late = self.unnamed.remove(&id) && matches!(recognition, Recognition::Workload(_));
         if is_named_late {
@@ -129,7 +128,7 @@ impl Monitor {
 
     pub(super) fn absent_entries(&self) -> Vec<Absent> {
         let present = LazyCell::new(|| BTreeSet::from_iter(self.entries_with_cgroups()));
-        self.source.absent_entries(|name| present.contains(name))
+        self.authority.absent_entries(&|name| present.contains(name))
     }
 
     fn entries_with_cgroups(&self) -> impl Iterator<Item = &str> {
@@ -159,7 +158,7 @@ impl Monitor {
             .range(id..)
             .all(|(later, _)| self.tree.get(*later).is_none_or(|later| later.path != path))
         {
-            self.source.forget(&path);
+            self.authority.forget(&path);
         }
         self.unnamed.remove(&id);
         self.tree.remove(id);
@@ -169,7 +168,7 @@ impl Monitor {
     pub(super) fn own_processes(&self, id: CgroupId) -> Vec<i32> {
         let in_cgroup = |id| cgroups::processes(&self.hierarchy.directory(&self.tree.path(id)));
         let mut pids = in_cgroup(id);
-        if self.source.names_by_ledger() {
+        if self.authority.kind().names_by_ledger {
             let inner: BTreeSet<_> = self.workloads_below(id).into_iter().flat_map(in_cgroup).collect();
             pids.retain(|pid| !inner.contains(pid));
         }

@@ -10,12 +10,12 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::cpusets::Writer;
+use crate::authorities::{self, Authority, Pace};
 use crate::host::cgroups::Hierarchy;
 use crate::host::placing::Placing;
 use crate::host::run_dir;
 use crate::host::watch::Watch;
 use crate::settings::Settings;
-use crate::sources::{Pace, Source};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -64,14 +64,14 @@ pub async fn undo(settings: &Settings) -> Result<Undone> {
     if narrowed.is_empty() {
         return Ok(undone);
     }
-    let (hierarchy, mut source) = (Hierarchy::find()?, Source::new(settings)?);
-    source.locate();
-    let ledger = source.read(&mut Watch::new()?, Pace::Thorough).await.ledger;
+    let (hierarchy, mut authority) = (Hierarchy::find()?, authorities::start(settings)?);
+    authority.locate();
+    let ledger = authority.read(&mut Watch::new()?, Pace::Thorough).await.ledger;
     let pool = ledger.cpus.usable().map(|cpus| &cpus.pool);
     let mut kept = Narrowed::new();
     for (id, mut entry) in narrowed {
         let before = entry.cpus.clone();
-        let outcome = undo_one(&hierarchy, &source, id, &mut entry, pool).await;
+        let outcome = undo_one(&hierarchy, &*authority, id, &mut entry, pool).await;
         undone.restored += usize::from(entry.cpus != before);
         if let Err(error) = outcome {
             undone.kept.push((entry.path.clone(), format!("{error:#}")));
@@ -84,7 +84,7 @@ pub async fn undo(settings: &Settings) -> Result<Undone> {
 /// `entry` follows what is written. Some runtimes never tell what the kubelet sent, and the pool has to do.
 async fn undo_one(
     hierarchy: &Hierarchy,
-    source: &Source,
+    authority: &dyn Authority,
     id: CgroupId,
     entry: &mut Entry,
     pool: Option<&CpuSet>,
@@ -93,7 +93,7 @@ async fn undo_one(
     let placing = Placing { directory: hierarchy.directory(&entry.path), leaf };
     // A second round catches an update of the kubelet's that the first one overwrote.
     for _ in 0..2 {
-        let sent = source.last_sent(&entry.path).await;
+        let sent = authority.last_sent(&entry.path).await;
         let is_still_ours = fs::metadata(&placing.directory).is_ok_and(|metadata| metadata.ino() == id.0)
             && placing.read(hierarchy, Resource::Cpus).is_some_and(|file| {
                 file.outer.iter().chain([&file.configured]).any(|cpus| *cpus == entry.cpus)
@@ -101,7 +101,10 @@ async fn undo_one(
         if !is_still_ours {
             break;
         }
-        ensure!(sent.is_some() || !source.runtime_is_down().await, "the container runtime does not answer");
+        ensure!(
+            sent.is_some() || !authority.runtime_is_down().await,
+            "the container runtime does not answer"
+        );
         if let Some(value) = sent.as_ref().or(pool).filter(|value| **value != entry.cpus) {
             Writer::new(hierarchy, Resource::Cpus).share(&placing, value)?;
             entry.cpus = value.clone();

@@ -19,7 +19,7 @@ pub use self::loading::StateDir;
 pub use self::mistakes::Mistakes;
 pub use self::sink::{Sink, SinkKind};
 use crate::audit::journal::Limits;
-use crate::sources::cdi;
+use crate::authorities::cdi;
 use crate::text;
 
 const DEFAULT_STATE_DIR: &str = "/var/lib/allocguard";

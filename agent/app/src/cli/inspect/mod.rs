@@ -13,13 +13,13 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::{FOUND, Output};
+use crate::authorities::cdi::{self, Spec};
+use crate::authorities::devices::{Handout, Resolver};
+use crate::authorities::file::LedgerFile;
+use crate::authorities::koordinator::Allocation;
+use crate::authorities::kubelet::checkpoint::Checkpoint;
+use crate::authorities::kubelet::config::Document;
 use crate::clients::kubernetes::Pod;
-use crate::sources::cdi::{self, Spec};
-use crate::sources::devices::{Handout, Resolver};
-use crate::sources::file::LedgerFile;
-use crate::sources::koordinator::Allocation;
-use crate::sources::kubelet::checkpoint::Checkpoint;
-use crate::sources::kubelet::config::Document;
 use crate::text;
 
 #[derive(clap::Args)]

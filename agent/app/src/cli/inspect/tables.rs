@@ -3,13 +3,13 @@
 use allocguard_core::model::Setting;
 
 use super::{Content, Report};
-use crate::clients::nomad;
-use crate::sources::cdi::Spec;
-use crate::sources::file::LedgerFile;
-use crate::sources::koordinator::Allocation;
-use crate::sources::kubelet::checkpoint::{
+use crate::authorities::cdi::Spec;
+use crate::authorities::file::LedgerFile;
+use crate::authorities::koordinator::Allocation;
+use crate::authorities::kubelet::checkpoint::{
     Checkpoint, Checksum, CpuState, DeviceEntry, DeviceState, DraState, MemoryState,
 };
+use crate::clients::nomad;
 use crate::text::joined;
 use crate::text::{inert, table, tabulate};
 

@@ -44,7 +44,7 @@ impl Answers {
 }
 
 impl Kubelet {
-    pub async fn is_as_last_read(&mut self) -> bool {
+    pub(super) async fn answers_as_before(&mut self) -> bool {
         let is_same_kubelet = self.process.as_ref().is_some_and(|process| process.is_alive());
         let Some(before) =
             self.answers.filter(|_| is_same_kubelet && self.reconciler != Some(Reconciler::Down))

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::checksum::{Checksum, go_list, go_map, go_nullable_list};
 use super::{Fields, lower_case, take};
-use crate::sources::devices::Handout;
-use crate::sources::devices::is_gpu;
+use crate::authorities::devices::Handout;
+use crate::authorities::devices::is_gpu;
 
 #[derive(Debug, Serialize)]
 pub struct DeviceState {

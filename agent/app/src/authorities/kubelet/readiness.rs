@@ -147,7 +147,7 @@ impl Readiness {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sources::kubelet::checkpoint::Checkpoint;
+    use crate::authorities::kubelet::checkpoint::Checkpoint;
 
     #[test]
     fn an_unanswered_question_ends_no_outage() {

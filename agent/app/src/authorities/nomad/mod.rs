@@ -1,5 +1,6 @@
 //! Nomad as the authority: the servers' record of this node's allocations.
 
+mod authority;
 mod cgroups;
 mod cpus;
 mod csi;
@@ -7,20 +8,19 @@ mod devices;
 mod layout;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allocguard_core::engine::IN_FLIGHT;
 use allocguard_core::model::{
-    ApiLedger, Client, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Task, Time, Workload,
-    WorkloadName,
+    ApiLedger, Client, Doubt, Holder, Ledger, Mount, Part, Reconciler, Task, Time, WorkloadName,
 };
-use anyhow::{Result, bail};
+use anyhow::Result;
 
+pub use self::authority::KIND;
 use self::cgroups::Cgroups;
 use self::csi::Promise;
 use self::devices::DevicePart;
-use super::{Reading, Recognition, bundle};
+use super::Reading;
 use crate::clients::nomad::{Allocation, Api, CLIENT_DOWN, LocalClient, PROGRAM, Snapshot, Variables};
 use crate::host::cgroups::Hierarchy;
 use crate::host::{clock, cpusets};
@@ -34,8 +34,8 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(60);
 /// A token can gain a namespace without any change of the index.
 const RETRY_INCOMPLETE: Duration = Duration::from_secs(4);
 
-pub struct Nomad {
-    pub api: Api,
+struct Nomad {
+    api: Api,
     cgroups: Cgroups,
     first_cores: cpus::FirstCores,
     devices: DevicePart,
@@ -60,11 +60,7 @@ fn name_of(holder: &Holder, allocation: Option<&Allocation>) -> WorkloadName {
 }
 
 impl Nomad {
-    pub fn is_indicated() -> bool {
-        Variables::of_process(None).get("NOMAD_ADDR").is_some() || LocalClient::find().is_some()
-    }
-
-    pub fn new(settings: &Settings) -> Result<Self> {
+    fn new(settings: &Settings) -> Result<Self> {
         Ok(Self {
             api: Api::follow(Variables::of_process(settings.nomad_token_file.clone()), LocalClient::find)?,
             cgroups: Cgroups::new(Hierarchy::find()?),
@@ -75,55 +71,7 @@ impl Nomad {
         })
     }
 
-    pub fn describe(&self) -> Result<String> {
-        let Snapshot { node, read_at, problem, .. } = &*self.api.snapshot();
-        match (read_at, problem) {
-            (None, Some(problem)) => bail!("Nomad cannot be read: {problem}"),
-            _ => Ok(format!("Nomad {}, node {}", node.version, node.id)),
-        }
-    }
-
-    pub fn has_new_names(&mut self) -> bool {
-        let version = self.api.snapshot().version;
-        std::mem::replace(&mut self.named_by, version) != version
-    }
-
-    pub fn recognise(&mut self, path: &str) -> Recognition {
-        let snapshot = self.api.snapshot();
-        self.cgroups.learn(path, snapshot.cgroup_parent.as_deref());
-        let cgroup = Some(path.to_owned());
-        if self.cgroups.pools.contains_key(path) {
-            let name =
-                WorkloadName { name: path.trim_start_matches('/').to_owned(), cgroup, ..Default::default() };
-            // A task that the kernel has no entry for counts as part of the pool, and may have been given anything.
-            let pool = Workload {
-                role: Role::Pool,
-                manages_devices: true,
-                ..Workload::new(Holder::new(POOL, path), name)
-            };
-            return Recognition::Workload(pool.into());
-        }
-        let Some(found) = self.cgroups.tasks.get(path) else { return Recognition::NotAWorkload };
-        let allocation = snapshot.allocation(&found.holder.group);
-        let container_id = found.container.as_ref().map(|container| container.id.clone());
-        let name = WorkloadName { cgroup, container_id, ..name_of(&found.holder, allocation) };
-        // Before 1.7 on cgroup v1, Nomad moves a container's process into a cpuset of its own.
-        let container = found.container.as_ref().or_else(|| self.cgroups.container_of(&found.holder));
-        let task = allocation.and_then(|allocation| allocation.task(&found.holder.member));
-        Recognition::Workload(Box::new(Workload {
-            role: found.role,
-            created_at: found.container.as_ref().map_or(Time::ZERO, |container| container.created_at),
-            initial_devices: container.map(|container| container.allowed_devices.clone()).unwrap_or_default(),
-            manages_devices: task.is_some_and(|task| task.csi_plugin.is_some()),
-            ..Workload::new(found.holder.clone(), name)
-        }))
-    }
-
-    pub fn forget(&mut self, path: &str) {
-        self.cgroups.forget(path);
-    }
-
-    pub async fn read(&mut self) -> Reading {
+    async fn take_reading(&mut self) -> Reading {
         self.api.first_answer().await;
         let snapshot = self.api.snapshot();
         let (mut holding, occupied) = (cpus::holding(&snapshot.allocations), self.cgroups.occupied());
@@ -199,7 +147,7 @@ impl Nomad {
     }
 
     /// `None` while its allocation is not known.
-    pub fn promised_mounts(&self, holder: &Holder) -> Option<Vec<Vec<Mount>>> {
+    fn mounts_of(&self, holder: &Holder) -> Option<Vec<Vec<Mount>>> {
         let snapshot = self.api.snapshot();
         let allocation = snapshot.allocation(&holder.group)?;
         let task = allocation.task(&holder.member).filter(|_| allocation.is_live());
@@ -210,44 +158,8 @@ impl Nomad {
         )
     }
 
-    /// The task of a process in a pool's own cgroup.
-    pub fn member_of(&self, pool: &Workload, pid: i32) -> Option<Workload> {
-        let holder = cgroups::holder_of(pid)?;
-        let name = WorkloadName { cgroup: pool.name.cgroup.clone(), ..self.name(&holder) };
-        Some(Workload::new(holder, name))
-    }
-
-    /// The first process of each CSI plugin that runs in a pool's own cgroup.
-    pub fn pooled_plugins(&self) -> Vec<i32> {
-        let is_plugin = |holder| self.promised_mounts(holder).is_some_and(|sets| !sets.is_empty());
-        self.cgroups.pooled.iter().filter(|(holder, _)| is_plugin(holder)).map(|(_, pid)| *pid).collect()
-    }
-
-    pub fn name(&self, holder: &Holder) -> WorkloadName {
+    fn name(&self, holder: &Holder) -> WorkloadName {
         name_of(holder, self.api.snapshot().allocation(&holder.group))
-    }
-
-    pub fn given_mounts(&self, cgroup_path: &str) -> Option<&[Mount]> {
-        self.cgroups.tasks.get(cgroup_path)?.container.as_ref()?.mounts.as_deref()
-    }
-
-    pub fn host_path(&self, cgroup_path: &str, path: &Path) -> Option<PathBuf> {
-        let Some(found) = self.cgroups.tasks.get(cgroup_path) else { return Some(path.to_owned()) };
-        match (self.given_mounts(cgroup_path), self.promised_mounts(&found.holder)?.first()) {
-            (Some(mounts), _) => bundle::host_path(mounts, path),
-            (None, Some(mounts)) => bundle::host_path(mounts, path),
-            (None, None) => Some(path.to_owned()),
-        }
-    }
-
-    pub fn socket_folders(&self) -> Vec<PathBuf> {
-        let snapshot = self.api.snapshot();
-        let live = snapshot.allocations.iter().filter(|one| one.is_live());
-        let tasks = live.flat_map(|one| one.tasks.iter().map(move |task| (one, task)));
-        tasks
-            .filter_map(|(one, task)| Promise::of(&snapshot, &one.id, task))
-            .flat_map(|one| one.folders())
-            .collect()
     }
 }
 

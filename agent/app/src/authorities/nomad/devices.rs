@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use allocguard_core::model::{DeviceAllocation, DeviceLedger, Holder, Outage, Time};
 
 use super::cgroups::Cgroups;
+use crate::authorities::devices::{Handout, Resolver, is_gpu};
 use crate::clients::nomad::{Allocation, Devices, Instance, Node, Task};
 use crate::host::clock;
 use crate::host::devices::sysfs;
-use crate::sources::devices::{Handout, Resolver, is_gpu};
 
 /// Host path, container path and permissions.
 type Nodes = Vec<[String; 3]>;

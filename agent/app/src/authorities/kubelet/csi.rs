@@ -24,19 +24,19 @@ fn needed(mounts: Vec<Mount>, roots: &[PathBuf]) -> Vec<Mount> {
 }
 
 impl Kubelet {
-    pub fn given_mounts(&self, cgroup_path: &str) -> Option<&[Mount]> {
+    pub(super) fn bundles_mounts(&self, cgroup_path: &str) -> Option<&[Mount]> {
         Some(self.mounts.get(ContainerCgroup::parse(cgroup_path)?.id)?)
     }
 
     /// By the pod's spec where the API has it, and else by what the kubelet made of that spec.
-    pub fn promised_mounts(&self, cgroup_path: &str) -> Vec<Mount> {
+    pub(super) fn plugins_mounts(&self, cgroup_path: &str) -> Vec<Mount> {
         let in_spec = || {
             let holder = &self.containers.get(ContainerCgroup::parse(cgroup_path)?.id)?.holder;
             let snapshot = self.api.as_ref()?.snapshot();
             snapshot.pods.get(&*holder.group)?.spec.host_mounts(&holder.member)
         };
         let mounts =
-            in_spec().or_else(|| self.given_mounts(cgroup_path).map(<[_]>::to_vec)).unwrap_or_default();
+            in_spec().or_else(|| self.bundles_mounts(cgroup_path).map(<[_]>::to_vec)).unwrap_or_default();
         // Most containers are done with here, without a look at the disk.
         if !mounts.iter().any(|mount| mount.source.iter().any(|name| name == "plugins")) {
             return Vec::new();

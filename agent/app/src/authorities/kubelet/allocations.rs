@@ -6,8 +6,8 @@ use std::time::Duration;
 use allocguard_core::model::{DeviceAllocation, DeviceNode, Holder, Outage, Time};
 
 use super::checkpoint::{DeviceEntry, DeviceState, DraState};
+use crate::authorities::devices::{Handout, Resolver};
 use crate::host::files::names_in;
-use crate::sources::devices::{Handout, Resolver};
 
 /// Its folders are named `<namespace>_<pod>_<uid>`, and outlast a reboot.
 const POD_LOGS: &str = "/var/log/pods";

@@ -3,9 +3,9 @@
 use allocguard_core::model::{DeviceAllocation, Holder};
 
 use super::pod::{Allocation, Device, containers};
+use crate::authorities::devices::{Handout, Resolver};
 use crate::clients::kubernetes::{Container, Pod};
 use crate::host::devices::nvidia;
-use crate::sources::devices::{Handout, Resolver};
 
 pub fn allocations(pod: &Pod, allocation: &Allocation, resolver: &mut Resolver) -> Vec<DeviceAllocation> {
     let mut all = Vec::new();

@@ -63,7 +63,7 @@ impl Node {
     }
 
     async fn read(&mut self) -> Reading {
-        self.kubelet.read(&mut Watch::new().unwrap(), Pace::Thorough).await
+        self.kubelet.take_reading(&mut Watch::new().unwrap(), Pace::Thorough).await
     }
 }
 

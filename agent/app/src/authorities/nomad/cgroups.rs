@@ -8,9 +8,9 @@ use allocguard_core::model::{CpuSet, DeviceNumber, Holder, Mount, Resource, Role
 use procfs::process::Process;
 
 use super::layout::{self, Place};
+use crate::authorities::bundle::{Bundle, GivenNode};
 use crate::host::cgroups::{self, Hierarchy};
 use crate::host::{clock, cpusets, mounts, processes};
-use crate::sources::bundle::{Bundle, GivenNode};
 
 /// The system's containerd, and the one that Docker starts for itself.
 const CONTAINERD_STATES: [&str; 2] = ["/run/containerd", "/run/docker/containerd/daemon"];

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::{Checksum, Fields, take};
-use crate::sources::devices::Handout;
+use crate::authorities::devices::Handout;
 
 #[derive(Debug, Serialize)]
 pub struct DraState {

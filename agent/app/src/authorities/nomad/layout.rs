@@ -7,7 +7,7 @@
 
 use allocguard_core::model::{Holder, Role};
 
-use crate::sources::bundle::container_id;
+use crate::authorities::bundle::container_id;
 
 const PARENTS: [&str; 2] = ["/nomad.slice", "/nomad"];
 /// Each pool's cgroup, and the one beside it that has all reserved cores.

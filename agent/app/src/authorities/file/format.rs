@@ -1,30 +1,19 @@
-//! A ledger that the operator writes, for nodes without an orchestrator. `docs/ledger-file.md` has the format.
+//! The format of a ledger file, which `docs/ledger-file.md` describes.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
+use std::path::Path;
+use std::time::Duration;
 
-use allocguard_core::model::{
-    CpuLedger, CpuSet, DeviceAllocation, DeviceLedger, Doubt, Holder, Ledger, Part, Time, Workload,
-    WorkloadName,
-};
+use allocguard_core::model::{CpuLedger, CpuSet, DeviceAllocation, DeviceLedger, Holder, Ledger, Part, Time};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::devices::{Handout, Resolver};
-use super::{Reading, Recognition};
-use crate::clients::systemd;
+use crate::authorities::devices::{Handout, Resolver};
 use crate::host::devices::sysfs;
-use crate::host::watch::Watch;
-use crate::host::{clock, cpusets};
 use crate::{settings, text};
 
 const VERSION: u32 = 1;
-const DEFAULT_GRACE: Duration = Duration::from_secs(10);
-/// Two of the longest that a kernel can be built with.
-const CLOCK_TICK: Duration = Duration::from_millis(20);
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +39,7 @@ pub struct Entry {
     #[serde(default)]
     pub devices: Vec<String>,
     #[serde(default)]
-    infrastructure: bool,
+    pub infrastructure: bool,
 }
 
 impl Entry {
@@ -58,11 +47,11 @@ impl Entry {
         self.name.as_deref().or(self.unit.as_deref()).or(self.cgroup.as_deref()).unwrap_or("(unnamed)")
     }
 
-    fn holder(&self) -> Holder {
+    pub fn holder(&self) -> Holder {
         Holder::new(self.name(), "")
     }
 
-    fn matches(&self, cgroup_path: &str) -> bool {
+    pub fn matches(&self, cgroup_path: &str) -> bool {
         // A unit of the same name inside a container or a user's session is another unit.
         let is_system_unit = |unit: &str| {
             let mut components = cgroup_path.trim_start_matches('/').rsplit('/');
@@ -138,7 +127,7 @@ impl LedgerFile {
         Ok(file)
     }
 
-    fn ledger(&self, online: &CpuSet, changed_at: Time, resolver: &mut Resolver) -> Ledger {
+    pub fn ledger(&self, online: &CpuSet, changed_at: Time, resolver: &mut Resolver) -> Ledger {
         let sets = |pick: fn(&Entry) -> &Option<CpuSet>| {
             self.workloads.iter().filter_map(move |entry| Some((entry.holder(), pick(entry).clone()?)))
         };
@@ -159,103 +148,6 @@ impl LedgerFile {
             grace: self.grace.unwrap_or(DEFAULT_GRACE),
             ..Ledger::default()
         }
-    }
-}
-
-/// An entry that no cgroup matches.
-pub struct Absent {
-    pub name: String,
-    pub description: String,
-    /// It names a unit that is installed, so it is no typing error.
-    pub is_stopped: bool,
-}
-
-pub struct FileSource {
-    path: PathBuf,
-    /// The last version that could be read. It goes on naming cgroups while the file is broken.
-    file: Option<LedgerFile>,
-    /// Every CPU seen online, so that hotplug does not look like a change of the pool.
-    cpus: CpuSet,
-    resolver: Resolver,
-}
-
-impl FileSource {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, file: None, cpus: CpuSet::default(), resolver: Resolver::new(Vec::new()) }
-    }
-
-    pub fn locate(&self) -> Vec<PathBuf> {
-        vec![self.path.clone()]
-    }
-
-    /// A file's time moves in steps, so a second edit within one step would leave the kernel nothing to see.
-    async fn wait_out_time_step(&self) {
-        let Ok(found) = fs::metadata(&self.path) else { return };
-        let step = if found.ctime_nsec() == 0 { Duration::from_secs(1) } else { Duration::ZERO } + CLOCK_TICK;
-        let changed =
-            UNIX_EPOCH + Duration::new(found.ctime().try_into().unwrap_or(0), found.ctime_nsec() as u32);
-        if let Some(rest) = changed.elapsed().ok().and_then(|age| step.checked_sub(age)) {
-            tokio::time::sleep(rest).await;
-        }
-    }
-
-    pub async fn read(&mut self, watch: &mut Watch) -> Reading {
-        watch.settle();
-        self.wait_out_time_step().await;
-        self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
-        let read = text::read_typed(&self.path).map_err(anyhow::Error::from);
-        match read.and_then(|(content, metadata)| Ok((LedgerFile::parse(&self.path, &content)?, metadata))) {
-            Ok((file, metadata)) => {
-                let changed_at = clock::modified(&metadata);
-                let ledger = self.file.insert(file).ledger(&self.cpus, changed_at, &mut self.resolver);
-                Reading { ledger, setup: None, vouched: true, changed_at, api_read_at: None }
-            }
-            Err(error) => {
-                let doubt = Doubt::new(self.path.display(), format!("{error:#}"));
-                let (cpus, mems, devices) = (
-                    Part::unreadable(doubt.clone()),
-                    Part::unreadable(doubt.clone()),
-                    Part::unreadable(doubt),
-                );
-                let ledger = Ledger { cpus, mems, devices, grace: DEFAULT_GRACE, ..Ledger::default() };
-                Reading { ledger, setup: None, vouched: false, changed_at: clock::now(), api_read_at: None }
-            }
-        }
-    }
-
-    pub fn recognise(&self, cgroup_path: &str) -> Recognition {
-        let Some(entry) =
-            self.file.iter().flat_map(|file| &file.workloads).find(|entry| entry.matches(cgroup_path))
-        else {
-            return Recognition::NotAWorkload;
-        };
-        let name = WorkloadName {
-            name: entry.name().to_owned(),
-            cgroup: Some(cgroup_path.to_owned()),
-            ..WorkloadName::default()
-        };
-        Recognition::Workload(
-            Workload { manages_devices: entry.infrastructure, ..Workload::new(entry.holder(), name) }.into(),
-        )
-    }
-
-    pub fn absent(&self, has_cgroup: impl Fn(&str) -> bool) -> Vec<Absent> {
-        let describe = |entry: &Entry| {
-            let is_stopped = entry.unit.as_deref().is_some_and(systemd::is_installed);
-            let why = match (&entry.unit, &entry.cgroup) {
-                (Some(unit), _) if is_stopped => format!("its unit {unit} does not run"),
-                (Some(unit), _) => format!("there is no unit {unit}"),
-                (None, cgroup) => format!("there is no cgroup {}", cgroup.as_deref().unwrap_or_default()),
-            };
-            let description = format!("the ledger's workload {:?}, since {why}", entry.name());
-            Absent { name: entry.name().to_owned(), description, is_stopped }
-        };
-        let entries = self.file.iter().flat_map(|file| &file.workloads);
-        entries.filter(|entry| !has_cgroup(entry.name())).map(describe).collect()
-    }
-
-    pub fn describe(&self) -> String {
-        format!("ledger file {}", self.path.display())
     }
 }
 

@@ -31,8 +31,8 @@ pub struct Publications {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SetupMemory {
-    config: config::Memory,
-    publications: Publications,
+    pub(super) config: config::Memory,
+    pub(super) publications: Publications,
 }
 
 /// What is carried from one reading of a kubelet to the next.
@@ -68,14 +68,6 @@ fn zones(allocatable: Option<&Allocatable>) -> Zones {
 }
 
 impl Kubelet {
-    pub fn setup_memory(&self) -> SetupMemory {
-        SetupMemory { config: self.configuration.memory.clone(), publications: self.publications.clone() }
-    }
-
-    pub fn recall_setup(&mut self, memory: SetupMemory) {
-        (self.configuration.memory, self.publications) = (memory.config, memory.publications);
-    }
-
     /// Whether the kubelet's allocatable amounts by NUMA node are of use.
     pub(super) fn needs_zones(&self) -> bool {
         let is_published = |snapshot: &Snapshot| {

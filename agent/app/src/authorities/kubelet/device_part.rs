@@ -8,9 +8,9 @@ use allocguard_core::model::{DeviceLedger, Part, Time};
 use super::checkpoint::{DeviceState, DraState};
 use super::readiness::{Healthy, Moment};
 use super::{Kubelet, agreement, allocations};
+use crate::authorities::Pace;
 use crate::clients::pod_resources::{Allocatable, Pod};
 use crate::host::clock;
-use crate::sources::Pace;
 
 fn healthy(allocatable: Allocatable) -> Healthy {
     let mut healthy = Healthy::new();

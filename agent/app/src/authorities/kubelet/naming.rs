@@ -9,11 +9,11 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use allocguard_core::model::{CpuSet, Holder, Mount, Role, Workload, WorkloadName};
 
+use crate::authorities::Recognition;
+use crate::authorities::bundle::{Bundle, container_id};
 use crate::clients::cri;
 use crate::clients::kubernetes::Labels;
 use crate::host::clock;
-use crate::sources::Recognition;
-use crate::sources::bundle::{Bundle, container_id};
 
 const CONTAINERD_STATES: [&str; 4] = [
     "/run/containerd",

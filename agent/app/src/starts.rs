@@ -7,8 +7,8 @@ use allocguard_core::model::Time;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::authorities::kubelet::SetupMemory;
 use crate::host::run_dir;
-use crate::sources::kubelet::SetupMemory;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

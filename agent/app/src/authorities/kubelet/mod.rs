@@ -3,6 +3,7 @@
 mod absences;
 mod agreement;
 mod allocations;
+mod authority;
 pub mod checkpoint;
 pub mod config;
 mod csi;
@@ -26,17 +27,17 @@ use std::sync::Arc;
 use allocguard_core::model::{
     CpuLedger, CpuSet, DeviceLedger, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Roster, Workload,
 };
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
+pub use self::authority::KIND;
 use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState};
 pub use self::discovery::DEFAULT_ROOT;
 use self::discovery::{Config, KubeletProcess};
-use self::naming::ContainerCgroup;
 pub use self::setup::SetupMemory;
 use self::state_file::StateFile;
 use super::devices::Resolver;
-use super::koordinator::{self, Koordinator, is_koordlet};
-use super::{Pace, Reading, Recognition};
+use super::koordinator::{self, Koordinator};
+use super::{Pace, Reading};
 use crate::clients::cri;
 use crate::clients::kubernetes::{Api, Server};
 use crate::clients::pod_resources::Pod;
@@ -47,7 +48,7 @@ use crate::settings::Settings;
 /// How often a read starts again because a file changed in the middle of it.
 const READ_ATTEMPTS: u32 = 4;
 
-pub struct Kubelet {
+struct Kubelet {
     fixed_root: Option<PathBuf>,
     root: PathBuf,
     /// It does not follow the root directory.
@@ -82,11 +83,11 @@ pub struct Kubelet {
     containers: BTreeMap<String, Workload>,
     /// By container id.
     mounts: BTreeMap<String, Vec<Mount>>,
-    pub configuration: config::Follower,
+    configuration: config::Follower,
     publications: setup::Publications,
     setup_notes: setup::Notes,
-    pub server: Option<Server>,
-    pub api: Option<Api>,
+    server: Option<Server>,
+    api: Option<Api>,
     koordinator: Option<Koordinator>,
     resolver: Resolver,
     /// The device file as it was last looked up on the host, and the result.
@@ -95,7 +96,7 @@ pub struct Kubelet {
     landmarks: Option<(Option<PathBuf>, Vec<PathBuf>)>,
     stock: allocations::Stock,
     sharing: sharing::Sharing,
-    pub readiness: readiness::Readiness,
+    readiness: readiness::Readiness,
 }
 
 struct Files {
@@ -106,7 +107,7 @@ struct Files {
 }
 
 impl Kubelet {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    fn new(settings: &Settings) -> Result<Self> {
         let root = settings.kubelet_root.clone();
         let beside_root = root.as_ref().map(|root| root.join("device-plugins")).filter(|dir| dir.exists());
         let server = Server::find(settings.kubeconfig.as_deref(), &settings.node_name())?;
@@ -159,24 +160,6 @@ impl Kubelet {
         !self.containers.is_empty()
     }
 
-    /// Why Koordinator may have made more promises than the ledger has.
-    pub fn unchecked_koordinator(&self) -> Option<String> {
-        self.koordinator.as_ref()?.unchecked(&self.api.as_ref()?.snapshot(), self.has_containers())
-    }
-
-    pub fn folders(&self) -> (PathBuf, PathBuf) {
-        (self.root.clone(), self.plugin_dir.clone())
-    }
-
-    pub fn runs_here() -> bool {
-        KubeletProcess::find().is_some()
-    }
-
-    /// Whether neither a kubelet nor a pod has been seen.
-    pub fn is_absent(&self) -> bool {
-        self.process.is_none() && self.roster.is_none() && !self.has_containers()
-    }
-
     fn cpu_path(&self) -> PathBuf {
         self.root.join("cpu_manager_state")
     }
@@ -197,87 +180,8 @@ impl Kubelet {
         self.root.join("pod-resources/kubelet.sock")
     }
 
-    pub fn runtime_socket(&self) -> Option<PathBuf> {
+    fn runtime_socket(&self) -> Option<PathBuf> {
         self.config.runtime_socket()
-    }
-
-    pub fn locate(&mut self) -> Vec<PathBuf> {
-        self.landmarks = None;
-        if !self.process.as_ref().is_some_and(KubeletProcess::is_alive) {
-            let restarted = self.process.is_some();
-            self.process = KubeletProcess::find();
-            if let Some(process) = &self.process {
-                self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
-                self.config = process.config();
-                self.allocatable = None;
-                self.setup_notes = Default::default();
-                tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
-            }
-            if restarted {
-                self.reconciler = Some(Reconciler::Down);
-            }
-        }
-        // A starting kubelet makes its socket anew. A save begins with a temporary file, named with a dot.
-        let temporaries = [&self.root, &self.plugin_dir].map(|dir| dir.join(TEMPORARIES));
-        [self.cpu_path(), self.memory_path(), self.device_path(), self.dra_path(), self.socket()]
-            .into_iter()
-            .chain(temporaries)
-            .collect()
-    }
-
-    pub fn describe(&self) -> Result<String> {
-        let root = self.root.display();
-        let koordinator =
-            self.koordinator.as_ref().and_then(|one| one.describe(&self.api.as_ref()?.snapshot()));
-        let also = koordinator.map(|found| format!(", and {found}")).unwrap_or_default();
-        match &self.process {
-            Some(process) => Ok(format!("kubelet, pid {}, in {root}{also}", process.pid)),
-            None => {
-                let found = self.cpu_file.exists
-                    || self.memory_file.exists
-                    || self.device_file.exists
-                    || self.dra_file.exists;
-                ensure!(
-                    found || !also.is_empty(),
-                    "no kubelet runs, {root} holds no state and no Nomad client runs; give --kubelet-root, NOMAD_ADDR or --ledger"
-                );
-                Ok(format!("state files in {root}, with no kubelet running{also}"))
-            }
-        }
-    }
-
-    pub async fn recognise(&mut self, cgroup_path: &str, ask_runtime: bool) -> Recognition {
-        let unplaced = |containers: &BTreeMap<_, _>| naming::unplaced(cgroup_path, containers.values());
-        let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else {
-            return unplaced(&self.containers);
-        };
-        let (socket, folders) =
-            self.landmarks.take().unwrap_or_else(|| (self.runtime_socket(), self.plugin_dirs()));
-        let workload = match (cgroup.read_bundle(socket.as_deref(), &folders), &socket) {
-            (None, Some(socket)) if ask_runtime && self.reconciler != Some(Reconciler::Down) => {
-                match cgroup.ask_runtime(socket, &folders).await {
-                    Err(naming::Unnamed::Denied) => return unplaced(&self.containers),
-                    answer => answer.ok().map(|found| (found, Vec::new())),
-                }
-            }
-            (workload, _) => workload,
-        };
-        self.landmarks = workload.is_some().then_some((socket, folders));
-        let Some((mut workload, mounts)) = workload else { return Recognition::Unnamed };
-        // A pod can name any CPUs there, so only those count that the kubelet never hands out.
-        if let Some(allocatable) = &self.allocatable {
-            workload.added_cpus = &workload.added_cpus - allocatable;
-        }
-        // This shows it even while the API is down.
-        if let (Some(koordinator), Some(namespace), Some(pod)) =
-            (&mut self.koordinator, &workload.name.namespace, &workload.name.pod)
-        {
-            koordinator.is_in_use |= is_koordlet(namespace, pod);
-        }
-        self.answers = None;
-        self.mounts.insert(cgroup.id.to_owned(), mounts);
-        self.containers.insert(cgroup.id.to_owned(), workload.clone());
-        Recognition::Workload(workload.into())
     }
 
     /// The folders that only a plugin has reason to mount. Runtimes resolve links in a mount's source.
@@ -290,24 +194,9 @@ impl Kubelet {
         BTreeSet::from_iter(all).into_iter().collect()
     }
 
-    pub fn forget(&mut self, cgroup_path: &str) {
-        if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
-            self.answers = None;
-            self.containers.remove(cgroup.id);
-            self.mounts.remove(cgroup.id);
-        }
-    }
-
-    /// The CPUs that the kubelet last sent for this cgroup, by the runtime's account.
-    pub async fn last_sent(&self, cgroup_path: &str) -> Option<CpuSet> {
-        let container =
-            cri::container(&self.runtime_socket()?, ContainerCgroup::parse(cgroup_path)?.id).await.ok()?;
-        container.cpus()?.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty())
-    }
-
     /// Asks the kubelet first: its answer waits for a save that is under way. If no file changes between
     /// that question and the end of the reading, both describe the same moment.
-    pub async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
+    async fn take_reading(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
         // Only a node whose allocations are in the API has to wait for it.
         if let Some(api) =
             self.api.as_mut().filter(|_| self.koordinator.as_ref().is_some_and(|one| one.is_in_use))

@@ -1,0 +1,215 @@
+//! What the rest of the agent asks of the kubelet.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use allocguard_core::model::{Actor, CpuSet, Mount, Reconciler, Workload};
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+
+use super::discovery::KubeletProcess;
+use super::naming::{self, ContainerCgroup};
+use super::{Kubelet, SetupMemory};
+use crate::authorities::koordinator::is_koordlet;
+use crate::authorities::{Authority, Kind, Pace, Reading, Recognition, bundle};
+use crate::clients::cri;
+use crate::clients::kubernetes::Server;
+use crate::host::watch::{TEMPORARIES, Watch, WatchedName};
+use crate::starts::Starts;
+
+pub const KIND: Kind = Kind {
+    name: "kubelet",
+    title: "the kubelet",
+    workloads: "pods",
+    is_chosen: |_| false,
+    is_hinted: |settings| settings.kubelet_root.is_some(),
+    runs_here: |_| KubeletProcess::find().is_some(),
+    start: |settings| Ok(Box::new(Kubelet::new(settings)?)),
+    names_by_ledger: false,
+    has_own_writers: true,
+    proof: "its PodResources API answers",
+};
+
+#[async_trait(?Send)]
+impl Authority for Kubelet {
+    fn kind(&self) -> &'static Kind {
+        &KIND
+    }
+
+    fn describe(&self) -> Result<String> {
+        let root = self.root.display();
+        let koordinator =
+            self.koordinator.as_ref().and_then(|one| one.describe(&self.api.as_ref()?.snapshot()));
+        let also = koordinator.map(|found| format!(", and {found}")).unwrap_or_default();
+        match &self.process {
+            Some(process) => Ok(format!("kubelet, pid {}, in {root}{also}", process.pid)),
+            None => {
+                let found = self.cpu_file.exists
+                    || self.memory_file.exists
+                    || self.device_file.exists
+                    || self.dra_file.exists;
+                ensure!(
+                    found || !also.is_empty(),
+                    "no kubelet runs, {root} holds no state and no Nomad client runs; give --kubelet-root, NOMAD_ADDR or --ledger"
+                );
+                Ok(format!("state files in {root}, with no kubelet running{also}"))
+            }
+        }
+    }
+
+    async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
+        self.take_reading(watch, pace).await
+    }
+
+    async fn recognise(&mut self, cgroup_path: &str, may_wait: bool) -> Recognition {
+        let unplaced = |containers: &BTreeMap<_, _>| naming::unplaced(cgroup_path, containers.values());
+        let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else {
+            return unplaced(&self.containers);
+        };
+        let (socket, folders) =
+            self.landmarks.take().unwrap_or_else(|| (self.runtime_socket(), self.plugin_dirs()));
+        let workload = match (cgroup.read_bundle(socket.as_deref(), &folders), &socket) {
+            (None, Some(socket)) if may_wait && self.reconciler != Some(Reconciler::Down) => {
+                match cgroup.ask_runtime(socket, &folders).await {
+                    Err(naming::Unnamed::Denied) => return unplaced(&self.containers),
+                    answer => answer.ok().map(|found| (found, Vec::new())),
+                }
+            }
+            (workload, _) => workload,
+        };
+        self.landmarks = workload.is_some().then_some((socket, folders));
+        let Some((mut workload, mounts)) = workload else { return Recognition::Unnamed };
+        // A pod can name any CPUs there, so only those count that the kubelet never hands out.
+        if let Some(allocatable) = &self.allocatable {
+            workload.added_cpus = &workload.added_cpus - allocatable;
+        }
+        // This shows it even while the API is down.
+        if let (Some(koordinator), Some(namespace), Some(pod)) =
+            (&mut self.koordinator, &workload.name.namespace, &workload.name.pod)
+        {
+            koordinator.is_in_use |= is_koordlet(namespace, pod);
+        }
+        self.answers = None;
+        self.mounts.insert(cgroup.id.to_owned(), mounts);
+        self.containers.insert(cgroup.id.to_owned(), workload.clone());
+        Recognition::Workload(workload.into())
+    }
+
+    fn locate(&mut self) -> Vec<PathBuf> {
+        self.landmarks = None;
+        if !self.process.as_ref().is_some_and(KubeletProcess::is_alive) {
+            let restarted = self.process.is_some();
+            self.process = KubeletProcess::find();
+            if let Some(process) = &self.process {
+                self.root = self.fixed_root.clone().unwrap_or_else(|| process.root());
+                self.config = process.config();
+                self.allocatable = None;
+                self.setup_notes = Default::default();
+                tracing::info!("found a kubelet, pid {}, with root {}", process.pid, self.root.display());
+            }
+            if restarted {
+                self.reconciler = Some(Reconciler::Down);
+            }
+        }
+        // A starting kubelet makes its socket anew. A save begins with a temporary file, named with a dot.
+        let temporaries = [&self.root, &self.plugin_dir].map(|dir| dir.join(TEMPORARIES));
+        [self.cpu_path(), self.memory_path(), self.device_path(), self.dra_path(), self.socket()]
+            .into_iter()
+            .chain(temporaries)
+            .collect()
+    }
+
+    /// Whether neither a kubelet nor a pod has been seen.
+    fn is_absent(&self) -> bool {
+        self.process.is_none() && self.roster.is_none() && !self.has_containers()
+    }
+
+    async fn is_as_last_read(&mut self) -> bool {
+        self.answers_as_before().await
+    }
+
+    async fn api_changed(&mut self) {
+        match &mut self.api {
+            Some(api) => api.changed().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn wait_for_api(&mut self) {
+        if let Some(api) = &mut self.api {
+            api.first_answer().await;
+        }
+    }
+
+    fn read_afresh(&self) {
+        self.api.iter().for_each(|api| api.read_afresh());
+    }
+
+    fn configuration_files(&self) -> Vec<WatchedName> {
+        self.configuration.watched()
+    }
+
+    fn note_configuration_write(&mut self, name: &str, writer: Actor) {
+        self.configuration.note_write(name, writer);
+    }
+
+    fn forget(&mut self, cgroup_path: &str) {
+        if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
+            self.answers = None;
+            self.containers.remove(cgroup.id);
+            self.mounts.remove(cgroup.id);
+        }
+    }
+
+    fn recall(&mut self, Starts { first_ready, setup, .. }: &Starts) {
+        self.readiness.first_ready.clone_from(first_ready);
+        (self.configuration.memory, self.publications) = (setup.config.clone(), setup.publications.clone());
+    }
+
+    fn starts(&self) -> Starts {
+        let setup = SetupMemory {
+            config: self.configuration.memory.clone(),
+            publications: self.publications.clone(),
+        };
+        Starts { first_ready: self.readiness.first_ready.clone(), setup, ..Starts::default() }
+    }
+
+    fn unchecked(&self) -> Vec<(&'static str, String)> {
+        let why =
+            || self.koordinator.as_ref()?.unchecked(&self.api.as_ref()?.snapshot(), self.has_containers());
+        Vec::from_iter(why().map(|why| ("koordinator", why)))
+    }
+
+    /// The CPUs that the kubelet last sent for this cgroup, by the runtime's account.
+    async fn last_sent(&self, cgroup_path: &str) -> Option<CpuSet> {
+        let container =
+            cri::container(&self.runtime_socket()?, ContainerCgroup::parse(cgroup_path)?.id).await.ok()?;
+        container.cpus()?.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty())
+    }
+
+    async fn runtime_is_down(&self) -> bool {
+        let Some(socket) = self.runtime_socket() else { return true };
+        !cri::is_up(&socket).await
+    }
+
+    fn cluster(&self) -> Option<Server> {
+        self.server.clone()
+    }
+
+    fn kubelet_folders(&self) -> (PathBuf, PathBuf) {
+        (self.root.clone(), self.plugin_dir.clone())
+    }
+
+    fn host_path(&self, cgroup_path: &str, path: &Path) -> Option<PathBuf> {
+        bundle::host_path(self.bundles_mounts(cgroup_path)?, path)
+    }
+
+    fn promised_mounts(&self, workload: &Workload) -> Option<Vec<Vec<Mount>>> {
+        let mounts = self.plugins_mounts(workload.name.cgroup.as_ref()?);
+        Some(if mounts.is_empty() { Vec::new() } else { vec![mounts] })
+    }
+
+    fn given_mounts(&self, cgroup_path: &str) -> Option<&[Mount]> {
+        self.bundles_mounts(cgroup_path).filter(|mounts| !mounts.is_empty())
+    }
+}
