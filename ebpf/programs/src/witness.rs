@@ -12,6 +12,8 @@ use crate::{ledger, maps};
 /// Something is mounted on it, in some namespace. Linux 6.15 moved that flag by one bit, and neither neighbour changes in normal use.
 const MOUNTED: u32 = 0b11 << 15;
 const NEWEST_MOUNTS: u32 = 64;
+/// Two short loops cost the verifier far less than one long one.
+const MOUNTS_AT_ONCE: u32 = 8;
 const READ_ONLY_MOUNT: u32 = 0x40;
 const READ_ONLY_DISK: u32 = 1;
 /// The top bit only says that someone has asked for the time.
@@ -49,21 +51,34 @@ fn is_covered(witness: &Witness) -> bool {
     if Address(witness.dentry).u32(layout!(dentry_flags)) & MOUNTED == 0 {
         return false;
     }
-    let children = Address(witness.mount).at(layout!(mount_mounts));
-    let previous =
-        |link: &Address| Some(link.follow(size_of::<u64>() as u32)).filter(|link| *link != children);
-    let place = |link: Address| {
-        Address(link.0.wrapping_sub(layout!(mount_child).into())).u64(layout!(mount_mountpoint))
-    };
+    let children = Address(witness.mount).at(layout!(mount_mounts)).0;
     let mut link = children;
-    for _ in 0..NEWEST_MOUNTS {
-        match previous(&link) {
-            Some(child) if place(child) == witness.dentry => return true,
-            Some(child) => link = child,
-            None => break,
+    for _ in 0..NEWEST_MOUNTS / MOUNTS_AT_ONCE {
+        link = search_mounts(link, children, witness.dentry);
+        if link <= FOUND {
+            break;
         }
     }
-    false
+    link == FOUND
+}
+
+const NOT_FOUND: u64 = 0;
+const FOUND: u64 = 1;
+
+/// Looks for one on `dentry` among a few of the `children` before `link`. Returns the answer, or the link to go on from.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn search_mounts(mut link: u64, children: u64, dentry: u64) -> u64 {
+    for _ in 0..MOUNTS_AT_ONCE {
+        link = Address(link).u64(size_of::<u64>() as u32);
+        if link == children {
+            return NOT_FOUND;
+        }
+        if Address(link.wrapping_sub(layout!(mount_child).into())).u64(layout!(mount_mountpoint)) == dentry {
+            return FOUND;
+        }
+    }
+    link
 }
 
 const HOLDS: u64 = 0;

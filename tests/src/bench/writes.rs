@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::counting::{elapsed, in_new_thread, pass, percentile, profiled, since_boot, undisturbed};
+use super::counting::{elapsed, in_new_thread, pass, percentile, profiled, run_by, since_boot, undisturbed};
 use super::crowd::{Crowd, POOL, SAMPLES};
 use super::report;
 use super::watchers::Watcher;
@@ -83,11 +83,12 @@ pub fn beside_findings(crowd: &Crowd, agent: &Watcher) {
     pass(60_000);
 }
 
-/// The writer's own instructions for each write, which are those of the hook too.
-fn write_bursts(cgroup: &Cgroup, bursts: u64) -> u64 {
+/// Returns the writer's own instructions for each write, which are those of the hook too.
+fn write_bursts(cgroup: &Cgroup, bursts: u64, mut after_each: impl FnMut() + Send) -> u64 {
     let burst = |_| {
         let count = undisturbed(|| elapsed(|| (0..BURST).for_each(|_| cgroup.set_cpus(POOL).unwrap())));
         pass(100);
+        after_each();
         count / BURST
     };
     in_new_thread(|| percentile((0..bursts).map(burst).collect(), 50))
@@ -95,15 +96,17 @@ fn write_bursts(cgroup: &Cgroup, bursts: u64) -> u64 {
 
 /// What a write takes while nothing watches.
 pub fn unwatched(crowd: &Crowd) -> u64 {
-    write_bursts(&crowd.shared[0], 5)
+    write_bursts(&crowd.shared[0], 5, || ())
 }
 
 /// Legitimate writes, each of which is to be logged.
 pub fn throughput(crowd: &Crowd, watcher: &Watcher, bare_write: u64) {
-    let (mut output, before) = (watcher.output(), watcher.instructions());
-    let writer = profiled("event", || write_bursts(&crowd.shared[0], BURSTS));
-    let (generated, own) = (BURST * BURSTS, watcher.instructions() - before);
-    let cost = (own / generated) + writer.saturating_sub(bare_write);
+    let (mut output, pids, mut totals) = (watcher.output(), &watcher.pids, vec![watcher.instructions()]);
+    let writer = profiled("event", || write_bursts(&crowd.shared[0], BURSTS, || totals.push(run_by(pids))));
+    let (generated, costs) = (BURST * BURSTS, totals.windows(2).map(|pair| pair[1] - pair[0]));
+    // A patrol can fall in one burst, and is counted with the idle work.
+    let own = costs.clone().sum::<u64>() - costs.max().unwrap();
+    let cost = own / (generated - BURST) + writer.saturating_sub(bare_write);
     report("event", watcher.column, cost);
     report("events a second", watcher.column, 1_000_000_000 / cost);
     let delivered = output.take().matches(watcher.marks.1).count() as u64;

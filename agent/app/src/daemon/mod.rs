@@ -25,7 +25,7 @@ use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
 use crate::host::files::make_folder;
 use crate::host::run_dir::RUN_DIR;
-use crate::host::{clock, container};
+use crate::host::{clock, container, processes};
 use crate::memory;
 use crate::settings::Settings;
 
@@ -51,6 +51,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     let (listener, state_dir) = (http::bind(settings.listen()).await?, settings.state_dir());
     let run_dir = if is_root { RUN_DIR.into() } else { state_dir.clone() };
     let _ = make_folder(&run_dir);
+    let _ = processes::raise_descriptor_limit();
     let mut audit = Audit::start(&settings, &run_dir)?;
     let mut calls = control::start(&run_dir, state_dir, &audit);
     let mut label = DisarmLabel::follow(&settings);

@@ -84,6 +84,11 @@ impl Hierarchy {
         read_list(self.configured_file(directory, resource)).unwrap_or_default()
     }
 
+    /// `None` if the cgroup lacks the controller, and so has its parent's.
+    pub fn own_effective(&self, cgroup: &Folder, resource: Resource) -> Option<CpuSet> {
+        cgroup.read(&self.effective_name(resource))?.parse().ok()
+    }
+
     /// Without the controller a cgroup has no such files, and runs where its nearest ancestor with it does.
     pub fn effective(&self, directory: &Path, resource: Resource) -> CpuSet {
         let mut above = directory.ancestors().take_while(|ancestor| ancestor.starts_with(&self.root));

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use procfs::process::Process;
 
 use super::folder::{self, Folder};
@@ -169,6 +170,16 @@ pub fn inherited_affinity(pids: &[i32], cpuset: &CpuSet, arrived_with: Option<&C
     }
     let masks: Vec<CpuSet> = pids.iter().flat_map(|pid| threads(*pid)).filter_map(affinity).collect();
     (CpuSet::union_of(&masks) == inherited).then_some(inherited)
+}
+
+/// How many files this process may have open.
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
+}
+
+/// Service managers set a low limit for programs that use `select`, and leave it to the others to raise it.
+pub fn raise_descriptor_limit() -> nix::Result<()> {
+    getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
 }
 
 /// Keeps this process's threads, and so its children, on `cpus`.

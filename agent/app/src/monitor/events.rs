@@ -54,7 +54,8 @@ impl Monitor {
             }
             Happening::Write { resource, value, .. } if event.outcome == Outcome::Done => {
                 gathered.touched.extend(workload);
-                if let Some(known) = self.workloads.get_mut(&self.outer_of(cgroup)) {
+                let outer = if workload == Some(cgroup) { cgroup } else { self.outer_of(cgroup) };
+                if let Some(known) = self.workloads.get_mut(&outer) {
                     known.written_at[*resource as usize] = event.at;
                     known.last_writes.insert(*resource, (event.at, value.clone()));
                 }

@@ -219,7 +219,10 @@ impl Monitor {
         if is_first {
             self.scan_tree(&mut gathered).await?;
         }
-        for event in self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default() {
+        let events = self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default();
+        gathered.inputs.reserve(events.len());
+        self.records.reserve(events.len());
+        for event in events {
             self.take_in(event, &mut gathered).await;
         }
         self.count_unseen_changes(started);

@@ -73,17 +73,21 @@ impl Monitor {
         {
             return its_own;
         }
-        let is_program = is_server(&actor.name)
-            || TOOLS.contains(&&*actor.name)
-            || actor.executable.rsplit('/').next().is_some_and(|file| file.starts_with(&*actor.name));
-        let name = if is_program { writer::name(&actor.name) } else { 0 };
+        let name = writer::name(&actor.name);
         let writer = Writer {
             pid: actor.pid,
             name,
             parent_pid: actor.parent_pid,
             parent: writer::name(&actor.parent),
         };
-        if !writer.is_authoritys(|| workload().is_some()) {
+        let is_authoritys = |writer: Writer| writer.is_authoritys(|| workload().is_some());
+        let is_program = || {
+            is_server(&actor.name)
+                || TOOLS.contains(&&*actor.name)
+                || actor.executable.rsplit('/').next().is_some_and(|file| file.starts_with(&*actor.name))
+        };
+        // A script's name counts for nothing.
+        if !is_authoritys(writer) || !(is_program() || is_authoritys(Writer { name: 0, ..writer })) {
             return Origin::Stranger;
         }
         // systemd does not say who asked it. The runtime writes the file too, and that counts.

@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use allocguard_core::engine::Input;
 use allocguard_core::model::{
@@ -12,6 +13,7 @@ use anyhow::Result;
 use super::{Gathered, Monitor};
 use crate::audit::Body;
 use crate::authorities::{Absent, Recognition, bundle};
+use crate::host::folder::Folder;
 use crate::host::{cgroups, processes};
 
 #[derive(Default)]
@@ -21,6 +23,8 @@ pub struct Known {
     pub state: CgroupState,
     /// The cgroup inside it where its runtime keeps the processes.
     pub leaf: Option<CgroupId>,
+    /// That cgroup or else its own, with its folder, while patrols keep that open.
+    pub folder: Option<(CgroupId, Rc<Folder>)>,
     /// One of those processes.
     pub process: Option<i32>,
     /// A digest of its devices, from before they were last inspected.

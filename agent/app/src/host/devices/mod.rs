@@ -27,3 +27,7 @@ pub fn number_of(metadata: &Metadata) -> Option<DeviceNumber> {
         minor: minor(metadata.rdev()).try_into().ok()?,
     })
 }
+
+pub fn number_at(path: &str) -> Option<DeviceNumber> {
+    number_of(&std::fs::metadata(path).ok()?)
+}
