@@ -94,7 +94,10 @@ fn work_outside_a_container_is_reported_and_a_pause_is_not() {
     kata.spawn("exec sleep inf");
     let inner = Cgroup::running(&format!("{pod}/docker/inner"), "0-1");
     assert_eq!(check("").0, 0, "work on the pool harms nobody");
-    for (cgroup, name, writer) in [(&kata, "lab/s/(kata_1)", "scenarios"), (&inner, "lab/s/(docker)", "")] {
+    // Only on cgroup v1 has the cgroup above `inner` been written to.
+    let above = if is_v1() { "scenarios" } else { "" };
+    for (cgroup, name, writer) in [(&kata, "lab/s/(kata_1)", "scenarios"), (&inner, "lab/s/(docker)", above)]
+    {
         cgroup.set_cpus("1-2").unwrap();
         agent.finding("cpu-double-pin", name).expect(&[("actor.name", writer)]);
     }

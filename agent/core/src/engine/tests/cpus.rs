@@ -369,3 +369,18 @@ fn a_sandbox_that_works_for_an_exclusive_pod_owns_its_cpus_and_must_keep_to_them
         assert_eq!(node.opened().last(), Some(&Rule::CpuDoublePin));
     }
 }
+
+#[test]
+fn an_owner_that_grew_and_shrank_within_one_round_is_waited_for() {
+    let mut node = Node::new(Mode::Repair);
+    node.engine.known.settings.narrow_early = true;
+    node.allocate("0", &[("a", "1-3")], &["a", "s"]);
+    assert_eq!(node.obey(), ["0"]);
+    let cpus = node.ledger.cpus.value.as_mut().unwrap();
+    (cpus.pool, cpus.exclusive) = (set("0-1"), [(Holder::new("a", "main"), set("2-3"))].into());
+    node.feed(Input::Ledger(node.ledger.clone().into()));
+    node.write(A, "1-3");
+    assert!(!node.has_written());
+    node.write(A, "2-3");
+    assert_eq!(node.obey(), ["0-1"]);
+}

@@ -103,6 +103,7 @@ impl Subject for Cpus {
             |holder: &Holder| known.workloads.has_group(&holder.group) || ledger.own_cpus(holder).is_some();
         self.node.entitled.retain(|holder, _| is_kept(holder));
         self.index_owners(known);
+        self.forget_vacated(known);
     }
 
     fn judge_workload(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {

@@ -21,7 +21,7 @@ fn keeps_owners_in_place(ledger: &CurrentLedger) -> bool {
 fn follow_entry(pinning: &mut Pinning, effective: &CpuSet, own: Option<&CpuSet>) -> CpuSet {
     let none = CpuSet::default();
     let former = &(&pinning.held & effective) - own.unwrap_or(&none);
-    pinning.held = &former | own.unwrap_or(&none);
+    pinning.held = &pinning.held | own.unwrap_or(&none);
     if let Some(own) = own
         && pinning.home.as_ref().is_none_or(|home| home.is_subset(own) || own.is_subset(home))
     {
@@ -48,6 +48,17 @@ impl Cpus {
             }
         }
         (self.node.owners, self.node.are_owners_stale, self.node.vacating) = (owners, false, vacating);
+    }
+
+    /// Forgets the CPUs that owners have left. That waits for the tick, since a round's ledger comes before its states.
+    pub(super) fn forget_vacated(&mut self, known: &Known) {
+        for (tracked, pinning) in known.workloads.iter().zip(self.pinnings.values_mut()) {
+            if !pinning.held.is_empty() && tracked.is_judged() && keeps_owners_in_place(&known.ledger) {
+                let own = known.ledger.own_cpus(tracked.holder());
+                let kept = CpuSet::union_of(own.into_iter().chain([&tracked.state.cpus.effective]));
+                pinning.held = &pinning.held & &kept;
+            }
+        }
     }
 
     /// The CPUs on which this workload can run, though another holds them exclusively.
