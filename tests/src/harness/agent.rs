@@ -271,6 +271,9 @@ impl Agent {
         let findings: Vec<_> =
             self.all(&[("state", "open")]).iter().map(|finding| finding.0.to_string()).collect();
         assert!(findings.is_empty(), "expected silence, got {findings:#?}");
+        let [failures, recoveries] =
+            ["journal-failing", "journal-recovered"].map(|one| self.all(&[("status", one)]).len());
+        assert!(recoveries <= failures, "the journal has recovered from nothing");
     }
 
     pub fn signal(&self, signal: Signal) {

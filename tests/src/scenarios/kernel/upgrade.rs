@@ -8,7 +8,7 @@ use std::net::TcpListener;
 use serde_json::Value;
 
 use super::config::{start_kubelet, write_config};
-use crate::harness::{Agent, Bench, FakeKubelet, Grant, Record, is_refused, records, sh, wait_until};
+use crate::harness::{Agent, Bench, FakeKubelet, Grant, Record, is_refused, records, sh, try_sh, wait_until};
 
 scenarios![
     findings_silences_cursors_and_the_journal_outlast_an_upgrade[Released, Long],
@@ -105,9 +105,10 @@ fn pinned_programs_and_narrowed_containers_outlast_an_upgrade() {
     agent.stop();
 
     let released = start_release("--mode enforce");
-    released.expect_refusal(|| is_refused(s.set_cpus("0-3")));
+    released.expect_refusal(|| is_refused(a.set_cpus("0")));
     released.stop();
-    assert!(is_refused(s.set_cpus("0-3")));
-    sh("allocguard disarm");
-    s.set_cpus("0-3").unwrap();
+    assert!(is_refused(a.set_cpus("0")));
+    // This exits 2, since the node has no runtime to say whether S was given its last pool.
+    try_sh("allocguard disarm");
+    a.set_cpus("0").unwrap();
 }
