@@ -9,6 +9,7 @@ use crate::events;
 use crate::kernel::{Address, cgroup_node, current_task, layout, node_id};
 
 const NO_SUCH_FILE: i32 = -2;
+const LEFT_OUT: u64 = u64::MAX;
 
 #[fexit(function = "unix_bind")]
 fn bind_failed(context: FExitContext) -> i32 {
@@ -37,9 +38,10 @@ fn list_mounts(event: &mut Event) {
             continue;
         }
         let mount = Address(link.0.wrapping_sub(layout!(mount_child).into()));
-        if is_kernels_own(mount) {
+        let print = fingerprint_of_mount(mount.0);
+        if print == LEFT_OUT {
             link = link.follow(0);
-        } else if record(event, mount) {
+        } else if record(event, print as u32) {
             (parent, link) = (mount, mount.follow(layout!(mount_mounts)));
         } else {
             return;
@@ -47,18 +49,25 @@ fn list_mounts(event: &mut Event) {
     }
 }
 
-/// A runtime puts dozens of mounts below these two.
-#[inline(always)]
-fn is_kernels_own(mount: Address) -> bool {
+/// It is exported so that it is verified once, and not in each round of the loop.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn fingerprint_of_mount(mount: u64) -> u64 {
+    let mount = Address(mount);
     let name = mount.follow(layout!(mount_mountpoint)).follow(layout!(dentry_name)).u64(0);
-    name << 24 == u64::from_le_bytes(*b"\0\0\0proc\0") || name << 32 == u64::from_le_bytes(*b"\0\0\0\0sys\0")
+    // A runtime puts dozens of mounts below these two.
+    if name << 24 == u64::from_le_bytes(*b"\0\0\0proc\0")
+        || name << 32 == u64::from_le_bytes(*b"\0\0\0\0sys\0")
+    {
+        return LEFT_OUT;
+    }
+    let inode = mount.at(layout!(mount_mnt)).follow(layout!(vfsmount_root)).follow(layout!(dentry_inode));
+    let device = inode.follow(layout!(inode_sb)).u32(layout!(super_block_dev));
+    fingerprint(device, inode.u64(layout!(inode_ino))).into()
 }
 
 #[inline(always)]
-fn record(event: &mut Event, mount: Address) -> bool {
-    let inode = mount.at(layout!(mount_mnt)).follow(layout!(vfsmount_root)).follow(layout!(dentry_inode));
-    let device = inode.follow(layout!(inode_sb)).u32(layout!(super_block_dev));
-    let print = fingerprint(device, inode.u64(layout!(inode_ino)));
+fn record(event: &mut Event, print: u32) -> bool {
     // SAFETY: a reference is valid for reads. Reloaded, so that the verifier sees the same range in every round.
     let count = unsafe { core::ptr::read_volatile(&event.detail) } as usize;
     let Some(slot) = event.text[PATH_BYTES..].as_chunks_mut().0.get_mut(count) else { return false };
