@@ -148,7 +148,9 @@ pub fn yaml_error(error: &serde_saphyr::Error, text: &str) -> String {
 
 /// The lines that are neither blank nor comments.
 pub fn content_lines(text: &str) -> impl Iterator<Item = &str> {
-    text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#') && *line != "---")
+    text.split(['\n', '\r'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#') && *line != "---")
 }
 
 fn is_active(letter: char) -> bool {
@@ -237,6 +239,11 @@ mod tests {
         assert_eq!(read_both(b"\xef\xbb\xbf{}"), ("\u{feff}{}".into(), Ok("{}".into())));
         assert_eq!(read_both(b"\xfe\xff\0{\0}").1, Ok("{}".into()));
         assert_eq!(read_both(b"a: 1\n# caf\xe9\n").1, Err("it is not valid UTF-8 at line 2".into()));
+    }
+
+    #[test]
+    fn a_lone_carriage_return_ends_a_comment() {
+        assert_eq!(parse_yaml::<serde_json::Value>("# a\rb: 1\r").unwrap()["b"], 1);
     }
 
     #[test]

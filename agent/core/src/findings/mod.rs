@@ -91,6 +91,8 @@ struct Entry {
     quiet: Duration,
     /// What the finding's last record said, and when.
     recorded: (Facts, Time),
+    /// The facts that the fault last had while it lasted. A refused write has others, and changes nothing.
+    lasting: Facts,
     /// The lasting fault, if its facts are no longer those of that record.
     revised: Option<Box<Fault>>,
 }
@@ -105,10 +107,26 @@ impl Entry {
         }
     }
 
-    fn follow(&mut self, fault: Fault) {
+    fn follow(&mut self, mut fault: Fault) {
         self.ended = None;
-        self.revised = (!self.recorded.0.are_those_of(&fault)).then(|| fault.clone().into());
-        // With the same facts the old text stays, since only that may name the writer.
+        // With the same facts the old text stays, since only that may name the writer, or a refusal since.
+        if self.lasting.are_those_of(&fault) {
+            return;
+        }
+        let earlier = &self.finding.fault;
+        fault.actor = fault.actor.or_else(|| earlier.actor.clone());
+        // `summary` goes by the last record, which must not forget what another mode would have done.
+        if fault.action == Action::None
+            && matches!(earlier.action, Action::WouldRefuse | Action::WouldRepair | Action::WouldHold)
+        {
+            fault.action = earlier.action;
+        }
+        self.lasting = Facts::of(&fault);
+        self.revised = (self.lasting != self.recorded.0).then(|| fault.clone().into());
+        self.take_facts_of(fault);
+    }
+
+    fn take_facts_of(&mut self, fault: Fault) {
         if !Facts::of(&fault).are_those_of(&self.finding.fault) {
             self.finding.fault = fault;
         }
@@ -118,7 +136,7 @@ impl Entry {
         match self.revised.take() {
             Some(fault) if self.ended.is_none() => {
                 self.recorded = (Facts::of(&fault), now);
-                self.finding.fault = *fault;
+                self.take_facts_of(*fault);
                 self.finding.revision += 1;
             }
             _ => self.finding.state = State::Resolved,
@@ -207,6 +225,7 @@ impl Findings {
             ended: Some(Time::ZERO),
             quiet: FIRST_QUIET / 2,
             recorded: (Facts::of(fault), now),
+            lasting: Facts::of(fault),
             revised: None,
         });
         let is_new = entry.finding.state == State::Resolved;
@@ -219,7 +238,7 @@ impl Findings {
                 None => (format!("{}-{}", self.id_prefix, self.opened), times.max(1)),
             };
             entry.finding = Finding { id, key, state: State::Open, fault: fault.clone(), count, revision: 0 };
-            entry.recorded = (Facts::of(fault), now);
+            (entry.recorded, entry.lasting) = ((Facts::of(fault), now), Facts::of(fault));
             entry.quiet = (entry.quiet * 2).min(LONGEST_QUIET);
             self.changes.push(entry.finding.clone());
         } else {
@@ -309,5 +328,26 @@ mod tests {
         assert_eq!(observe(51, "2"), ["x-1 2 at 51"]);
         assert!(observe(52, "3").is_empty());
         assert_eq!(findings.take_changes(Time::from_secs(61))[0].fault.observed.as_deref(), Some("3"));
+    }
+
+    #[test]
+    fn a_revision_forgets_neither_the_actor_nor_what_would_be_done_nor_a_refusal() {
+        let (mut findings, at) = (Findings::new("x".into()), Time::from_secs);
+        let fault = |value| Fault::new(Rule::CpuDrift, String::new()).comparing("1-3", value);
+        let first =
+            fault("1").by(Some(&Actor { pid: 7, ..Actor::default() })).with_action(Action::WouldRepair);
+        findings.set(Scope::Ledger, vec![first], at(0));
+        findings.set(Scope::Ledger, vec![fault("2")], at(20));
+        let revised = findings.take_changes(at(20)).pop().unwrap().fault;
+        assert_eq!(
+            (revised.observed.unwrap(), revised.actor.unwrap().pid, revised.action),
+            ("2".into(), 7, Action::WouldRepair)
+        );
+
+        findings.strike(Scope::Ledger, fault("0").with_action(Action::Refused), 1, at(21));
+        findings.set(Scope::Ledger, vec![fault("2")], at(22));
+        findings.set(Scope::Ledger, Vec::new(), at(23));
+        let [last] = &findings.take_changes(at(40))[..] else { panic!("more than its end was recorded") };
+        assert_eq!((last.state, last.fault.action), (State::Resolved, Action::Refused));
     }
 }
