@@ -43,6 +43,8 @@ pub struct Kind {
     pub names_by_ledger: bool,
     /// It applies its ledger itself, or has a runtime do so.
     pub has_own_writers: bool,
+    /// A start that is refused is tried again, so one can be held until its devices are ready.
+    pub can_hold_starts: bool,
     /// What has to be so before it vouches for a [`Reading`].
     pub proof: &'static str,
 }

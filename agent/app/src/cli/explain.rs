@@ -11,7 +11,7 @@ use super::{Output, status};
 use crate::audit::journal::{self, Series};
 use crate::audit::{Stored, names};
 use crate::daemon::client;
-use crate::host::devices::number_of;
+use crate::host::devices::number_at;
 use crate::monitor::overview::{Device, OpenFinding, Overview};
 use crate::settings::Settings;
 use crate::text;
@@ -107,8 +107,7 @@ fn of_cpu<'a>(number: &str, overview: &Overview) -> Result<(Explanation, Concern
 }
 
 fn of_device<'a>(path: &str, overview: &Overview) -> Result<(Explanation, Concerns<'a>)> {
-    let number =
-        std::fs::metadata(path).ok().and_then(|node| number_of(&node)).map(|number| number.to_string());
+    let number = number_at(path).map(|number| number.to_string());
     let device = overview.devices.iter().find(|one| one.path == path || Some(&one.number) == number.as_ref());
     let Some(Device { path, number, owners, open_in }) = device.cloned() else {
         ensure!(number.is_some(), "{path} is not a device node, and no allocation names it");

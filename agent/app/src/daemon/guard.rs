@@ -7,7 +7,6 @@ use allocguard_core::model::{Action, CpuSet, Event, EventKind, Mode};
 use anyhow::{Context, Result};
 
 use crate::audit::{Audit, Body, Cluster, Stage, Status};
-use crate::authorities::kubelet;
 use crate::host::cgroups::Hierarchy;
 use crate::host::watch::Watch;
 use crate::host::{clock, container, processes, switch};
@@ -269,7 +268,7 @@ impl Guard {
         overview.not_covered.extend((!has_hooks).then(|| {
             "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`".to_owned()
         }));
-        overview.not_covered.extend((container::is_left() && self.monitor.authority.kind().name == kubelet::KIND.name).then(|| {
+        overview.not_covered.extend((container::is_left() && self.monitor.authority.kind().can_hold_starts).then(|| {
             "pods that start at boot before this one: a DaemonSet cannot hold them, and the systemd unit can".to_owned()
         }));
         overview.not_covered.extend(audit.problems());

@@ -75,8 +75,8 @@ impl Hierarchy {
 
     /// `None` if it has no such files. A cgroup that has them, and no children, needs none of a `Placing`'s care.
     pub fn read_own_cpuset(&self, cgroup: &Folder, resource: Resource) -> Option<CpusetFile> {
-        let read = |name: String| cgroup.read(&name)?.parse().ok();
-        Some(CpusetFile::new(read(self.configured_name(resource))?, read(self.effective_name(resource))?))
+        let configured = cgroup.read(&self.configured_name(resource))?.parse().ok()?;
+        Some(CpusetFile::new(configured, self.own_effective(cgroup, resource)?))
     }
 
     /// Empty also if it has no such file.

@@ -1,7 +1,7 @@
 //! One process, named as a kubelet, that answers for the kubelet, the runtime and the API server from files.
 
 use std::fs;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use prost::encoding::{DecodeContext, WireType};
 use tokio::net::UnixListener;
 
 use crate::grpc::{self, Answer, Call};
+use crate::harness::read_request;
 
 pub const API_ADDRESS: &str = "127.0.0.1:8001";
 pub const POD_RESOURCES: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
@@ -54,12 +55,7 @@ async fn answer(call: Call) -> Answer {
 
 fn serve_api(mut stream: &TcpStream) -> io::Result<()> {
     let mut requests = BufReader::new(stream);
-    loop {
-        let head: Vec<_> =
-            (&mut requests).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-        let Some(request) = head.first() else { return Ok(()) };
-        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-        io::copy(&mut (&mut requests).take(length.unwrap_or(0)), &mut io::sink())?;
+    while let Some((request, _)) = read_request(&mut requests)? {
         if let Some((_, rest)) = request.split_once("timeoutSeconds=") {
             stream.write_all(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")?;
             std::thread::sleep(Duration::from_secs(rest.split('&').next().unwrap().parse().unwrap()));
@@ -75,6 +71,7 @@ fn serve_api(mut stream: &TcpStream) -> io::Result<()> {
             .write_all(format!("HTTP/1.1 {status} -\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes())?;
         stream.write_all(&body)?;
     }
+    Ok(())
 }
 
 pub fn run() {

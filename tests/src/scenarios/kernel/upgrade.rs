@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufReader, Write};
 use std::net::TcpListener;
 
 use serde_json::Value;
 
 use super::config::{start_kubelet, write_config};
-use crate::harness::{Agent, Bench, FakeKubelet, Grant, Record, is_refused, records, sh, try_sh, wait_until};
+use crate::harness::{
+    Agent, Bench, FakeKubelet, Grant, Record, is_refused, read_request, records, sh, try_sh, wait_until,
+};
 
 scenarios![
     findings_silences_cursors_and_the_journal_outlast_an_upgrade[Released, Long],
@@ -30,11 +32,7 @@ fn receive_up_to(last: u64) -> Vec<u64> {
     let (listener, mut received) = (TcpListener::bind(RECEIVER).unwrap(), Vec::new());
     while received.last() < Some(&last) {
         let mut client = BufReader::new(listener.accept().unwrap().0);
-        let head = (&mut client).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-        let length =
-            head.filter_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
-        let mut body = vec![0; length.last().unwrap()];
-        client.read_exact(&mut body).unwrap();
+        let (_, body) = read_request(&mut client).unwrap().unwrap();
         received.extend(serde_json::from_slice::<Vec<Value>>(&body).unwrap().iter().map(seq));
         client.get_mut().write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").unwrap();
     }

@@ -31,6 +31,7 @@ pub const KIND: Kind = Kind {
     start: |settings| Ok(Box::new(FileAuthority::new(settings)?)),
     names_by_ledger: true,
     has_own_writers: false,
+    can_hold_starts: false,
     proof: "it can be read",
 };
 

@@ -27,6 +27,7 @@ pub const KIND: Kind = Kind {
     start: |settings| Ok(Box::new(Kubelet::new(settings)?)),
     names_by_ledger: false,
     has_own_writers: true,
+    can_hold_starts: true,
     proof: "its PodResources API answers",
 };
 

@@ -23,6 +23,7 @@ pub const KIND: Kind = Kind {
     start: |settings| Ok(Box::new(Nomad::new(settings)?)),
     names_by_ledger: true,
     has_own_writers: true,
+    can_hold_starts: false,
     proof: "its client is found among the processes",
 };
 

@@ -15,7 +15,7 @@ use nix::sys::stat::{major, minor};
 
 pub use self::nodes::Nodes;
 
-pub fn number_of(metadata: &Metadata) -> Option<DeviceNumber> {
+fn number_of(metadata: &Metadata) -> Option<DeviceNumber> {
     let kind = match metadata.file_type() {
         kind if kind.is_char_device() => DeviceKind::Char,
         kind if kind.is_block_device() => DeviceKind::Block,

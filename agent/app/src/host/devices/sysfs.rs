@@ -95,8 +95,7 @@ fn entry_of(DeviceNumber { kind, major, minor }: DeviceNumber) -> PathBuf {
 pub fn node_path(number: DeviceNumber, likely: &str) -> Option<String> {
     let details = fs::read_to_string(entry_of(number).join("uevent")).unwrap_or_default();
     let named = details.lines().find_map(|line| Some(format!("/dev/{}", line.strip_prefix("DEVNAME=")?)));
-    let leads_to_it =
-        |path: &String| fs::metadata(path).is_ok_and(|node| super::number_of(&node) == Some(number));
+    let leads_to_it = |path: &String| super::number_at(path) == Some(number);
     [Some(likely.to_owned()), named].into_iter().flatten().find(leads_to_it)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::MISSED_FOR;
-use super::{Plugins, rules};
+use super::{Plugins, Waits, rules};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
@@ -69,19 +69,21 @@ impl Plugins {
 
     pub(super) fn judge_listeners(&mut self, known: &Known, out: &mut Decisions, before: &Sockets) {
         let now = known.now;
-        let (sockets, mut memory) = (self.sockets.clone(), std::mem::take(&mut self.listeners));
+        let Self { sockets, listeners: memory, waits, .. } = self;
+        let sockets = &*sockets;
         let is_open = |id: &u64| sockets.listeners.iter().any(|listener| listener.id == *id);
         let (mut faults, mut ailing_since) = (Vec::new(), BTreeMap::new());
         for listener in sockets.listeners.iter().filter(|one| !one.is_reachable || one.lacks_kubelet) {
             let since = memory.ailing_since.get(&listener.id).copied().unwrap_or(sockets.at);
             ailing_since.insert(listener.id, since);
-            faults.extend(self.judge_ailing(
+            faults.extend(judge_ailing(
                 known,
                 out,
+                waits,
                 listener,
                 memory.removers.get(&listener.id),
                 since,
-                &sockets,
+                sockets,
             ));
         }
         memory.ailing_since = ailing_since;
@@ -101,7 +103,7 @@ impl Plugins {
             is_missed && now < *at + MISSED_FOR && !sockets.listeners.iter().any(|new| succeeds(new, old))
         });
         for (path, (old, at)) in &memory.ended {
-            if self.waits.has_lasted(out, *at + known.settings.plugin_grace, path) {
+            if waits.has_lasted(out, *at + known.settings.plugin_grace, path) {
                 faults.push(rules::ended(old));
             }
         }
@@ -114,55 +116,6 @@ impl Plugins {
         });
         faults.extend(unexplained.map(|(path, _)| rules::dead_file(path)));
         out.findings.set(Scope::Sockets, faults, now);
-        self.listeners = memory;
-    }
-
-    fn judge_ailing(
-        &mut self,
-        known: &Known,
-        out: &mut Decisions,
-        listener: &Listener,
-        remover: Option<&Party>,
-        since: Time,
-        all: &Sockets,
-    ) -> Vec<Fault> {
-        let due = since + known.settings.plugin_grace;
-        if listener.is_reachable {
-            return self
-                .waits
-                .has_lasted(out, due, &listener.path)
-                .then(|| rules::disconnected(listener))
-                .into_iter()
-                .collect();
-        }
-        let is_foreign = |party: &&Party| party.group != listener.holder.group;
-        if let Some(new) = all
-            .listeners
-            .iter()
-            .filter(|new| succeeds(new, listener))
-            .min_by_key(|new| is_foreign(&&new.holder))
-        {
-            let taker = Some(&new.holder).filter(is_foreign);
-            return taker
-                .map(|taker| refusable(known, listener, rules::taken_over(listener, taker), taker))
-                .into_iter()
-                .collect();
-        }
-        let is_lost = self.waits.has_lasted(out, due, &listener.path);
-        let is_kubelet = |party: &Party| {
-            party.actor.name.starts_with("kubel")
-                || all
-                    .listeners
-                    .iter()
-                    .any(|one| one.kind == SocketKind::Kubelet && one.holder.group == party.group)
-        };
-        let intruder = remover
-            .filter(is_foreign)
-            .filter(|remover| !may_be_clearing(listener, remover) || (is_lost && !is_kubelet(remover)));
-        let removal = intruder.map(|party| {
-            refusable(known, listener, rules::interference(listener, party, SocketAct::Removed), party)
-        });
-        removal.into_iter().chain(is_lost.then(|| rules::unreachable(listener, remover))).collect()
     }
 
     pub(super) fn guarded_listeners(&self, known: &Known, safety: &Safety) -> Vec<u64> {
@@ -172,6 +125,50 @@ impl Plugins {
         let listeners = self.sockets.listeners.iter().filter(|one| enforces && one.is_reachable);
         listeners.map(|listener| listener.id).collect()
     }
+}
+
+fn judge_ailing(
+    known: &Known,
+    out: &mut Decisions,
+    waits: &mut Waits,
+    listener: &Listener,
+    remover: Option<&Party>,
+    since: Time,
+    all: &Sockets,
+) -> Vec<Fault> {
+    let due = since + known.settings.plugin_grace;
+    if listener.is_reachable {
+        return waits
+            .has_lasted(out, due, &listener.path)
+            .then(|| rules::disconnected(listener))
+            .into_iter()
+            .collect();
+    }
+    let is_foreign = |party: &&Party| party.group != listener.holder.group;
+    if let Some(new) =
+        all.listeners.iter().filter(|new| succeeds(new, listener)).min_by_key(|new| is_foreign(&&new.holder))
+    {
+        let taker = Some(&new.holder).filter(is_foreign);
+        return taker
+            .map(|taker| refusable(known, listener, rules::taken_over(listener, taker), taker))
+            .into_iter()
+            .collect();
+    }
+    let is_lost = waits.has_lasted(out, due, &listener.path);
+    let is_kubelet = |party: &Party| {
+        party.actor.name.starts_with("kubel")
+            || all
+                .listeners
+                .iter()
+                .any(|one| one.kind == SocketKind::Kubelet && one.holder.group == party.group)
+    };
+    let intruder = remover
+        .filter(is_foreign)
+        .filter(|remover| !may_be_clearing(listener, remover) || (is_lost && !is_kubelet(remover)));
+    let removal = intruder.map(|party| {
+        refusable(known, listener, rules::interference(listener, party, SocketAct::Removed), party)
+    });
+    removal.into_iter().chain(is_lost.then(|| rules::unreachable(listener, remover))).collect()
 }
 
 /// Whether this dead file was there at the first look, so that nothing is known of its listener.
