@@ -177,8 +177,10 @@ impl Audit {
     /// Records what the other threads have to tell, and what has expired.
     pub fn catch_up(&mut self, mode: Mode) {
         let failure = self.journal.failure();
-        let has_changed = std::mem::replace(&mut self.was_failing, failure.is_some()) != self.was_failing;
+        let has_changed = failure.is_some() != self.was_failing;
         if has_changed {
+            // Storing `is_some()` in each round compiles to a `setno` that QEMU gets wrong; see docs/development.md.
+            self.was_failing = !self.was_failing;
             self.publish([match failure {
                 Some(why) => Body::agent(
                     Status::JournalFailing,
