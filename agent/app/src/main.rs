@@ -14,9 +14,11 @@ mod kernel;
 mod memory;
 mod monitor;
 mod repair;
+mod scan;
 mod settings;
 mod starts;
 mod text;
+mod workloads;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::ledger::CurrentLedger;
-use crate::model::{CpuSet, Holder, Setup, Time, WorkloadName};
+use crate::ledger::{CurrentLedger, Ledgers};
+use crate::model::{AuthorityId, CpuSet, Holder, Setup, Time, WorkloadName};
 use crate::settings::Settings;
-use crate::workloads::Workloads;
+use crate::workloads::{Tracked, Workloads};
 
 pub struct Known {
     pub settings: Settings,
@@ -18,9 +18,11 @@ pub struct Known {
     pub booted: SystemTime,
     pub online: CpuSet,
     pub memory_nodes: CpuSet,
-    pub ledger: CurrentLedger,
+    pub ledgers: Ledgers,
     pub workloads: Workloads,
     pub setup: Setup,
+    /// The authority whose `setup` that is.
+    pub setup_by: AuthorityId,
     /// Since when an NRI plugin has been away. Nothing pins the containers that were created after that.
     pub plugin_away_since: Option<Time>,
 }
@@ -34,15 +36,26 @@ impl Known {
             booted: SystemTime::UNIX_EPOCH,
             online: CpuSet::default(),
             memory_nodes: CpuSet::default(),
-            ledger: CurrentLedger::default(),
+            ledgers: Ledgers::default(),
             workloads: Workloads::default(),
             setup: Setup::default(),
+            setup_by: AuthorityId::default(),
             plugin_away_since: None,
         }
     }
 
+    /// The ledger by which this workload is judged.
+    pub fn ledger_of(&self, tracked: &Tracked) -> &CurrentLedger {
+        self.ledgers.get(tracked.judge)
+    }
+
+    /// Whether an API can promise this workload something new at any time, which the kernel would not see.
+    pub fn is_under_an_api(&self, tracked: &Tracked) -> bool {
+        self.ledger_of(tracked).api.is_some() || self.ledgers.overlay_on(tracked.judge).is_some()
+    }
+
     /// Names a holder, also when it has no cgroup yet.
     pub fn name_of(&self, holder: &Holder) -> Arc<WorkloadName> {
-        self.ledger.name_of(holder, &self.workloads)
+        self.ledgers.name_of(holder, &self.workloads)
     }
 }

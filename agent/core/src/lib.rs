@@ -2,7 +2,8 @@
 //!
 //! The [`engine`] takes inputs into what is `known`: the `ledger`, the `workloads` and the machine. The `subjects` read
 //! that, and put what is wrong and what would mend it into `decisions`, through `findings` and the gate of `safety`.
-//! `run`, `check` and the simulation all drive the same engine.
+//! [`rounds`] decides what to look at and when, and feeds the engine. `run`, `check` and the simulation all make the
+//! same rounds.
 
 #![forbid(unsafe_code)]
 #![warn(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
@@ -15,6 +16,7 @@ mod ledger;
 mod messages;
 pub mod model;
 mod policy;
+pub mod rounds;
 mod safety;
 mod settings;
 mod subjects;

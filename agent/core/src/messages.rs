@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Actor, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen, Event,
-    FileChange, Finding, Ledger, Listener, MountCheck, NodeView, Party, Permissions, PolicyChange, Resource,
-    Setup, SocketAct, Sockets, TaskMove, Time, Workload,
+    Actor, AuthorityId, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen,
+    Event, FileChange, Finding, Ledger, Listener, MountCheck, NodeView, Party, Permissions, PolicyChange,
+    Resource, Setup, SocketAct, Sockets, TaskMove, Time, Workload,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,21 +17,24 @@ pub enum Input {
     MemoryNodes(CpuSet),
     /// The date at [`Time::ZERO`], which changes when the clock is set.
     Booted(SystemTime),
-    Ledger(Box<Ledger>),
-    /// It is read together with the ledger.
-    Setup(Box<Setup>),
-    /// The authority agreed with the last ledger, in a look that began at `at`. `generation` is the
+    Ledger(AuthorityId, Box<Ledger>),
+    /// The setup is read together with the ledger.
+    Setup(AuthorityId, Box<Setup>),
+    /// The authority agreed with its last ledger, in a look that began at `at`. `generation` is the
     /// kernel's, read before that look.
     Confirmed {
+        authority: AuthorityId,
         at: Time,
         generation: Option<u64>,
     },
-    /// At this time the authority still said what it had said when it confirmed the last ledger.
-    Reconfirmed(Time),
+    /// At this time the authority still said what it had said when it confirmed its last ledger.
+    Reconfirmed(AuthorityId, Time),
     /// The last ledger was read in a look that began at this time, but the authority did not answer.
-    Unconfirmed(Time),
+    Unconfirmed(AuthorityId, Time),
     /// The last ledger holds all that its API had at this time.
-    ApiRead(Time),
+    ApiRead(AuthorityId, Time),
+    /// The authority was waited for in vain, and is no longer followed.
+    AuthorityGone(AuthorityId),
     /// A cgroup has been recognised, or is now known better.
     Workload(CgroupId, Box<Workload>),
     Observed(CgroupId, CgroupState),
@@ -82,6 +85,10 @@ pub enum Input {
     Narrowed(CgroupId, CpuSet),
     /// The kernel has dropped events, which may have been later than those just fed.
     EventsLost,
+    /// An [`Effect::Policy`] has failed, so the kernel refuses nothing until its policy is reset.
+    PolicyFailed,
+    /// The kernel had no room for this workload's guard.
+    GuardLeftOut(CgroupId),
     /// An earlier run left these open.
     Carried(Vec<Finding>),
     /// The operator has run `arm`, which releases the brake.
@@ -130,7 +137,7 @@ pub enum Effect {
     /// A verdict waits for the authority's word: answer with [`Input::Confirmed`].
     ConfirmLedger,
     /// A verdict waits for a fresh read of the API: answer with [`Input::ApiRead`].
-    ReadApi,
+    ReadApi(AuthorityId),
     /// The brake has begun to hold this part of the ledger.
     ActionLimitReached(&'static str),
 }

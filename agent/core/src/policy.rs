@@ -1,14 +1,18 @@
 //! Keeping the kernel's policy in step with the subjects, in an order that never refuses too much.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{CgroupId, DeviceNumber, Guard, Masks, Mode, PolicyChange};
+use crate::model::{CgroupId, DeviceNumber, Guard, Masks, Mode, PolicyChange, Time};
 use crate::safety::Safety;
 use crate::subjects::Subjects;
 use crate::workloads::Tracked;
+
+/// How long after a failed update it is tried again.
+const RETRY: Duration = Duration::from_secs(5);
 
 /// What the kernel was last told.
 #[derive(Default)]
@@ -18,6 +22,10 @@ pub struct Installed {
     devices: BTreeMap<DeviceNumber, bool>,
     armed_for: Option<u64>,
     is_lease_due: bool,
+    /// The workloads whose guards the kernel has been told of, and does not have.
+    left_out: BTreeSet<CgroupId>,
+    /// When the whole policy is to be written anew.
+    reset_at: Option<Time>,
 }
 
 impl Installed {
@@ -25,7 +33,30 @@ impl Installed {
         self.is_lease_due = true;
     }
 
+    pub fn on_failure(&mut self, out: &mut Decisions, now: Time) {
+        out.worklist.add_node_at(*self.reset_at.get_or_insert(now + RETRY));
+    }
+
+    pub fn on_left_out(&mut self, out: &mut Decisions, cgroup: CgroupId, now: Time) {
+        self.left_out.insert(cgroup);
+        // Retries fall on the same moments, so that each workload has one timer however often it fails.
+        let next = Time::from_secs((now.as_secs() / RETRY.as_secs() + 1) * RETRY.as_secs());
+        out.worklist.add_at(next, cgroup);
+    }
+
+    /// Returns whether the kernel has been told to forget its policy. The whole node has to be judged next.
+    pub fn reset_if_due(&mut self, out: &mut Decisions, now: Time) -> bool {
+        let is_due = self.reset_at.is_some_and(|at| at <= now);
+        if is_due {
+            *self = Self::default();
+            out.effects
+                .extend([PolicyChange::Reset, PolicyChange::Masks(Masks::default())].map(Effect::Policy));
+        }
+        is_due
+    }
+
     pub fn forget(&mut self, out: &mut Decisions, cgroup: CgroupId) {
+        self.left_out.remove(&cgroup);
         if self.guards.remove(&cgroup).is_some() {
             out.effects.push(Effect::Policy(PolicyChange::Workload(cgroup, None)));
         }
@@ -41,9 +72,9 @@ impl Installed {
         is_whole_node: bool,
     ) {
         let (safety, mut changes) = (&out.safety, Vec::new());
-        let generation = known.ledger.generation.filter(|_| safety.mode() == Mode::Enforce);
+        let generation = known.ledgers.generation().filter(|_| safety.mode() == Mode::Enforce);
         // Fingerprints depend on what is ignored, so the two cannot change one after the other.
-        if (generation.is_none() || self.masks.ignored != known.ledger.ignored)
+        if (generation.is_none() || self.masks.ignored != known.ledgers.ignored)
             && self.armed_for.take().is_some()
         {
             changes.push(PolicyChange::Disarm);
@@ -74,9 +105,10 @@ impl Installed {
     }
 
     fn set_guard(&mut self, cgroup: CgroupId, guard: Option<Guard>) -> Option<PolicyChange> {
+        let is_missing = self.left_out.remove(&cgroup);
         match (self.guards.get_mut(&cgroup), &guard) {
             (None, None) => return None,
-            (Some(installed), Some(guard)) if installed == guard => return None,
+            (Some(installed), Some(guard)) if installed == guard && !is_missing => return None,
             (Some(installed), Some(guard)) => installed.clone_from(guard),
             (None, Some(guard)) => drop(self.guards.insert(cgroup, guard.clone())),
             (Some(_), None) => drop(self.guards.remove(&cgroup)),
@@ -93,8 +125,12 @@ impl Installed {
 }
 
 fn guard_of(known: &Known, subjects: &Subjects, safety: &Safety, tracked: &Tracked) -> Option<Guard> {
-    let workload = &tracked.workload;
-    if !workload.role.is_placed() || safety.mode() != Mode::Enforce || known.ledger.awaits_api(workload) {
+    let (workload, ledger) = (&tracked.workload, known.ledger_of(tracked));
+    if !workload.role.is_placed()
+        || safety.mode() != Mode::Enforce
+        || ledger.awaits_api(workload)
+        || known.ledgers.is_left_behind(ledger)
+    {
         return None;
     }
     let [cpus, mems] = subjects.cpus.guards(known, safety, tracked);
@@ -104,6 +140,6 @@ fn guard_of(known: &Known, subjects: &Subjects, safety: &Safety, tracked: &Track
         devices: subjects.devices.guard(known, safety, tracked),
         granted: subjects.devices.granted_to(tracked),
         leaf: tracked.state.leaf,
-        is_orchestrator: known.ledger.is_orchestrators_agent(&workload.holder),
+        is_orchestrator: known.ledgers.is_orchestrators_agent(&workload.holder),
     })
 }

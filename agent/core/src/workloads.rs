@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{CgroupId, CgroupState, Holder, Listing, Role, Roster, Time, Workload, WorkloadName};
+use crate::model::{
+    AuthorityId, CgroupId, CgroupState, Holder, Listing, Role, Roster, Time, Workload, WorkloadName,
+};
 
 /// How long a new cgroup may take to get its first value, and hotplug to finish.
 pub const SETTLE: Duration = Duration::from_secs(2);
@@ -12,6 +14,8 @@ pub const SETTLE: Duration = Duration::from_secs(2);
 pub struct Tracked {
     pub cgroup: CgroupId,
     pub workload: Workload,
+    /// The authority by whose ledger it is judged. That is the one that runs it, unless an overlay claims it.
+    pub judge: AuthorityId,
     pub state: CgroupState,
     pub running_since: Time,
     pub listing: Listing,
@@ -21,10 +25,11 @@ pub struct Tracked {
 }
 
 impl Tracked {
-    pub fn new(cgroup: CgroupId, workload: Workload, now: Time) -> Self {
+    pub fn new(cgroup: CgroupId, workload: Workload, judge: AuthorityId, now: Time) -> Self {
         Self {
             cgroup,
             workload,
+            judge,
             state: CgroupState::default(),
             running_since: now,
             listing: Listing::Unknown,
@@ -71,6 +76,10 @@ impl Workloads {
         self.all.values()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Tracked> {
+        self.all.values_mut()
+    }
+
     pub fn insert(&mut self, tracked: Tracked) {
         self.groups.entry(tracked.holder().group.clone()).or_default().insert(tracked.cgroup);
         self.all.insert(tracked.cgroup, tracked);
@@ -103,8 +112,8 @@ impl Workloads {
             .max_by_key(|member| member.state.running)
     }
 
-    /// Notes what a roster that was read `at` this time says of each workload that existed by then.
-    pub fn follow_roster(&mut self, roster: &Roster, at: Time) {
+    /// Notes what a roster that was read `at` this time says of each of its authority's workloads that existed by then.
+    pub fn follow_roster(&mut self, authority: AuthorityId, roster: &Roster, at: Time) {
         // The roster has no UIDs. Of two pods with one name, it means the later.
         fn pod_name(tracked: &Tracked) -> (Option<&str>, Option<&str>) {
             (tracked.name().pod.as_deref(), tracked.name().namespace.as_deref())
@@ -113,7 +122,9 @@ impl Workloads {
         let latest: BTreeMap<_, _> =
             sandboxes.map(|tracked| (pod_name(tracked), &tracked.holder().group)).collect();
         let listing = |tracked: &Tracked| match latest.get(&pod_name(tracked)) {
-            _ if tracked.workload.created_at > at => tracked.listing,
+            _ if tracked.workload.created_at > at || tracked.workload.authority != authority => {
+                tracked.listing
+            }
             Some(group) if **group != tracked.holder().group => Listing::Departed,
             _ => roster.listing(tracked.name()),
         };

@@ -1,260 +1,299 @@
-//! The agent's rounds around the real engine, cut at each point where the real one makes a system call.
+//! The shipped rounds on the simulated node. The rest of the world can move at each point where the agent does I/O.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 
-use allocguard_core::engine::{Effect, Engine, Input, Settings};
+use allocguard_core::engine::{Effect, Input, Settings};
 use allocguard_core::model::{
-    Actor, CgroupId, CgroupState, CpuLedger, CpuSet, CpusetWrite, Doubt, Finding, Ledger, Mode, Modes,
-    Origin, Part, Resource, Roster, Time,
+    Actor, AuthorityId, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceOpen, Finding, Origin, Resource,
+    Time,
 };
+use allocguard_core::rounds::{Baseline, Batch, Look, Node, Pace, Reading, Rounds};
 
-use crate::all_cpus;
-use crate::kernel::{Event, Kernel, Programs, Writer};
-use crate::kubelet::{Kubelet, PERIOD};
+use crate::authorities::{KUBELET, KubeletReader, NOMAD};
+use crate::kernel::{Event, Programs, Writer};
+use crate::world::{World, online_cpus};
 
-const RESTART: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Load,
-    Drain,
-    Observe,
-    NoteGeneration,
-    ReadLedger,
-    Act,
-}
-
-pub struct Agent {
-    settings: Settings,
-    engine: Engine,
-    phase: Phase,
-    paused_until: Time,
-    inputs: Vec<Input>,
-    effects: VecDeque<Effect>,
-    generation: (u64, Time),
-    /// The last ledger, and the kubelet's count of saves at the time.
-    last: Option<(CpuLedger, u64)>,
-    /// Kept on disk, so it survives a crash.
+/// What outlasts a crash.
+#[derive(Default)]
+pub struct Disk {
     narrowed: BTreeMap<CgroupId, CpuSet>,
-    failed_saves: u64,
-    disagreed: bool,
-    is_first_round: bool,
     pub findings: Vec<Finding>,
 }
 
-fn state_of(kernel: &Kernel, id: CgroupId) -> Option<CgroupState> {
-    let cgroup = kernel.cgroups.get(&id)?;
-    let cpus = kernel.file(id);
-    Some(CgroupState { at: kernel.now, running: cgroup.running, cpus, ..CgroupState::default() })
+/// What the agent's I/O side remembers.
+#[derive(Default)]
+struct Readers {
+    /// Each known workload, with its effective CPUs as they were last read.
+    workloads: BTreeMap<CgroupId, CpuSet>,
+    /// The version of the ledger's folder at the last baseline.
+    watched: u64,
+    /// The CPUs that were in partitions at the last look.
+    partitions: CpuSet,
+    kubelet: KubeletReader,
+}
+
+pub struct Agent {
+    rounds: Rounds,
+    readers: Readers,
+    is_starting: bool,
+}
+
+struct Host<'a> {
+    world: &'a mut World,
+    readers: &'a mut Readers,
 }
 
 impl Agent {
-    pub fn new(mode: Mode, narrow_early: bool) -> Self {
-        let settings = Settings {
-            modes: Modes { default: mode, overrides: Vec::new() },
-            narrow_early,
-            // Two workloads would pull the brake, if anything here counted towards it.
-            action_limit: 1,
-            ..Settings::default()
-        };
-        Self {
-            engine: Engine::new(settings.clone()),
-            settings,
-            phase: Phase::Load,
-            paused_until: Time::ZERO,
-            inputs: Vec::new(),
-            effects: VecDeque::new(),
-            generation: (0, Time::ZERO),
-            last: None,
-            narrowed: BTreeMap::new(),
-            failed_saves: 0,
-            disagreed: false,
-            is_first_round: true,
-            findings: Vec::new(),
+    pub fn start(settings: Settings, world: &mut World) -> Self {
+        world.kernel.note(format_args!("the agent starts"));
+        (world.is_agent_dead, world.kubelet.owes_an_answer) = (false, true);
+        world.kernel.programs.push(Programs::new());
+        world.kernel.ring.clear();
+        let mut rounds = Rounds::new(settings);
+        rounds.is_patient = true;
+        rounds.inherited =
+            world.disk.narrowed.iter().map(|(id, cpus)| Input::Narrowed(*id, cpus.clone())).collect();
+        let readers = Readers { kubelet: KubeletReader::new(&world.kubelet), ..Readers::default() };
+        Self { rounds, readers, is_starting: true }
+    }
+
+    /// When it next makes a round, as the daemon's loop would.
+    pub fn next_round(&mut self, world: &mut World) -> Time {
+        let has_news = std::mem::take(&mut world.nomad.has_news);
+        if has_news {
+            self.rounds.request_ledger_now();
+        }
+        let has_events = !self.rounds.is_waiting() && !world.kernel.ring.is_empty();
+        match world.kubelet.has_answered() || has_events || has_news {
+            true => Time::ZERO,
+            false => self.rounds.next_round(&mut Host { world, readers: &mut self.readers }),
         }
     }
 
-    pub fn crash(&mut self, now: Time) {
-        let fresh = Self::new(self.settings.modes.default, self.settings.narrow_early);
-        let dead = std::mem::replace(self, fresh);
-        (self.narrowed, self.findings, self.paused_until) = (dead.narrowed, dead.findings, now + RESTART);
-    }
-
-    pub fn stall(&mut self, until: Time) {
-        self.paused_until = until;
-    }
-
-    pub fn finish_rounds(&mut self, kernel: &mut Kernel, kubelet: &Kubelet) {
-        for _ in 0..2 {
-            kernel.now += Duration::from_millis(1);
-            self.step(kernel, kubelet);
-            while self.phase != Phase::Drain {
-                self.step(kernel, kubelet);
-            }
+    pub fn round(&mut self, world: &mut World) {
+        let Ok(()) = self.rounds.round(&mut Host { world, readers: &mut self.readers });
+        if self.is_starting && !self.rounds.is_waiting() && !world.is_agent_dead {
+            (self.is_starting, self.rounds.is_patient) = (false, false);
+            world.kernel.programs.drain(..world.kernel.programs.len() - 1);
         }
-    }
-
-    pub fn step(&mut self, kernel: &mut Kernel, kubelet: &Kubelet) {
-        if kernel.now < self.paused_until {
-            return;
-        }
-        self.phase = match self.phase {
-            Phase::Load => {
-                kernel.note(format_args!("the agent starts"));
-                kernel.programs.push(Programs::new());
-                kernel.ring.clear();
-                self.failed_saves = kubelet.failed_saves;
-                self.inputs = kernel
-                    .cgroups
-                    .iter()
-                    .map(|(id, cgroup)| Input::Workload(*id, cgroup.workload.clone().into()))
-                    .collect();
-                self.inputs.extend(self.narrowed.iter().map(|(id, cpus)| Input::Narrowed(*id, cpus.clone())));
-                self.feed(Input::Online(all_cpus()), kernel);
-                Phase::Drain
-            }
-            Phase::Drain => {
-                self.inputs.extend(kernel.ring.drain(..).filter_map(input_for));
-                self.inputs.push(Input::CaughtUp(kernel.now));
-                Phase::Observe
-            }
-            Phase::Observe => {
-                self.inputs.extend(
-                    kernel.cgroups.keys().filter_map(|id| Some(Input::Observed(*id, state_of(kernel, *id)?))),
-                );
-                Phase::NoteGeneration
-            }
-            Phase::NoteGeneration => {
-                self.generation = (kernel.show_witnesses(), kernel.now);
-                Phase::ReadLedger
-            }
-            Phase::ReadLedger => {
-                let ledger = Input::Ledger(self.read_ledger(kubelet, kernel.now).into());
-                let confirmed =
-                    Input::Confirmed { at: self.generation.1, generation: Some(self.generation.0) };
-                kernel.note(format_args!("the agent reads {:?}", self.last));
-                for input in [ledger, confirmed]
-                    .into_iter()
-                    .chain(std::mem::take(&mut self.inputs))
-                    .chain([Input::Tick])
-                {
-                    self.feed(input, kernel);
-                }
-                Phase::Act
-            }
-            Phase::Act => self.act(kernel, kubelet),
-        };
-    }
-
-    fn feed(&mut self, input: Input, kernel: &Kernel) {
-        for effect in self.engine.step(input, kernel.now) {
-            match effect {
-                Effect::Finding(finding) => self.findings.push(*finding),
-                Effect::Policy(_) | Effect::Write { .. } => self.effects.push_back(effect),
-                _ => {}
-            }
-        }
-    }
-
-    fn act(&mut self, kernel: &mut Kernel, kubelet: &Kubelet) -> Phase {
-        let Some(effect) = self.effects.pop_front() else {
-            self.narrowed = self.engine.narrowed().map(|(id, cpus)| (id, cpus.clone())).collect();
-            if std::mem::take(&mut self.is_first_round) {
-                kernel.programs.drain(..kernel.programs.len() - 1);
-            }
-            return Phase::Drain;
-        };
-        kernel.note(format_args!("the agent does {effect:?}"));
-        match effect {
-            Effect::Policy(change) => kernel.programs.last_mut().unwrap().apply(change, kernel.now),
-            Effect::Write { cgroup, resource, .. }
-                if self.last.as_ref().is_some_and(|(_, saves)| *saves != kubelet.saves) =>
-            {
-                self.feed(Input::NotWritten(cgroup, resource), kernel);
-            }
-            Effect::Write { cgroup, resource, value, .. } => {
-                self.narrowed.insert(cgroup, value.clone());
-                let is_written = [true, false]
-                    .into_iter()
-                    .all(|to_own| kernel.write_to(cgroup, to_own, &value, Writer::Agent));
-                let state = is_written.then(|| state_of(kernel, cgroup)).flatten();
-                self.feed(Input::Wrote { cgroup, resource, state, obstacle: None }, kernel);
-            }
-            _ => {}
-        }
-        Phase::Act
-    }
-
-    /// What the kubelet source makes of the file and of PodResources.
-    fn read_ledger(&mut self, kubelet: &Kubelet, now: Time) -> Ledger {
-        let (file, memory) = (&kubelet.file, &kubelet.memory);
-        let departed =
-            file.entries.iter().filter(|(holder, _)| kubelet.active().all(|active| active != *holder));
-        let returning = CpuSet::union_of(departed.map(|(_, cpus)| cpus));
-        let mut cpus = CpuLedger {
-            pool: file.pool.clone(),
-            exclusive: file.entries.clone(),
-            returning,
-            ..CpuLedger::default()
-        };
-        let (last, saves) = self.last.take().map(|(last, saves)| (last, kubelet.saves - saves)).unzip();
-        let is_new = last.as_ref().is_some_and(|last| !cpus.allocates_as(last));
-        let is_whole = CpuSet::union_of(file.entries.values().chain([&file.pool])) == all_cpus();
-
-        cpus.follow(&last.unwrap_or_default(), saves, kubelet.modified);
-        let agrees = kubelet.active().all(|holder| file.entries.get(holder) == memory.entries.get(holder));
-        let has_failed =
-            std::mem::replace(&mut self.failed_saves, kubelet.failed_saves) != kubelet.failed_saves;
-        let is_behind = !agrees || (!is_whole && !is_new);
-        if std::mem::replace(&mut self.disagreed, is_behind) || is_behind || has_failed {
-            cpus.note_failed_save(now);
-        }
-        self.last = Some((cpus.clone(), kubelet.saves));
-
-        let doubt =
-            (!is_whole || !agrees).then(|| Doubt { patience: PERIOD, ..Doubt::new("file", "differs") });
-        let listed = |holder: &allocguard_core::model::Holder| {
-            (
-                ("n".to_owned(), holder.group.to_string()),
-                [("main".to_owned(), memory.entries.contains_key(holder))].into(),
-            )
-        };
-        let roster = Some(Roster { pods: kubelet.active().map(listed).collect() });
-        Ledger { cpus: Part { value: Some(cpus), doubt }, roster, grace: 2 * PERIOD, ..Ledger::default() }
     }
 }
 
-fn input_for(event: Event) -> Option<Input> {
-    match event {
-        Event::Created(id, workload) => Some(Input::Workload(id, workload)),
-        Event::Removed(id) => Some(Input::Gone(id)),
-        Event::Skipped => Some(Input::EventsLost),
-        Event::Write { at, cgroup, value, writer, is_outer, outcome } => {
-            let origin = match writer {
-                Writer::Runtime => Origin::Orchestrator,
-                Writer::Systemd => Origin::Runtime,
-                Writer::Agent | Writer::Intruder => Origin::Stranger,
-            };
-            let actor = Actor { executable: format!("{writer:?}").into(), ..Actor::default() };
-            let (cgroup_path, text, value, workload) =
-                (String::new(), String::new(), Some(value), Some(cgroup));
-            Some(Input::Write(
-                CpusetWrite {
+impl Host<'_> {
+    fn add(&mut self, id: CgroupId, batch: &mut Batch) {
+        if let Some(cgroup) =
+            self.world.kernel.cgroups.get(&id).filter(|_| !self.readers.workloads.contains_key(&id))
+        {
+            self.readers.workloads.insert(id, CpuSet::default());
+            batch.inputs.push(Input::Workload(id, cgroup.workload.clone().into()));
+            batch.touched.insert(id);
+        }
+    }
+
+    fn remove(&mut self, id: CgroupId, batch: &mut Batch) {
+        batch.inputs.extend(self.readers.workloads.remove(&id).map(|_| Input::Gone(id)));
+    }
+
+    fn take_in(&mut self, event: Event, batch: &mut Batch) {
+        let known = |id| Some(id).filter(|id| self.readers.workloads.contains_key(id));
+        match event {
+            Event::Created(id) => self.add(id, batch),
+            Event::Started(id) => batch.touched.extend(known(id)),
+            Event::Removed(id) => self.remove(id, batch),
+            Event::Open { at, cgroup, device, outcome } => {
+                let open =
+                    DeviceOpen { at, workload: known(cgroup), device, outcome, actor: Actor::default() };
+                batch.inputs.push(Input::Open(open));
+            }
+            Event::Write { at, cgroup, value, writer, is_outer, outcome } => {
+                let origin = match writer {
+                    Writer::Runtime | Writer::Nomad => Origin::Orchestrator,
+                    Writer::Systemd => Origin::Runtime,
+                    Writer::Agent | Writer::Intruder => Origin::Stranger,
+                };
+                let name = format!("{writer:?}");
+                let actor = Actor { executable: name.as_str().into(), name: name.into(), ..Actor::default() };
+                let (cgroup_path, text, value, workload) =
+                    (String::new(), String::new(), Some(value), known(cgroup));
+                let resource = Resource::Cpus;
+                batch.touched.extend(workload);
+                let write = CpusetWrite {
                     at,
                     cgroup,
                     cgroup_path,
                     workload,
-                    resource: Resource::Cpus,
+                    resource,
                     text,
                     value,
                     outcome,
                     actor,
                     origin,
                     is_outer,
-                }
-                .into(),
-            ))
+                };
+                batch.inputs.push(Input::Write(write.into()));
+            }
+        }
+    }
+}
+
+impl Node for Host<'_> {
+    type Error = Infallible;
+
+    fn now(&self) -> Time {
+        self.world.kernel.now
+    }
+
+    fn next_due(&self) -> Option<Time> {
+        None
+    }
+
+    fn take_losses(&mut self) -> bool {
+        std::mem::take(&mut self.world.kernel.has_skipped_a_write)
+    }
+
+    fn take_events(&mut self, _rounds: &mut Rounds, batch: &mut Batch) {
+        self.world.interleave();
+        std::mem::take(&mut self.world.kernel.ring).into_iter().for_each(|event| self.take_in(event, batch));
+    }
+
+    fn allows_patrol(&mut self, rounds: &mut Rounds) -> bool {
+        if std::mem::take(&mut self.world.kernel.has_skipped_a_start) {
+            rounds.scan_next();
+        }
+        let partitions = self.world.kernel.partitions(None);
+        std::mem::replace(&mut self.readers.partitions, partitions) == self.readers.partitions
+            && self.world.kernel.traits.is_large
+    }
+
+    fn scan_cgroups(&mut self, batch: &mut Batch) -> Result<BTreeSet<CgroupId>, Infallible> {
+        self.world.interleave();
+        let present = BTreeSet::from_iter(self.world.kernel.cgroups.keys().copied());
+        let known = BTreeSet::from_iter(self.readers.workloads.keys().copied());
+        known.difference(&present).for_each(|id| self.remove(*id, batch));
+        present.iter().for_each(|id| self.add(*id, batch));
+        Ok(present)
+    }
+
+    fn glance_at(&mut self, _rounds: &mut Rounds, workloads: &[CgroupId]) -> BTreeSet<CgroupId> {
+        let kernel = &self.world.kernel;
+        let effective = |id: &CgroupId| kernel.cgroups.contains_key(id).then(|| kernel.file(*id).effective);
+        workloads
+            .iter()
+            .copied()
+            .filter(|id| effective(id).as_ref() != self.readers.workloads.get(id))
+            .collect()
+    }
+
+    fn observe(&mut self, cgroup: CgroupId, _is_thorough: bool) -> Option<CgroupState> {
+        self.world.interleave();
+        let kernel = &self.world.kernel;
+        let (running, cpus) = (kernel.cgroups.get(&cgroup)?.running, kernel.file(cgroup));
+        self.readers.workloads.get_mut(&cgroup)?.clone_from(&cpus.effective);
+        Some(CgroupState { at: kernel.now, running, cpus, ..CgroupState::default() })
+    }
+
+    fn read_machine(&mut self, _look: Look) -> Vec<Input> {
+        vec![Input::Online(online_cpus())]
+    }
+
+    fn names_by_ledger(&self) -> bool {
+        self.world.kernel.traits.has_nomad
+    }
+
+    fn has_new_names(&mut self) -> bool {
+        false
+    }
+
+    fn has_ledger_changed(&mut self) -> bool {
+        self.readers.watched != self.world.kernel.ledger_version
+    }
+
+    fn finds_ledger_changed(&mut self) -> bool {
+        self.world.kernel.programs.last().unwrap().witnessed != self.world.kernel.ledger_version
+    }
+
+    fn take_baseline(&mut self) -> Baseline {
+        self.world.interleave();
+        let generation = (!self.world.is_agent_dead).then(|| self.world.kernel.show_witnesses());
+        self.world.interleave();
+        let has_changed = self.has_ledger_changed();
+        self.readers.watched = self.world.kernel.ledger_version;
+        let authorities =
+            [KUBELET].into_iter().chain(self.world.kernel.traits.has_nomad.then_some(NOMAD)).collect();
+        Baseline { authorities, generation, has_failed: false, has_changed }
+    }
+
+    fn ask(&mut self, authority: AuthorityId) {
+        if authority == KUBELET {
+            self.world.interleave();
+            self.readers.kubelet.ask(&mut self.world.kubelet, self.world.kernel.now);
+            self.world.interleave();
+        }
+    }
+
+    fn ask_again(&mut self, _authority: AuthorityId) {
+        self.world.kubelet.ask(self.world.kernel.now);
+    }
+
+    fn is_asking(&mut self, authority: AuthorityId) -> bool {
+        authority == KUBELET && self.world.kubelet.is_asked()
+    }
+
+    fn read(&mut self, authority: AuthorityId, _pace: Pace) -> Reading {
+        let is_steady = !self.has_ledger_changed();
+        let World { kernel, kubelet, nomad, .. } = self.world;
+        let reading = if authority == KUBELET {
+            self.readers.kubelet.read(kubelet, is_steady, kernel.now)
+        } else {
+            nomad.reading()
+        };
+        kernel.note(format_args!("the agent reads {:?}, vouched: {}", reading.ledger.cpus, reading.vouched));
+        reading
+    }
+
+    fn is_as_last_read(&mut self, _authority: AuthorityId) -> bool {
+        self.readers.kubelet.is_as_last_read(&mut self.world.kubelet)
+    }
+
+    fn before_verdicts(&mut self, _rounds: &mut Rounds, _batch: &Batch) {
+        self.world.interleave();
+    }
+
+    fn after_verdicts(&mut self, _rounds: &mut Rounds, _batch: &Batch) {}
+
+    fn carry_out(&mut self, _rounds: &mut Rounds, effect: Effect) -> Option<Input> {
+        // The ledger was checked just before a write, and can still change under it.
+        if matches!(effect, Effect::Policy(_) | Effect::Write { .. }) {
+            self.world.interleave();
+        }
+        let World { kernel, nomad, disk, is_agent_dead: false, .. } = self.world else { return None };
+        if !matches!(effect, Effect::Event(_)) {
+            kernel.note(format_args!("the agent does {effect:?}"));
+        }
+        match effect {
+            Effect::Finding(finding) => disk.findings.push(*finding),
+            Effect::ReadApi(_) => nomad.is_read_wanted = true,
+            Effect::Policy(change) => return kernel.apply(change),
+            Effect::Write { cgroup, resource, value, .. } => {
+                let is_written = [true, false]
+                    .into_iter()
+                    .all(|to_own| kernel.write_to(cgroup, to_own, &value, Writer::Agent));
+                let state = is_written.then(|| self.observe(cgroup, false)).flatten();
+                return Some(Input::Wrote { cgroup, resource, state, obstacle: None });
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn has_saved_narrowing(&self, cgroup: CgroupId, cpus: &CpuSet) -> bool {
+        self.world.disk.narrowed.get(&cgroup) == Some(cpus)
+    }
+
+    fn save_narrowings(&mut self, narrowings: &mut dyn Iterator<Item = (CgroupId, &CpuSet)>) {
+        if !self.world.is_agent_dead {
+            self.world.disk.narrowed = narrowings.map(|(id, cpus)| (id, cpus.clone())).collect();
         }
     }
 }

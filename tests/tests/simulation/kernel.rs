@@ -1,36 +1,35 @@
-//! Cgroups, the programs' maps and the ring buffer. Refusals are decided by `allocguard_abi`.
+//! Cgroups, the programs' maps and the ring buffer. Refusals of writes are decided by `allocguard_abi`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allocguard_abi::cpulist::{Masks, Parser, fingerprint};
 use allocguard_abi::policy::{Control, Permit, SetRule};
-use allocguard_core::model::{CgroupId, CpuSet, CpusetFile, Outcome, PolicyChange, SetGuard, Time, Workload};
+use allocguard_core::engine::Input;
+use allocguard_core::model::{
+    CgroupId, CpuSet, CpusetFile, DeviceGuard, DeviceNumber, Guard, Outcome, PolicyChange, SetGuard, Time,
+    Workload,
+};
 use bytemuck::Zeroable;
 
-use crate::{Dice, all_cpus};
+use crate::Dice;
+use crate::world::{CPUS, online_cpus};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Writer {
     Systemd,
     Runtime,
+    Nomad,
     Agent,
     Intruder,
 }
 
 pub enum Event {
-    Created(CgroupId, Box<Workload>),
+    Created(CgroupId),
+    Started(CgroupId),
     Removed(CgroupId),
-    Write {
-        at: Time,
-        cgroup: CgroupId,
-        value: CpuSet,
-        writer: Writer,
-        is_outer: bool,
-        outcome: Outcome,
-    },
-    /// The kernel's count of a write whose hook it skipped.
-    Skipped,
+    Write { at: Time, cgroup: CgroupId, value: CpuSet, writer: Writer, is_outer: bool, outcome: Outcome },
+    Open { at: Time, cgroup: CgroupId, device: DeviceNumber, outcome: Outcome },
 }
 
 pub struct Cgroup {
@@ -52,7 +51,10 @@ pub struct Programs {
     lenient_masks: Masks,
     /// The version of the ledger's folder that the witnesses were shown.
     pub witnessed: u64,
-    rules: BTreeMap<CgroupId, SetRule>,
+    guards: BTreeMap<CgroupId, (SetRule, Guard)>,
+    devices: BTreeMap<DeviceNumber, bool>,
+    /// An update has failed, and the maps have not been reset since.
+    is_broken: bool,
 }
 
 impl Programs {
@@ -62,12 +64,18 @@ impl Programs {
             masks: Masks::zeroed(),
             lenient_masks: Masks::zeroed(),
             witnessed: 0,
-            rules: BTreeMap::new(),
+            guards: BTreeMap::new(),
+            devices: BTreeMap::new(),
+            is_broken: false,
         }
     }
 
-    pub fn apply(&mut self, change: PolicyChange, now: Time) {
+    fn apply(&mut self, change: PolicyChange, now: Time) {
         match change {
+            PolicyChange::Reset => {
+                *self = Self { witnessed: self.witnessed, masks: self.masks, ..Self::new() }
+            }
+            PolicyChange::Arm(_) if self.is_broken => {}
             PolicyChange::Disarm => self.control.lease_end_ns = 0,
             PolicyChange::Arm(generation) => {
                 self.control.generation = generation;
@@ -77,9 +85,12 @@ impl Programs {
                 self.masks.protected[0] = masks.protected.words().first().copied().unwrap_or(0);
                 self.lenient_masks.protected[0] = masks.lenient.words().first().copied().unwrap_or(0);
             }
-            PolicyChange::Workload(cgroup, None) => drop(self.rules.remove(&cgroup)),
-            PolicyChange::Workload(cgroup, Some(guard)) => drop(self.rules.insert(cgroup, rule(&guard.cpus))),
-            PolicyChange::Devices(_) | PolicyChange::Holds(_) => {}
+            PolicyChange::Workload(cgroup, None) => drop(self.guards.remove(&cgroup)),
+            PolicyChange::Workload(cgroup, Some(guard)) => {
+                drop(self.guards.insert(cgroup, (rule(&guard.cpus), guard)))
+            }
+            PolicyChange::Devices(devices) => self.devices = devices,
+            PolicyChange::Holds(_) => {}
         }
     }
 
@@ -87,14 +98,24 @@ impl Programs {
         let now = nanoseconds(kernel.now);
         let by_rule = |rule: &SetRule| {
             let masks = if rule.is_lenient(now) { &self.lenient_masks } else { &self.masks };
-            let value =
-                Parser::run(value.to_string().as_bytes(), crate::CPUS, masks).unwrap().summary().unwrap();
-            let is_authoritys = matches!(writer, Writer::Systemd | Writer::Runtime);
+            let value = Parser::run(value.to_string().as_bytes(), CPUS, masks).unwrap().summary().unwrap();
+            let is_authoritys = matches!(writer, Writer::Systemd | Writer::Runtime | Writer::Nomad);
             rule.refuses(value, now) && !(is_authoritys && rule.spares_orchestrator(value, now))
         };
-        self.control.is_armed(kernel.generation, now)
+        self.is_current(kernel) && self.guards.get(&cgroup).is_some_and(|(rule, _)| by_rule(rule))
+    }
+
+    fn refuses_open(&self, cgroup: CgroupId, device: DeviceNumber, kernel: &Kernel) -> bool {
+        let is_foreign =
+            |(_, guard): &(_, Guard)| guard.devices != DeviceGuard::Off && !guard.granted.contains(&device);
+        self.is_current(kernel)
+            && self.devices.get(&device) == Some(&true)
+            && self.guards.get(&cgroup).is_some_and(is_foreign)
+    }
+
+    fn is_current(&self, kernel: &Kernel) -> bool {
+        self.control.is_armed(kernel.generation, nanoseconds(kernel.now))
             && self.witnessed == kernel.ledger_version
-            && self.rules.get(&cgroup).is_some_and(by_rule)
     }
 }
 
@@ -121,16 +142,22 @@ pub struct Traits {
     pub has_partitions: bool,
     /// It skips one hook in four.
     pub is_preemptible: bool,
+    /// It is patrolled, as a node with many workloads is.
+    pub is_large: bool,
+    pub has_nomad: bool,
 }
 
 pub struct Kernel {
-    seed: u64,
+    pub seed: u64,
     trace: bool,
     pub now: Time,
     pub traits: Traits,
     skips: Dice,
     pub generation: u64,
-    ledger_version: u64,
+    pub ledger_version: u64,
+    pub has_skipped_a_write: bool,
+    pub has_skipped_a_start: bool,
+    pub fails_next_update: bool,
     /// The CPUs of a partition that is nobody's workload.
     pub foreign_partition: CpuSet,
     pub cgroups: BTreeMap<CgroupId, Cgroup>,
@@ -149,6 +176,9 @@ impl Kernel {
             skips: Dice(seed),
             generation: 0,
             ledger_version: 0,
+            has_skipped_a_write: false,
+            has_skipped_a_start: false,
+            fails_next_update: false,
             foreign_partition: CpuSet::default(),
             cgroups: BTreeMap::new(),
             programs: Vec::new(),
@@ -168,7 +198,7 @@ impl Kernel {
         let (id, none) = (CgroupId(self.last_id), CpuSet::default());
         let workload = describe(id);
         self.note(format_args!("create {id:?} for {:?}", workload.holder.group));
-        self.ring.push(Event::Created(id, workload.clone().into()));
+        self.ring.push(Event::Created(id));
         let leaf = self.traits.has_crun.then(CpuSet::default);
         self.cgroups.insert(
             id,
@@ -188,6 +218,10 @@ impl Kernel {
         self.note(format_args!("start {id:?}"));
         let cgroup = self.cgroups.get_mut(&id).unwrap();
         (cgroup.running, cgroup.is_partition) = (true, is_exclusive && self.traits.has_partitions);
+        match self.skips_a_hook() {
+            true => self.has_skipped_a_start = true,
+            false => self.ring.push(Event::Started(id)),
+        }
     }
 
     pub fn remove(&mut self, id: CgroupId) {
@@ -214,6 +248,34 @@ impl Kernel {
         self.generation
     }
 
+    /// Changes the newest programs' maps. Returns what the agent's side would tell the engine.
+    pub fn apply(&mut self, change: PolicyChange) -> Option<Input> {
+        let programs = self.programs.last_mut().unwrap();
+        match std::mem::take(&mut self.fails_next_update) {
+            true => (programs.is_broken, programs.control.lease_end_ns) = (true, 0),
+            false => programs.apply(change, self.now),
+        }
+        programs.is_broken.then_some(Input::PolicyFailed)
+    }
+
+    /// Returns whether the open was let through.
+    pub fn open(&mut self, cgroup: CgroupId, device: DeviceNumber) -> bool {
+        self.note(format_args!("{cgroup:?} opens {device}"));
+        let is_refused = self.programs.iter().any(|programs| programs.refuses_open(cgroup, device, self));
+        if self.programs.last().is_some_and(|programs| programs.devices.contains_key(&device)) {
+            let outcome = if is_refused { Outcome::Refused } else { Outcome::Done };
+            self.ring.push(Event::Open { at: self.now, cgroup, device, outcome });
+        }
+        !is_refused
+    }
+
+    /// The CPUs that partitions have taken, apart from this cgroup's own.
+    pub fn partitions(&self, apart_from: Option<CgroupId>) -> CpuSet {
+        let partitions =
+            self.cgroups.iter().filter(|(id, cgroup)| Some(**id) != apart_from && cgroup.is_partition);
+        CpuSet::union_of(partitions.map(|(id, _)| self.cpus(*id)).chain([&self.foreign_partition]))
+    }
+
     /// The innermost value.
     pub fn cpus(&self, id: CgroupId) -> &CpuSet {
         let cgroup = &self.cgroups[&id];
@@ -221,12 +283,10 @@ impl Kernel {
     }
 
     pub fn file(&self, id: CgroupId) -> CpusetFile {
-        let partitions = self.cgroups.iter().filter(|(other, cgroup)| **other != id && cgroup.is_partition);
-        let taken =
-            CpuSet::union_of(partitions.map(|(other, _)| self.cpus(*other)).chain([&self.foreign_partition]));
+        let taken = self.partitions(Some(id));
         let within = |above: CpuSet, own: &CpuSet| if above.intersects(own) { &above & own } else { above };
         let cgroup = &self.cgroups[&id];
-        let effective = cgroup.leaf.iter().fold(within(&all_cpus() - &taken, &cgroup.cpus), within);
+        let effective = cgroup.leaf.iter().fold(within(&online_cpus() - &taken, &cgroup.cpus), within);
         let has_both = cgroup.leaf.as_ref().is_some_and(|leaf| !leaf.is_empty()) && !cgroup.cpus.is_empty();
         CpusetFile {
             outer: has_both.then(|| cgroup.cpus.clone()),
@@ -259,7 +319,7 @@ impl Kernel {
         let outcome = if refused { Outcome::Refused } else { Outcome::Done };
         match writer {
             Writer::Agent => {}
-            _ if is_skipped && !refused => self.ring.push(Event::Skipped),
+            _ if is_skipped && !refused => self.has_skipped_a_write = true,
             _ => self.ring.push(Event::Write {
                 at: self.now,
                 cgroup: id,

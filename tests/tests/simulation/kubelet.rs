@@ -1,18 +1,46 @@
-//! The static CPU manager and its runtime, in the steps between which anything else can happen.
+//! The static CPU manager, the device manager and their runtime, in the steps between which anything else can happen.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use allocguard_core::model::{CgroupId, CpuSet, Holder, Time, Workload, WorkloadName};
+use allocguard_core::model::{
+    CgroupId, CpuSet, DeviceKind, DeviceNumber, Holder, Time, Workload, WorkloadName,
+};
 
+use crate::Dice;
 use crate::kernel::{Kernel, Writer};
-use crate::{Dice, all_cpus};
 
 pub const PERIOD: Duration = Duration::from_secs(10);
 const LONGEST_CALL: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(3);
 
-#[derive(Clone, PartialEq)]
+const ANSWER_TIME: Duration = Duration::from_secs(2);
+
+pub fn kubelets_cpus() -> CpuSet {
+    CpuSet::from_words([0b11_1111])
+}
+
+/// What PodResources says: the CPUs and the GPU of each live pod.
+pub type Listing = BTreeMap<Holder, (Option<CpuSet>, Option<DeviceNumber>)>;
+
+#[derive(Clone, Default)]
+pub struct Files {
+    pub cpus: State,
+    pub modified: Time,
+    pub saves: u64,
+    pub failed_saves: u64,
+    pub gpus: BTreeMap<Holder, DeviceNumber>,
+    pub gpus_modified: Time,
+}
+
+enum Question {
+    None,
+    AskedAt(Time),
+    /// `None` if the time ran out.
+    Answered(Option<Listing>),
+}
+
+#[derive(Clone, Default, PartialEq)]
 pub struct State {
     pub pool: CpuSet,
     pub entries: BTreeMap<Holder, CpuSet>,
@@ -33,10 +61,14 @@ struct Pod {
 
 pub struct Kubelet {
     pub memory: State,
-    pub file: State,
-    pub saves: u64,
-    pub failed_saves: u64,
-    pub modified: Time,
+    gpus: BTreeMap<Holder, DeviceNumber>,
+    pub files: Files,
+    question: Question,
+    /// It answers no question, and does all else.
+    pub is_hung: bool,
+    /// It gives a new agent one answer however hung it is. Saves that failed before the agent came leave no other trace.
+    pub owes_an_answer: bool,
+    pub is_file_damaged: bool,
     pub disk_full: bool,
     /// The second save of an allocation or a release, which nothing else of the kubelet's can overtake.
     second_half: Option<State>,
@@ -50,13 +82,15 @@ pub struct Kubelet {
 
 impl Kubelet {
     pub fn new() -> Self {
-        let memory = State { pool: all_cpus(), entries: BTreeMap::new() };
+        let memory = State { pool: kubelets_cpus(), entries: BTreeMap::new() };
         Self {
-            file: memory.clone(),
+            files: Files { cpus: memory.clone(), ..Files::default() },
             memory,
-            saves: 0,
-            failed_saves: 0,
-            modified: Time::ZERO,
+            gpus: BTreeMap::new(),
+            question: Question::None,
+            is_hung: false,
+            owes_an_answer: false,
+            is_file_damaged: false,
             disk_full: false,
             second_half: None,
             pods: BTreeMap::new(),
@@ -76,10 +110,43 @@ impl Kubelet {
         ));
         self.memory = state;
         kernel.touch_ledger();
-        self.failed_saves += u64::from(self.disk_full);
+        self.files.failed_saves += u64::from(self.disk_full);
         if !self.disk_full {
-            (self.file, self.modified) = (self.memory.clone(), kernel.now);
-            self.saves += 1;
+            (self.files.cpus, self.files.modified) = (self.memory.clone(), kernel.now);
+            self.files.saves += 1;
+        }
+    }
+
+    fn save_gpus(&mut self, kernel: &mut Kernel) {
+        kernel.note(format_args!("kubelet has GPUs {:?}, disk full: {}", self.gpus, self.disk_full));
+        kernel.touch_ledger();
+        if !self.disk_full {
+            (self.files.gpus, self.files.gpus_modified) = (self.gpus.clone(), kernel.now);
+        }
+    }
+
+    /// The entries of ended pods go only when a GPU is next asked for.
+    fn give_gpu(&mut self, holder: &Holder, kernel: &mut Kernel) {
+        self.gpus.retain(|holder, _| self.pods.contains_key(holder));
+        let mut all = (0..2).map(|minor| DeviceNumber { kind: DeviceKind::Char, major: 195, minor });
+        if let Some(free) = all.find(|gpu| self.gpus.values().all(|taken| taken != gpu)) {
+            self.gpus.insert(holder.clone(), free);
+        }
+        self.save_gpus(kernel);
+    }
+
+    /// Each running container that has a GPU.
+    pub fn gpu_owners(&self) -> Vec<(CgroupId, DeviceNumber)> {
+        let owner = |(holder, pod): (&Holder, &Pod)| match pod.stage {
+            Stage::Running(cgroup) => Some((cgroup, *self.gpus.get(holder)?)),
+            _ => None,
+        };
+        self.pods.iter().filter_map(owner).collect()
+    }
+
+    pub fn use_gpu(&self, dice: &mut Dice, kernel: &mut Kernel) {
+        if let Some((cgroup, gpu)) = self.gpu_owners().get(dice.below(2)) {
+            assert!(kernel.open(*cgroup, *gpu), "seed {}: {cgroup:?} was refused its own GPU", kernel.seed);
         }
     }
 
@@ -89,8 +156,11 @@ impl Kubelet {
 
     pub fn free_disk(&mut self, kernel: &mut Kernel) {
         self.disk_full = false;
-        if !self.finish_save(kernel) && self.file != self.memory {
+        if !self.finish_save(kernel) && self.files.cpus != self.memory {
             self.save(self.memory.clone(), kernel);
+        }
+        if self.files.gpus != self.gpus {
+            self.save_gpus(kernel);
         }
     }
 
@@ -116,6 +186,9 @@ impl Kubelet {
         let free = self.memory.pool.iter().skip(1).map(u64::from).take(dice.below(3));
         let cpus = CpuSet::from_members(free).unwrap();
         self.pods.insert(holder.clone(), Pod { stage: Stage::Admitted, last_sent: None });
+        if dice.below(3) == 0 {
+            self.give_gpu(&holder, kernel);
+        }
         if !cpus.is_empty() {
             let mut state = State { pool: &self.memory.pool - &cpus, ..self.memory.clone() };
             self.save(state.clone(), kernel);
@@ -166,6 +239,7 @@ impl Kubelet {
                     Workload {
                         created_at,
                         initial_cpus: Some(cpus.clone()),
+                        initial_devices: Vec::from_iter(self.gpus.get(holder).copied()),
                         ..Workload::new(holder.clone(), name)
                     }
                 });
@@ -183,7 +257,11 @@ impl Kubelet {
 
     /// It forgets what it has sent, and so sends everything again.
     pub fn restart(&mut self, kernel: &mut Kernel) {
-        if self.file == self.memory && self.second_half.is_none() && self.in_flight.is_empty() {
+        if self.files.cpus == self.memory
+            && self.files.gpus == self.gpus
+            && self.second_half.is_none()
+            && self.in_flight.is_empty()
+        {
             kernel.touch_ledger();
             self.pods.values_mut().for_each(|pod| pod.last_sent = None);
         }
@@ -237,9 +315,41 @@ impl Kubelet {
         }
     }
 
-    /// The pods that PodResources would list.
-    pub fn active(&self) -> impl Iterator<Item = &Holder> {
-        self.pods.keys()
+    pub fn ask(&mut self, now: Time) {
+        self.question = Question::AskedAt(now);
+    }
+
+    pub fn is_asked(&self) -> bool {
+        matches!(self.question, Question::AskedAt(_))
+    }
+
+    pub fn answer(&mut self) {
+        if self.is_asked() && (!self.is_hung || self.owes_an_answer) {
+            let listed = |holder: &Holder| {
+                (holder.clone(), (self.memory.entries.get(holder).cloned(), self.gpus.get(holder).copied()))
+            };
+            self.question = Question::Answered(Some(self.pods.keys().map(listed).collect()));
+        }
+    }
+
+    pub fn time_out(&mut self, now: Time) {
+        if matches!(self.question, Question::AskedAt(at) if at + ANSWER_TIME <= now) {
+            match self.owes_an_answer {
+                true => self.answer(),
+                false => self.question = Question::Answered(None),
+            }
+        }
+    }
+
+    pub fn has_answered(&self) -> bool {
+        matches!(self.question, Question::Answered(_))
+    }
+
+    pub fn take_answer(&mut self) -> Option<Listing> {
+        let Question::Answered(answer) = &mut self.question else { return None };
+        let answer = answer.take();
+        self.question = Question::None;
+        answer
     }
 
     /// Where each running container belongs.

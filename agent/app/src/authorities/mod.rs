@@ -1,10 +1,12 @@
-//! The authorities, one folder each. An authority yields a ledger, names for cgroups, and the files that make the ledger stale.
+//! The authorities, one folder each. An authority yields a ledger, names for cgroups, and the files that make the
+//! ledger stale. It talks to other programs only from tasks of its own, so none of its methods waits.
 
 pub mod bundle;
 pub mod cdi;
-mod choice;
 pub mod devices;
 pub mod file;
+mod followed;
+mod kind;
 pub mod koordinator;
 pub mod kubelet;
 pub mod nomad;
@@ -12,42 +14,19 @@ pub mod nomad;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use allocguard_core::model::{Actor, CpuSet, Ledger, Mount, Setup, Time, Workload, WorkloadName};
+use allocguard_core::model::{Actor, CpuSet, Mount, Workload, WorkloadName};
+pub use allocguard_core::rounds::{Pace, Reading};
 use anyhow::Result;
 use async_trait::async_trait;
 
-pub use self::choice::{reconsider, start, unchecked};
+pub use self::followed::Authorities;
+pub use self::kind::{Kind, Surroundings};
 use crate::clients::kubernetes::Server;
 use crate::host::watch::{Watch, WatchedName};
-use crate::settings::Settings;
 use crate::starts::Starts;
 
-/// Where several are on the node, the first is followed.
-const KINDS: [&Kind; 3] = [&file::KIND, &kubelet::KIND, &nomad::KIND];
-
-/// How an authority is found, and the terms on which it is followed.
-pub struct Kind {
-    /// Its row in `doctor`.
-    pub name: &'static str,
-    /// What a sentence calls it, such as "the kubelet".
-    pub title: &'static str,
-    /// What it calls its workloads, such as "pods".
-    pub workloads: &'static str,
-    /// Whether the settings say to follow it, whatever else is on the node.
-    pub is_chosen: fn(&Settings) -> bool,
-    /// Whether the settings or the environment point at it, though it may not run yet.
-    pub is_hinted: fn(&Settings) -> bool,
-    pub runs_here: fn(&Settings) -> bool,
-    pub start: fn(&Settings) -> Result<Box<dyn Authority>>,
-    /// Its ledger says which cgroups are workloads, so a new ledger can change that.
-    pub names_by_ledger: bool,
-    /// It applies its ledger itself, or has a runtime do so.
-    pub has_own_writers: bool,
-    /// A start that is refused is tried again, so one can be held until its devices are ready.
-    pub can_hold_starts: bool,
-    /// What has to be so before it vouches for a [`Reading`].
-    pub proof: &'static str,
-}
+/// Of two that recognise one cgroup, the first has it.
+const KINDS: [&Kind; 4] = [&file::KIND, &kubelet::KIND, &koordinator::KIND, &nomad::KIND];
 
 /// What a cgroup is to an authority.
 pub enum Recognition {
@@ -57,22 +36,15 @@ pub enum Recognition {
     Workload(Box<Workload>),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Pace {
-    Thorough,
-    /// Refusals wait for the reading, so what no changed file concerns may be taken over from the last.
-    Urgent,
-}
-
-pub struct Reading {
-    pub ledger: Ledger,
-    pub setup: Option<Setup>,
-    /// The authority stands behind it, so the kernel may refuse by it.
-    pub vouched: bool,
-    /// When a file behind it last changed.
-    pub changed_at: Time,
-    /// When the last full read of an API behind it began.
-    pub api_read_at: Option<Time>,
+/// What has come from an authority's tasks.
+#[derive(PartialEq)]
+pub enum News {
+    /// The answer that [`Authority::is_asking`] stood for, or something else that needs no new reading.
+    Answer,
+    /// The ledger may have changed.
+    Change,
+    /// A container that could not be named may be now.
+    Names,
 }
 
 /// An entry of the ledger that no cgroup matches.
@@ -83,23 +55,53 @@ pub struct Absent {
     pub is_stopped: bool,
 }
 
-/// The first four methods are all that an authority must have.
+/// The first three methods are all that an authority must have.
 #[async_trait(?Send)]
 pub trait Authority {
-    fn kind(&self) -> &'static Kind;
-
     /// What was found, for people, or else what was looked for.
     fn describe(&self) -> Result<String>;
 
-    /// Call `watch.settle()` before the files are read, so that a later change brings another reading.
-    async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading;
+    /// Returns what is promised. `watch` has the changes to the files that [`Self::locate`] named.
+    fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading;
 
-    /// Only if it `may_wait` can it ask a peer, such as the container runtime.
-    async fn recognise(&mut self, cgroup_path: &str, may_wait: bool) -> Recognition;
+    /// `may_ask` is false for a cgroup that has only just been made, of which no runtime can tell yet.
+    fn recognise(&mut self, cgroup_path: &str, may_ask: bool) -> Recognition;
+
+    // Asking other programs.
+
+    /// Begins a reading, by starting whatever questions it needs. `read` follows when those are answered, and also
+    /// before that if verdicts cannot wait. A file that changes meanwhile has this called again.
+    fn ask(&mut self) {}
+
+    /// Begins to ask whether the last reading still holds, where that is cheaper than a new one.
+    fn ask_again(&mut self) {}
+
+    /// Whether the answer to either of those is still to come.
+    fn is_asking(&mut self) -> bool {
+        false
+    }
+
+    /// The answer to [`Self::ask_again`].
+    fn is_as_last_read(&mut self) -> bool {
+        false
+    }
+
+    /// Whether a runtime has been asked for the name of a container, and has yet to answer.
+    fn is_naming(&self) -> bool {
+        false
+    }
+
+    /// Returns when a task has brought something. It is cancelled whenever anything else happens, and must lose nothing.
+    async fn news(&mut self) -> News {
+        std::future::pending().await
+    }
+
+    /// Has its API read anew, since a verdict waits for that.
+    fn read_afresh(&self) {}
 
     // How a change is noticed.
 
-    /// Looks for the authority, and returns the files whose change makes the ledger stale. This comes before each read.
+    /// Looks for the authority, and returns the files whose change makes the ledger stale. This comes before each `ask`.
     fn locate(&mut self) -> Vec<PathBuf> {
         Vec::new()
     }
@@ -109,26 +111,10 @@ pub trait Authority {
         false
     }
 
-    /// Whether [`Self::recognise`] may answer differently since the last round.
-    fn has_new_names(&mut self, _watch: &mut Watch) -> bool {
+    /// Whether [`Self::recognise`] may answer differently than at the last call of this.
+    fn has_new_names(&mut self) -> bool {
         false
     }
-
-    /// Whether it stands by the last reading, where that is cheaper to ask than to read anew.
-    async fn is_as_last_read(&mut self) -> bool {
-        false
-    }
-
-    /// Returns when its API has something new for the next read.
-    async fn api_changed(&mut self) {
-        std::future::pending().await
-    }
-
-    /// Waits for its API's first answer, for a command that looks once and cannot catch up later.
-    async fn wait_for_api(&mut self) {}
-
-    /// Has its API read anew, since a verdict waits for that.
-    fn read_afresh(&self) {}
 
     /// The files of its own configuration, whose writers are to be named.
     fn configuration_files(&self) -> Vec<WatchedName> {
@@ -145,17 +131,10 @@ pub trait Authority {
     /// Takes in what earlier agents have seen.
     fn recall(&mut self, _starts: &Starts) {}
 
-    /// What the next agent should know of it.
-    fn starts(&self) -> Starts {
-        Starts::default()
-    }
+    /// Adds what the next agent should know.
+    fn pass_on(&self, _starts: &mut Starts) {}
 
     // What it does not cover.
-
-    /// Promises that its ledger may lack, each with a name and why.
-    fn unchecked(&self) -> Vec<(&'static str, String)> {
-        Vec::new()
-    }
 
     /// The entries of its ledger for whose name `has_cgroup` is false.
     fn absent_entries(&self, _has_cgroup: &dyn Fn(&str) -> bool) -> Vec<Absent> {
@@ -164,7 +143,7 @@ pub trait Authority {
 
     // Its runtime and its cluster.
 
-    /// The CPUs that it last gave this cgroup, where that can be asked.
+    /// The CPUs that it last gave this cgroup, where that can be asked. This and the next are for when the agent stops.
     async fn last_sent(&self, _cgroup_path: &str) -> Option<CpuSet> {
         None
     }
@@ -180,9 +159,9 @@ pub trait Authority {
 
     // Its plugins.
 
-    /// The kubelet's root, and its folder for device plugins. A node under another authority may have a kubelet too.
-    fn kubelet_folders(&self) -> (PathBuf, PathBuf) {
-        (kubelet::DEFAULT_ROOT.into(), Path::new(kubelet::DEFAULT_ROOT).join("device-plugins"))
+    /// The kubelet's root, and its folder for device plugins.
+    fn kubelet_folders(&self) -> Option<(PathBuf, PathBuf)> {
+        None
     }
 
     /// Other folders in which its plugins listen.
@@ -218,18 +197,5 @@ pub trait Authority {
     /// The name of a workload that may have gone before its ledger entry was read.
     fn latest_name(&self, workload: &Workload) -> Arc<WorkloadName> {
         workload.name.clone()
-    }
-}
-
-impl dyn Authority {
-    /// Whether this user may not read the ledger, which is no fault of the node.
-    pub fn is_denied(&mut self) -> bool {
-        let denied = |path: &PathBuf| {
-            crate::text::read(path).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
-        };
-        self.locate()
-            .iter()
-            .filter(|path| path.extension().is_none_or(|extension| extension != "sock"))
-            .any(denied)
     }
 }

@@ -92,35 +92,35 @@ fn only_reporting(settings: &Settings) -> engine::Settings {
 
 pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
     let mut monitor = Monitor::new(settings, only_reporting(settings), Hierarchy::find()?, None)?;
-    monitor.recording = records.then(Vec::new);
+    monitor.rounds.recording = records.then(Vec::new);
     monitor.recall(&Starts { held_since: Default::default(), ..Starts::load() });
-    monitor.authority.wait_for_api().await;
+    monitor.host.authorities.wait_for_api().await;
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
-    monitor.round().await?;
+    monitor.first_round().await?;
     // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
     let is_worth_waiting = |monitor: &Monitor| {
-        let engine = &monitor.engine;
+        let engine = &monitor.rounds.engine;
         engine.suspects_a_device()
             || engine.setup().is_settling
-            || monitor.next_mount_verdict().is_some()
             || !(engine.undecided().is_empty() || engine.is_outage())
     };
     while is_worth_waiting(&monitor) && clock::now() < deadline {
         tokio::time::sleep(RECHECK).await;
-        monitor.request_scan();
-        monitor.round().await?;
+        monitor.rounds.request_scan();
+        monitor.patient_round().await?;
     }
     Ok(monitor)
 }
 
 impl Recording {
     pub fn of(monitor: &mut Monitor, settings: &Settings, silences: &Silences) -> Self {
-        let why = if monitor.engine.is_outage() {
+        let why = if monitor.rounds.engine.is_outage() {
             "the orchestrator or the runtime is down"
         } else {
             "the ledger keeps changing"
         };
         let undecided = monitor
+            .rounds
             .engine
             .undecided()
             .into_iter()
@@ -128,12 +128,12 @@ impl Recording {
         Self {
             settings: only_reporting(settings),
             node: settings.node_name(),
-            source: monitor.authority.describe().ok(),
-            workloads: monitor.workload_count(),
+            source: monitor.host.authorities.describe().ok(),
+            workloads: monitor.host.inventory.workloads.len(),
             unchecked: monitor.unchecked_now().into_iter().chain(undecided).collect(),
             out_of_reach: monitor.out_of_reach(),
             silences: silences.in_force().cloned().collect(),
-            inputs: monitor.recording.take().unwrap_or_default(),
+            inputs: monitor.rounds.recording.take().unwrap_or_default(),
         }
     }
 
@@ -180,13 +180,13 @@ pub async fn run(options: Options) -> Result<u8> {
     let recording = Recording::of(&mut monitor, &settings, &Silences::load(&settings.state_dir()));
     let report = Report {
         devices: options.devices.then(|| devices(&monitor)),
-        isolation: options
-            .isolation
-            .then(|| reach::intruders(monitor.engine.exclusive_cpus(), &monitor.workload_pids())),
-        ..recording.judge(&monitor.engine)
+        isolation: options.isolation.then(|| {
+            reach::intruders(monitor.rounds.engine.exclusive_cpus(), &monitor.host.inventory.workload_pids())
+        }),
+        ..recording.judge(&monitor.rounds.engine)
     };
     let code = recording.conclude(&report, &options.output)?;
-    if monitor.authority.is_denied() {
+    if monitor.host.authorities.is_denied() {
         super::complain("the ledger cannot be read by this user; run the check as root");
         return Ok(FAILED);
     }

@@ -1,13 +1,13 @@
 //! `allocguard doctor`: loads every program, tries it, and unloads it again.
 
+use allocguard_core::model::AuthorityId;
 use anyhow::Result;
 use serde::Serialize;
 
 use super::{FOUND, Output};
-use crate::authorities::{self, Pace};
+use crate::authorities::{Authorities, Kind, Reading};
 use crate::host::cgroups::Hierarchy;
 use crate::host::switch;
-use crate::host::watch::Watch;
 use crate::kernel::{Kernel, Status, pins};
 use crate::settings::Settings;
 use crate::starts::Starts;
@@ -40,6 +40,25 @@ pub async fn run(options: Options) -> Result<u8> {
     Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
 }
 
+/// The worst that holds of any authority's ledger.
+fn ledger_status(authorities: &Authorities, readings: &[(AuthorityId, Reading)]) -> Status {
+    let ledgers = || readings.iter().map(|(_, reading)| &reading.ledger);
+    let (Ok(found), []) = (authorities.describe(), &authorities.missing()[..]) else {
+        return Status::Waiting(authorities.missing().join("; "));
+    };
+    if let Some(doubt) =
+        ledgers().flat_map(|one| [&one.cpus.doubt, &one.mems.doubt, &one.devices.doubt]).flatten().next()
+    {
+        Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause))
+    } else if let Some((id, _)) = readings.iter().find(|(_, reading)| !reading.vouched) {
+        Status::Waiting(format!("{found}; nothing is refused until {}", Kind::of(*id).proof))
+    } else if ledgers().all(|one| one.cpus.value.is_none() && one.overlay.is_none()) {
+        Status::Proven(format!("{found}; its CPU policy is not static, so cpusets are not judged"))
+    } else {
+        Status::Proven(found)
+    }
+}
+
 pub async fn examine(settings: &Settings) -> Result<Report> {
     let mut checks = Vec::new();
     let mut note = |name: &str, status| checks.push(Check { name: name.to_owned(), status });
@@ -69,33 +88,13 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
         }
     }
 
-    let mut authority = authorities::start(settings)?;
-    authority.recall(&Starts::load());
-    authority.locate();
-    authority.wait_for_api().await;
-    let reading = authority.read(&mut Watch::new()?, Pace::Thorough).await;
-    let ledger = reading.ledger;
-    match (authority.describe(), ledger.cpus.doubt.or(ledger.mems.doubt).or(ledger.devices.doubt)) {
-        (Err(missing), _) => note("ledger", Status::Waiting(missing.to_string())),
-        (Ok(_), Some(doubt)) => {
-            note("ledger", Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause)))
-        }
-        (Ok(found), None) if !reading.vouched => {
-            let proof = authority.kind().proof;
-            note("ledger", Status::Waiting(format!("{found}; nothing is refused until {proof}")));
-        }
-        (Ok(found), None) if ledger.cpus.value.is_none() => {
-            note(
-                "ledger",
-                Status::Proven(format!("{found}; its CPU policy is not static, so cpusets are not judged")),
-            );
-        }
-        (Ok(found), None) => note("ledger", Status::Proven(found)),
-    }
-    authorities::unchecked(&*authority, settings)
-        .into_iter()
-        .for_each(|(name, why)| note(name, Status::Waiting(why)));
-    let gaps = reading.setup.into_iter().flat_map(|setup| setup.unchecked);
+    let (mut authorities, starts) = (Authorities::start(settings)?, Starts::load());
+    authorities.iter_mut().for_each(|authority| authority.recall(&starts));
+    authorities.wait_for_api().await;
+    let readings = authorities.read_all().await;
+    note("ledger", ledger_status(&authorities, &readings));
+    authorities.unchecked(|_| false).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
+    let gaps = readings.into_iter().flat_map(|(_, reading)| reading.setup).flat_map(|setup| setup.unchecked);
     gaps.for_each(|(name, why)| note(&name, Status::Waiting(format!("not checked: {why}"))));
     if let Some(reason) = switch::reason_disarmed() {
         note("switch", Status::Waiting(format!("refusals and repairs are suspended by {reason}")));

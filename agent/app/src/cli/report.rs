@@ -103,15 +103,21 @@ pub async fn run(options: Options) -> Result<u8> {
     ciborium::into_writer(&recording, &mut scan)?;
     let mut files = vec![
         ("version".to_owned(), format!("{VERSION}\n").into_bytes()),
-        json("check.json", &recording.judge(&monitor.engine))?,
+        json("check.json", &recording.judge(&monitor.rounds.engine))?,
         json("status.json", &overview)?,
-        json("kubelet-configuration.json", &monitor.engine.setup().config)?,
+        json("kubelet-configuration.json", &monitor.rounds.engine.setup().config)?,
         json("doctor.json", &doctor::examine(&settings).await?)?,
         ("records.jsonl".to_owned(), recent_records(&settings)),
         (RECORDING.to_owned(), scan),
     ];
     files.extend(
-        monitor.authority.locate().iter().filter_map(|path| state_file(path)).collect::<Result<Vec<_>>>()?,
+        monitor
+            .host
+            .authorities
+            .locate()
+            .iter()
+            .filter_map(|path| state_file(path))
+            .collect::<Result<Vec<_>>>()?,
     );
 
     let node: String = settings

@@ -13,8 +13,14 @@ pub trait Known: Default + Send + Sync + 'static {
 pub struct Following<T> {
     pub(super) snapshot: watch::Receiver<T>,
     wanted: Arc<Notify>,
-    /// Ends the follower when this is dropped.
-    _follower: JoinSet<()>,
+    /// Ends the follower when the last copy of this is dropped.
+    follower: Arc<JoinSet<()>>,
+}
+
+impl<T> Clone for Following<T> {
+    fn clone(&self) -> Self {
+        Self { snapshot: self.snapshot.clone(), wanted: self.wanted.clone(), follower: self.follower.clone() }
+    }
 }
 
 impl<T: Known> Following<T> {
@@ -24,11 +30,20 @@ impl<T: Known> Following<T> {
         Task: Future<Output = ()> + Send + 'static,
     {
         let ((sender, snapshot), wanted) = (watch::channel(T::default()), Arc::new(Notify::new()));
-        Self { snapshot, _follower: JoinSet::from_iter([follower(sender, wanted.clone())]), wanted }
+        Self { snapshot, follower: JoinSet::from_iter([follower(sender, wanted.clone())]).into(), wanted }
     }
 
     pub async fn first_answer(&mut self) {
         let _ = self.snapshot.wait_for(T::has_been_tried).await;
+    }
+
+    pub fn has_been_tried(&self) -> bool {
+        self.snapshot().has_been_tried()
+    }
+
+    /// What is known now will not count as a change.
+    pub fn mark_seen(&mut self) {
+        self.snapshot.mark_unchanged();
     }
 
     pub fn snapshot(&self) -> watch::Ref<'_, T> {

@@ -10,7 +10,7 @@ use tonic::client::Grpc;
 use tonic::transport::Endpoint;
 use tonic_prost::ProstCodec;
 
-/// The agent waits for these calls, so a hung peer must not hold it for long.
+/// A peer that takes longer counts as down.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 

@@ -1,5 +1,6 @@
 //! Talking to other programs on the node. Only the fields that allocguard reads are declared.
 
+mod asked;
 pub mod backoff;
 pub mod cri;
 mod following;
@@ -16,6 +17,8 @@ pub mod tls;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+
+pub use self::asked::Asked;
 
 pub async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(limit, work)

@@ -12,8 +12,8 @@ use crate::host::watch::Watch;
 use crate::host::{clock, container, processes, switch};
 use crate::kernel::pins::{self, Pinned};
 use crate::kernel::{self, Kernel};
-use crate::monitor::Monitor;
 use crate::monitor::overview::Overview;
+use crate::monitor::{Host, Monitor};
 use crate::repair::narrowed;
 use crate::settings::Settings;
 use crate::starts::Starts;
@@ -39,7 +39,7 @@ impl Guard {
         let (hierarchy, switches) = (Hierarchy::find()?, Watch::new()?);
         let earlier = if nix::unistd::geteuid().is_root() { pins::all()? } else { Vec::new() };
         let kernel = match Kernel::start(&hierarchy, &settings) {
-            Err(error) if before.is_some_and(|guard| guard.monitor.kernel.is_some()) => return Err(error).context("no kernel hooks"),
+            Err(error) if before.is_some_and(|guard| guard.monitor.host.kernel.is_some()) => return Err(error).context("no kernel hooks"),
             started => started
                 .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
                 .ok(),
@@ -53,8 +53,8 @@ impl Guard {
         monitor.inherit(unread, narrowed::load());
         let starts = Starts::load();
         monitor.recall(&starts);
-        monitor.feed_all([Input::Carried(audit.open_findings())]);
-        let pinned = monitor.kernel.as_mut().and_then(|kernel| {
+        monitor.feed([Input::Carried(audit.open_findings())]);
+        let pinned = monitor.host.kernel.as_mut().and_then(|kernel| {
             kernel
                 .pin()
                 .inspect_err(|error| tracing::warn!("refusals will end with this process: {error:#}"))
@@ -73,11 +73,11 @@ impl Guard {
             counted_actions: BTreeMap::new(),
         };
         guard.follow_switch(audit);
-        let records = guard.monitor.round().await.inspect_err(|_| {
+        let records = guard.monitor.first_round().await.inspect_err(|_| {
             audit.lose(Stage::Kernel, taken_over);
             guard.pinned.as_ref().map(Pinned::remove);
         })?;
-        let server = guard.monitor.authority.cluster();
+        let server = guard.monitor.host.authorities.iter().find_map(|authority| authority.cluster());
         // The Events that wait are kept, unless the way to the server has changed.
         let kept = audit
             .cluster
@@ -96,11 +96,15 @@ impl Guard {
             old.remove().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
         guard.after_round(audit);
-        for what in guard.monitor.unchecked_sources() {
+        for what in guard.monitor.unchecked_authorities() {
             tracing::warn!("not checked: {what}");
         }
-        let source =
-            guard.monitor.authority.describe().unwrap_or_else(|missing| format!("nothing yet ({missing})"));
+        let source = guard
+            .monitor
+            .host
+            .authorities
+            .describe()
+            .unwrap_or_else(|missing| format!("nothing yet ({missing})"));
         let (status, what) = if before.is_some() {
             (Status::Reloaded, "has reloaded its configuration")
         } else {
@@ -116,7 +120,18 @@ impl Guard {
 
     pub async fn round(&mut self, audit: &mut Audit) {
         self.follow_switch(audit);
-        match self.monitor.round().await {
+        let outcome = self.monitor.round();
+        self.take_outcome(audit, outcome).await;
+    }
+
+    async fn patient_round(&mut self, audit: &mut Audit) {
+        self.follow_switch(audit);
+        let outcome = self.monitor.patient_round().await;
+        self.take_outcome(audit, outcome).await;
+    }
+
+    async fn take_outcome(&mut self, audit: &mut Audit, outcome: Result<Vec<Body>>) {
+        match outcome {
             Ok(records) => audit.publish(records),
             Err(error) => {
                 tracing::error!("{error:#}");
@@ -135,31 +150,30 @@ impl Guard {
 
     /// Returns whether hooks were attached.
     fn follow_nri_socket(&mut self) -> bool {
-        let monitor = &mut self.monitor;
-        let is_attached =
-            monitor.plugins.has_nri_socket() && monitor.kernel.as_mut().is_some_and(Kernel::attach_nri);
+        let Host { sockets, kernel: Some(kernel), .. } = &mut self.monitor.host else { return false };
+        let is_attached = sockets.has_nri_socket() && kernel.attach_nri();
         if is_attached {
-            monitor.watch_sockets();
-            monitor.plugins.search_all();
+            sockets.have_watched(kernel);
+            sockets.search_all();
         }
         is_attached
     }
 
     fn after_round(&mut self, audit: &mut Audit) {
-        let (now, timings) = (clock::now(), std::mem::take(&mut self.monitor.timings));
+        let (now, Host { output, repairs, .. }) = (clock::now(), &mut self.monitor.host);
         audit.metrics.observe(
-            timings.writes.into_iter().map(|at| now.saturating_sub(at)),
-            timings.repairs.into_iter(),
+            std::mem::take(&mut output.writes).into_iter().map(|at| now.saturating_sub(at)),
+            repairs.durations.drain(..),
         );
         if self.pinned.take_if(|pinned| !pinned.exists()).is_some() {
-            self.monitor.kernel = None;
+            self.monitor.host.kernel = None;
             self.report_coverage(
                 audit,
                 Status::Coverage,
                 "The programs were unloaded. Until a restart, the agent only scans.",
             );
         }
-        if let Some(kernel) = &mut self.monitor.kernel {
+        if let Some(kernel) = &mut self.monitor.host.kernel {
             kernel.flush_log();
             if kernel.prove_cpusets() | kernel.prove_unbinds() {
                 self.report_coverage(audit, Status::Coverage, "More hooks have now been tried.");
@@ -171,22 +185,22 @@ impl Guard {
             self.starts = starts;
         }
         if let Some(cluster) = &mut audit.cluster {
-            cluster.set_integrity(self.monitor.engine.integrity());
+            cluster.set_integrity(self.monitor.rounds.engine.integrity());
             let problems = cluster.new_problems().into_iter();
             audit.publish(
                 problems.map(|why| Body::Event(Event::new(EventKind::SetupUnchecked, why, None).into())),
             );
         }
         self.stay_off_exclusive_cpus();
-        audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.lost_events));
-        audit.metrics.count_skips(self.monitor.skips.drain(..));
-        audit.catch_up(self.monitor.engine.mode());
-        audit.metrics.set_engine(&self.monitor.engine, &audit.silences, &mut self.counted_actions);
-        audit.metrics.set_kernel(self.is_armed(), self.monitor.workload_count());
+        audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.host.output.lost_events));
+        audit.metrics.count_skips(self.monitor.host.output.skips.drain(..));
+        audit.catch_up(self.monitor.rounds.engine.mode());
+        audit.metrics.set_engine(&self.monitor.rounds.engine, &audit.silences, &mut self.counted_actions);
+        audit.metrics.set_kernel(self.is_armed(), self.monitor.host.inventory.workloads.len());
     }
 
     fn is_armed(&self) -> bool {
-        self.monitor.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed())
+        self.monitor.host.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed())
     }
 
     fn stay_off_exclusive_cpus(&mut self) {
@@ -202,7 +216,7 @@ impl Guard {
 
     pub fn follow_switch(&mut self, audit: &mut Audit) {
         let was_touched = self.switches.has_changed();
-        if !(was_touched || self.monitor.is_look_due()) {
+        if !(was_touched || self.monitor.rounds.is_look_due(clock::now())) {
             return;
         }
         self.switches.follow(&switch::files());
@@ -214,16 +228,15 @@ impl Guard {
         {
             return;
         }
-        if let Some(kernel) = &mut self.monitor.kernel {
+        if let Some(kernel) = &mut self.monitor.host.kernel {
             kernel.policy.set_disarmed(reason.is_some());
         }
         let is_by_arm = was_touched && reason.is_none();
-        self.monitor.feed_all(
-            [Input::Disarmed(reason.is_some())].into_iter().chain(is_by_arm.then_some(Input::Armed)),
-        );
-        let stays_limited = !self.monitor.engine.held_by_the_brake().is_empty();
-        self.monitor.request_scan();
-        let mode = self.monitor.engine.mode();
+        self.monitor
+            .feed([Input::Disarmed(reason.is_some())].into_iter().chain(is_by_arm.then_some(Input::Armed)));
+        let stays_limited = !self.monitor.rounds.engine.held_by_the_brake().is_empty();
+        self.monitor.rounds.request_scan();
+        let mode = self.monitor.rounds.engine.mode();
         audit.publish([match reason {
             Some(reason) => Body::agent(
                 Status::Disarmed,
@@ -240,20 +253,23 @@ impl Guard {
     }
 
     fn report_coverage(&self, audit: &mut Audit, status: Status, message: &str) {
-        let coverage = self.monitor.kernel.as_ref().map(|kernel| kernel.coverage.clone()).unwrap_or_default();
+        let coverage =
+            self.monitor.host.kernel.as_ref().map(|kernel| kernel.coverage.clone()).unwrap_or_default();
         for (capability, status) in &coverage {
             if let kernel::Status::Missing(why) = status {
                 tracing::warn!("no {capability}: {why}. So {}", capability.consequence());
             }
         }
-        audit.publish([Body::agent(status, self.monitor.engine.mode(), message).with_coverage(coverage)]);
+        audit.publish([
+            Body::agent(status, self.monitor.rounds.engine.mode(), message).with_coverage(coverage)
+        ]);
     }
 
     pub fn overview(&self, audit: &Audit, with_users: bool) -> Overview {
         let (mut overview, has_hooks) =
-            (self.monitor.overview(&audit.silences, with_users), self.monitor.kernel.is_some());
+            (self.monitor.overview(&audit.silences, with_users), self.monitor.host.kernel.is_some());
         (overview.agent_runs, overview.configured_mode) = (true, self.settings.modes().default);
-        let held = self.monitor.engine.held_by_the_brake();
+        let held = self.monitor.rounds.engine.held_by_the_brake();
         overview.restraint = match &self.disarmed {
             Some(reason) => Some(format!("disarmed by {reason}")),
             None if !held.is_empty() => Some(format!(
@@ -261,14 +277,16 @@ impl Guard {
                 held.join(" and ")
             )),
             None if overview.mode != Mode::Enforce || self.is_armed() => None,
-            None if let Some(why) = &self.monitor.why_unarmed => Some(format!("nothing is refused: {why}")),
+            None if let Some(why) = &self.monitor.host.why_unarmed => {
+                Some(format!("nothing is refused: {why}"))
+            }
             None if has_hooks => Some("refusals wait for the ledger to be confirmed".to_owned()),
             None => Some("nothing can be refused without kernel hooks".to_owned()),
         };
         overview.not_covered.extend((!has_hooks).then(|| {
             "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`".to_owned()
         }));
-        overview.not_covered.extend((container::is_left() && self.monitor.authority.kind().can_hold_starts).then(|| {
+        overview.not_covered.extend((container::is_left() && self.monitor.host.authorities.kinds().any(|kind| kind.can_hold_starts)).then(|| {
             "pods that start at boot before this one: a DaemonSet cannot hold them, and the systemd unit can".to_owned()
         }));
         overview.not_covered.extend(audit.problems());
@@ -277,12 +295,16 @@ impl Guard {
 
     /// Each event from before this call is recorded, or counted as lost.
     async fn last_round(&mut self, audit: &mut Audit) {
-        self.round(audit).await;
-        if self.monitor.engine.unjudged_writes() > 0 {
-            self.monitor.request_ledger_now();
-            self.round(audit).await;
+        // A round that was waiting has not taken the latest events.
+        if self.monitor.rounds.is_waiting() {
+            self.patient_round(audit).await;
         }
-        audit.lose(Stage::Kernel, self.monitor.engine.unjudged_writes());
+        self.patient_round(audit).await;
+        if self.monitor.rounds.engine.unjudged_writes() > 0 {
+            self.monitor.rounds.request_ledger_now();
+            self.patient_round(audit).await;
+        }
+        audit.lose(Stage::Kernel, self.monitor.rounds.engine.unjudged_writes());
     }
 
     /// In `enforce` the programs stay, so that an upgrade leaves no gap. In the other modes nothing does.
@@ -292,7 +314,7 @@ impl Guard {
         if let Err(error) = narrowed::undo(&self.settings).await.and_then(|undone| undone.ensure_whole()) {
             tracing::warn!("{error:#}");
         }
-        let mode = self.monitor.engine.mode();
+        let mode = self.monitor.rounds.engine.mode();
         let message = match self.pinned.take() {
             Some(_) if mode == Mode::Enforce => {
                 "allocguard has stopped. Refusals go on until the ledger changes, the lease ends or `allocguard unload` is run.".to_owned()

@@ -11,7 +11,6 @@ pub mod succession;
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use allocguard_core::engine::Input;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use tokio::io::Interest;
@@ -25,7 +24,7 @@ use crate::audit::{Audit, Body, Silence, Status};
 use crate::clients::systemd;
 use crate::host::files::make_folder;
 use crate::host::run_dir::RUN_DIR;
-use crate::host::{clock, container, processes};
+use crate::host::{container, processes};
 use crate::memory;
 use crate::settings::Settings;
 
@@ -66,8 +65,6 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     memory::return_free();
     let mut watchdog = systemd::Watchdog::from_environment();
     while daemon.successor.is_none() {
-        let monitor = &mut daemon.guard.monitor;
-        let pause = monitor.next_round().saturating_sub(clock::now());
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
@@ -75,14 +72,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
             Some((request, reply)) = calls.recv() => drop(reply.send(daemon.answer(request).await)),
             never = watchdog.feed() => match never {},
             () = wake(&daemon.wakers) => {}
-            () = tokio::time::sleep(pause) => {}
-            () = monitor.authority.api_changed() => monitor.request_ledger_now(),
-            Some(result) = monitor.slow_repairs.join_next() => monitor.feed_all(result.ok().flatten()),
-            answer = monitor.units.next_answer() => {
-                let right = monitor.engine.unit_values(answer.key.0, answer.key.1, clock::now());
-                let change = monitor.units.act_on(answer, right);
-                monitor.feed_all(change.map(|change| Input::Changed(change.into())));
-            }
+            () = daemon.guard.monitor.wait_for_work() => {}
         }
         daemon.guard.round(&mut daemon.audit).await;
     }
@@ -93,8 +83,9 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
 }
 
 fn wakers(guard: &Guard) -> Result<Vec<AsyncFd<OwnedFd>>> {
-    let kernel = guard.monitor.kernel.as_ref().map(AsFd::as_fd);
-    let sources = [guard.monitor.watch.as_fd(), guard.switches.as_fd()].into_iter().chain(kernel);
+    let kernel = guard.monitor.host.kernel.as_ref().map(AsFd::as_fd);
+    let sources =
+        [guard.monitor.host.authorities.watch.as_fd(), guard.switches.as_fd()].into_iter().chain(kernel);
     let register = |source: std::os::fd::BorrowedFd| {
         let owned = source.try_clone_to_owned()?;
         // SAFETY: the descriptor is owned, so it stays open and the same for as long as it is registered.
@@ -139,9 +130,13 @@ impl Daemon {
             Request::EndSilence(id) => (Status::SilenceEnded, "was ended", self.audit.silences.end(&id)?),
         };
         // By the time that the command returns, maintenance holds.
-        self.guard.monitor.request_scan();
+        self.guard.monitor.rounds.request_scan();
         self.guard.follow_switch(&mut self.audit);
-        Ok(self.audit.note_silence(status, self.guard.monitor.engine.mode(), what, silence).await.into())
+        Ok(self
+            .audit
+            .note_silence(status, self.guard.monitor.rounds.engine.mode(), what, silence)
+            .await
+            .into())
     }
 
     fn add_silence(&mut self, mut silence: Silence, finding: Option<String>) -> Result<Silence> {
@@ -163,7 +158,7 @@ impl Daemon {
             let message = format!("The configuration was not reloaded, and the earlier one stays: {why}.");
             self.audit.publish([Body::agent(
                 Status::ReloadFailed,
-                self.guard.monitor.engine.mode(),
+                self.guard.monitor.rounds.engine.mode(),
                 message,
             )]);
         }

@@ -153,10 +153,15 @@ impl Watch {
         std::mem::take(&mut self.stirred)
     }
 
-    /// Marks the moment before the files are read.
-    pub fn settle(&mut self) {
+    /// What [`Self::has_changed`] last answered. The counts of [`Self::take_changes`] go up to that moment.
+    pub fn was_changed(&self) -> bool {
+        self.changed
+    }
+
+    /// Marks the moment before the files are read. Returns whether they had changed.
+    pub fn settle(&mut self) -> bool {
         self.has_changed();
-        self.changed = false;
+        std::mem::take(&mut self.changed)
     }
 
     pub fn take_changes(&mut self, path: &Path) -> Changes {

@@ -9,6 +9,7 @@ use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, Masks, fingerprint};
 use allocguard_abi::event::counter;
 use allocguard_abi::hold;
 use allocguard_abi::policy::{self, Control, FileKey, Grant, Permit, SetRule, Workload, devices};
+use allocguard_core::engine::Input;
 use allocguard_core::model::{
     CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard, Time,
 };
@@ -45,12 +46,20 @@ pub struct Policy {
     installed_devices: BTreeMap<DeviceNumber, bool>,
     installed_grants: BTreeMap<CgroupId, BTreeSet<DeviceNumber>>,
     installed_holds: BTreeSet<hold::Key>,
-    /// A write failed and could not be made harmless, so the maps are never armed again.
+    /// The workloads that did not fit, and have been logged.
+    left_out: BTreeSet<CgroupId>,
+    /// A write failed and could not be made harmless, so the maps are not armed until they have been reset.
     is_broken: bool,
+    /// A value of the switch that could not be written.
+    unwritten_switch: Option<bool>,
 }
 
 pub(super) fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
     Ok(ebpf.take_map(name).with_context(|| format!("no {name} map"))?.try_into()?)
+}
+
+fn clear<K: aya::Pod, V: aya::Pod>(map: &mut HashMap<MapData, K, V>) -> Result<(), MapError> {
+    map.keys().collect::<Result<Vec<_>, _>>()?.iter().try_for_each(|key| map.remove(key))
 }
 
 fn key(device: DeviceNumber) -> u64 {
@@ -89,7 +98,9 @@ impl Policy {
             installed_devices: BTreeMap::new(),
             installed_grants: BTreeMap::new(),
             installed_holds: BTreeSet::new(),
+            left_out: BTreeSet::new(),
             is_broken: false,
+            unwritten_switch: None,
         })
     }
 
@@ -119,11 +130,15 @@ impl Policy {
 
     pub fn set_disarmed(&mut self, disarmed: bool) {
         let result = self.counters.set(counter::DISARMED, u64::from(disarmed), 0);
+        self.unwritten_switch = result.is_err().then_some(disarmed);
         self.check(result);
     }
 
-    pub fn apply(&mut self, change: PolicyChange) {
+    /// Returns what the engine has to hear, if the change could not be made.
+    pub fn apply(&mut self, change: PolicyChange) -> Option<Input> {
+        let mut left_out = None;
         let result = match change {
+            PolicyChange::Reset => self.reset(),
             PolicyChange::Disarm => self.set_control(|control| control.lease_end_ns = 0),
             PolicyChange::Arm(_) if self.is_broken => Ok(()),
             PolicyChange::Arm(generation) => {
@@ -135,21 +150,37 @@ impl Policy {
             PolicyChange::Masks(masks) => self
                 .set_masks(CPU_MASKS, &masks.protected, &masks.ignored)
                 .and_then(|()| self.set_masks(LENIENT_CPU_MASKS, &masks.lenient, &masks.ignored)),
-            PolicyChange::Workload(cgroup, guard) => self.set_workload(cgroup, guard),
+            PolicyChange::Workload(cgroup, guard) => self.set_workload(cgroup, guard).map(|()| {
+                left_out = self.left_out.contains(&cgroup).then_some(Input::GuardLeftOut(cgroup));
+            }),
             PolicyChange::Devices(devices) => self.set_devices(devices),
             PolicyChange::Holds(holds) => self.set_holds(&holds),
         };
         self.check(result);
+        self.is_broken.then_some(Input::PolicyFailed).or(left_out)
     }
 
     fn check(&mut self, result: Result<(), MapError>) {
         if let Err(error) = result {
             tracing::error!(
-                "cannot update the kernel's policy ({error}); nothing is refused until the agent restarts"
+                "cannot update the kernel's policy ({error}); nothing is refused until it has been written anew"
             );
             self.is_broken = true;
             let _ = self.set_control(|control| control.lease_end_ns = 0);
         }
+    }
+
+    /// After a failure the copies may differ from the maps. Holds stay, since they count while nothing is armed.
+    fn reset(&mut self) -> Result<(), MapError> {
+        self.set_control(|control| control.lease_end_ns = 0)?;
+        clear(&mut self.workloads)?;
+        clear(&mut self.grants)?;
+        clear(&mut self.devices)?;
+        (self.installed_devices, self.installed_grants) = Default::default();
+        self.installed_holds = self.holds.keys().collect::<Result<_, _>>()?;
+        self.is_broken = false;
+        self.unwritten_switch.into_iter().for_each(|disarmed| self.set_disarmed(disarmed));
+        Ok(())
     }
 
     fn set_control(&mut self, change: impl FnOnce(&mut Control)) -> Result<(), MapError> {
@@ -164,7 +195,7 @@ impl Policy {
         self.masks.set(index, Plain(masks), 0)
     }
 
-    /// A workload that does not fit is left out, and so allowed everything.
+    /// A workload that does not fit is left out, and so allowed everything until the engine tries again.
     fn set_workload(&mut self, cgroup: CgroupId, guard: Option<Guard>) -> Result<(), MapError> {
         let grant = |device: &DeviceNumber| Plain(Grant { cgroup: cgroup.0, device: key(*device) });
         let before = self.installed_grants.remove(&cgroup).unwrap_or_default();
@@ -182,8 +213,12 @@ impl Policy {
             leaf: guard.leaf.map_or(0, |leaf| leaf.0),
             is_orchestrator: guard.is_orchestrator.into(),
         });
-        if entry.is_none_or(|entry| self.workloads.insert(cgroup.0, Plain(entry), 0).is_err()) {
-            if guard.is_some() {
+        let is_in = entry.is_some_and(|entry| self.workloads.insert(cgroup.0, Plain(entry), 0).is_ok());
+        if is_in || guard.is_none() {
+            self.left_out.remove(&cgroup);
+        }
+        if !is_in {
+            if guard.is_some() && self.left_out.insert(cgroup) {
                 tracing::warn!("the kernel's maps are full, so nothing is refused for cgroup {}", cgroup.0);
             }
             if self.workloads.get(&cgroup.0, 0).is_ok() {

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Monitor;
 use crate::audit::{Silence, Silences};
+use crate::authorities::Absent;
 use crate::host::cpusets;
 use crate::kernel::Status;
+use crate::scan::devices;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -75,30 +77,38 @@ impl OpenFinding {
 }
 
 impl Monitor {
+    fn absent_entries(&self) -> Vec<Absent> {
+        self.host.inventory.absent_entries(&self.host.authorities)
+    }
+
     /// What keeps a scan from being complete.
     pub fn unchecked_now(&self) -> Vec<String> {
         let unnamed = self
+            .host
+            .inventory
             .unnamed_containers()
             .into_iter()
             .map(|path| format!("no runtime could name the container in {path}"));
-        let descriptors = (self.engine.manages_devices() && !nix::unistd::geteuid().is_root())
+        let descriptors = (self.rounds.engine.manages_devices() && !nix::unistd::geteuid().is_root())
             .then(|| "only root can see which devices other users' processes hold".to_owned());
-        let no_source = self.authority.describe().err().map(|missing| missing.to_string());
-        no_source
+        self.host
+            .authorities
+            .missing()
             .into_iter()
             .chain(unnamed)
             .chain(descriptors)
-            .chain(self.unchecked_sources())
-            .chain(self.engine.unchecked_tasks())
+            .chain(self.unchecked_authorities())
+            .chain(self.rounds.engine.unchecked_tasks())
             .chain(self.absent_entries().into_iter().filter(|one| !one.is_stopped).map(|one| one.description))
             .collect()
     }
 
     /// What cannot be checked even on a healthy node.
     pub fn out_of_reach(&self) -> Vec<String> {
-        let engine = &self.engine;
+        let engine = &self.rounds.engine;
         let sockets = self
-            .plugins
+            .host
+            .sockets
             .is_blind()
             .then(|| "plugins' sockets, which only root on the host can see".to_owned());
         engine
@@ -113,17 +123,17 @@ impl Monitor {
     }
 
     pub fn devices(&self, with_users: bool) -> Vec<Device> {
-        let mut users = with_users.then(|| self.device_users());
+        let mut users = with_users.then(|| devices::users(&self.host.inventory, &self.rounds.engine));
         let device = |(number, path, owners): (_, &str, _)| {
             let open_in = users.as_mut().map(|users| users.remove(&number).unwrap_or_default());
             Device { path: path.to_owned(), number: number.to_string(), owners, open_in }
         };
-        self.engine.managed_devices().map(device).collect()
+        self.rounds.engine.managed_devices().map(device).collect()
     }
 
     /// The caller adds what only an agent knows.
     pub fn overview(&self, silences: &Silences, with_users: bool) -> Overview {
-        let (engine, silences) = (&self.engine, Vec::from_iter(silences.in_force().cloned()));
+        let (engine, silences) = (&self.rounds.engine, Vec::from_iter(silences.in_force().cloned()));
         let mut nodes = cpusets::numa_nodes();
         // A kernel without NUMA has no nodes.
         let unplaced = engine.online_cpus() - &CpuSet::union_of(nodes.values());
@@ -141,7 +151,7 @@ impl Monitor {
         findings
             .sort_by_key(|one| (one.silenced_by.is_some(), std::cmp::Reverse(one.finding.fault.severity)));
         let hooks =
-            self.kernel.iter().flat_map(|kernel| &kernel.coverage).filter_map(|(capability, status)| {
+            self.host.kernel.iter().flat_map(|kernel| &kernel.coverage).filter_map(|(capability, status)| {
                 match status {
                     Status::Missing(why) => {
                         Some(format!("{}, since {capability} is missing: {why}", capability.consequence()))
@@ -156,9 +166,9 @@ impl Monitor {
                 .filter(|gap| engine.setup().unchecked.values().all(|own| own != *gap))
                 .cloned()
                 .collect(),
-            node: self.settings.node_name(),
+            node: self.node_name.clone(),
             mode: engine.mode(),
-            source: self.authority.describe().unwrap_or_else(|_| "no source".to_owned()),
+            source: self.host.authorities.describe().unwrap_or_else(|_| "no source".to_owned()),
             cores: nodes
                 .iter()
                 .filter(|(_, cpus)| !cpus.is_empty())

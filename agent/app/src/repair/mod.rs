@@ -3,13 +3,15 @@
 pub mod access;
 pub mod cpusets;
 pub mod narrowed;
-pub mod units;
+mod repairs;
+mod units;
 mod widening;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Write as _};
 use std::path::Path;
 
+pub use self::repairs::{Repairs, Write};
 use crate::host::cgroups;
 use crate::host::sockets::Handle;
 

@@ -7,14 +7,14 @@ use std::os::unix::fs::MetadataExt;
 
 use allocguard_core::model::{CgroupId, CpuSet, Resource};
 use anyhow::{Result, ensure};
+use futures_util::future::OptionFuture;
 use serde::{Deserialize, Serialize};
 
 use super::cpusets::Writer;
-use crate::authorities::{self, Authority, Pace};
+use crate::authorities::{Authorities, Authority};
 use crate::host::cgroups::Hierarchy;
 use crate::host::placing::Placing;
 use crate::host::run_dir;
-use crate::host::watch::Watch;
 use crate::settings::Settings;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -64,14 +64,15 @@ pub async fn undo(settings: &Settings) -> Result<Undone> {
     if narrowed.is_empty() {
         return Ok(undone);
     }
-    let (hierarchy, mut authority) = (Hierarchy::find()?, authorities::start(settings)?);
-    authority.locate();
-    let ledger = authority.read(&mut Watch::new()?, Pace::Thorough).await.ledger;
-    let pool = ledger.cpus.usable().map(|cpus| &cpus.pool);
+    let (hierarchy, mut authorities) = (Hierarchy::find()?, Authorities::start(settings)?);
+    // Only an authority without an API has its workloads narrowed, and a node has at most one such.
+    let reading = authorities.read_all().await.into_iter().find(|(_, reading)| reading.ledger.api.is_none());
+    let pool = reading.as_ref().and_then(|(_, reading)| Some(&reading.ledger.cpus.usable()?.pool));
+    let authority = reading.as_ref().and_then(|(id, _)| authorities.get(*id));
     let mut kept = Narrowed::new();
     for (id, mut entry) in narrowed {
         let before = entry.cpus.clone();
-        let outcome = undo_one(&hierarchy, &*authority, id, &mut entry, pool).await;
+        let outcome = undo_one(&hierarchy, authority, id, &mut entry, pool).await;
         undone.restored += usize::from(entry.cpus != before);
         if let Err(error) = outcome {
             undone.kept.push((entry.path.clone(), format!("{error:#}")));
@@ -84,7 +85,7 @@ pub async fn undo(settings: &Settings) -> Result<Undone> {
 /// `entry` follows what is written. Some runtimes never tell what the kubelet sent, and the pool has to do.
 async fn undo_one(
     hierarchy: &Hierarchy,
-    authority: &dyn Authority,
+    authority: Option<&dyn Authority>,
     id: CgroupId,
     entry: &mut Entry,
     pool: Option<&CpuSet>,
@@ -93,7 +94,7 @@ async fn undo_one(
     let placing = Placing { directory: hierarchy.directory(&entry.path), leaf };
     // A second round catches an update of the kubelet's that the first one overwrote.
     for _ in 0..2 {
-        let sent = authority.last_sent(&entry.path).await;
+        let sent = OptionFuture::from(authority.map(|own| own.last_sent(&entry.path))).await.flatten();
         let is_still_ours = fs::metadata(&placing.directory).is_ok_and(|metadata| metadata.ino() == id.0)
             && placing.read(hierarchy, Resource::Cpus).is_some_and(|file| {
                 file.outer.iter().chain([&file.configured]).any(|cpus| *cpus == entry.cpus)
@@ -102,7 +103,8 @@ async fn undo_one(
             break;
         }
         ensure!(
-            sent.is_some() || !authority.runtime_is_down().await,
+            sent.is_some()
+                || OptionFuture::from(authority.map(|own| own.runtime_is_down())).await != Some(true),
             "the container runtime does not answer"
         );
         if let Some(value) = sent.as_ref().or(pool).filter(|value| **value != entry.cpus) {

@@ -167,7 +167,7 @@ pub struct Settings {
     #[arg(long, env = "ALLOCGUARD_AUTHORITY")]
     pub authority: Option<Authority>,
 
-    /// Take allocations from Nomad [default: if no kubelet runs, and a Nomad client does or NOMAD_ADDR is set]
+    /// Take allocations from Nomad alone, or never [default: beside any kubelet, if a Nomad client runs]
     #[arg(long, env = "ALLOCGUARD_NOMAD", value_name = "BOOL", value_parser = BoolishValueParser::new())]
     pub nomad: Option<bool>,
 

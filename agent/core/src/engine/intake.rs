@@ -2,8 +2,9 @@
 
 use super::{Effect, Engine};
 use crate::findings::Scope;
+use crate::ledger::Change;
 use crate::model::{
-    CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceOpen, Ledger, Outcome, Resource, Workload,
+    AuthorityId, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceOpen, Ledger, Outcome, Resource, Workload,
 };
 use crate::workloads::Tracked;
 
@@ -12,25 +13,50 @@ impl Engine {
         let known = &mut self.known;
         if known.online != online {
             known.online = online;
-            known.ledger.update_ignored(&known.online, &known.settings.shared_cpus);
-            self.out.worklist.add_node();
+            let changes = known.ledgers.join_overlays(&known.online);
+            self.hand_on(&changes);
         }
     }
 
-    pub(super) fn set_ledger(&mut self, ledger: Ledger) {
+    pub(super) fn set_ledger(&mut self, authority: AuthorityId, ledger: Ledger) {
+        self.out.safety.brake.meet(authority);
+        let changes = self.known.ledgers.replace(authority, ledger, &self.known.online);
+        if !changes.is_empty() {
+            self.hand_on(&changes);
+        }
+    }
+
+    pub(super) fn forget_authority(&mut self, authority: AuthorityId) {
+        self.set_ledger(authority, Ledger::default());
+        self.known.ledgers.remove(authority);
+        if self.known.setup_by == authority {
+            self.known.setup = Default::default();
+        }
+        self.out.worklist.add_node();
+    }
+
+    fn hand_on(&mut self, changes: &[Change]) {
         let known = &mut self.known;
-        if ledger != *known.ledger {
-            let earlier = known.ledger.replace(ledger);
-            known.ledger.update_ignored(&known.online, &known.settings.shared_cpus);
-            self.subjects.iter_mut().for_each(|subject| subject.follow_ledger(known, earlier.as_ref()));
-            self.out.worklist.add_node();
+        known.ledgers.sum_up(&known.online, &known.settings.shared_cpus);
+        if known.ledgers.iter().any(|ledger| ledger.base.is_some()) {
+            known
+                .workloads
+                .iter_mut()
+                .for_each(|tracked| tracked.judge = known.ledgers.judge_of(&tracked.workload));
         }
+        if !changes.is_empty() {
+            self.subjects.iter_mut().for_each(|subject| subject.follow_ledgers(known, changes));
+        }
+        self.out.worklist.add_node();
     }
 
-    pub(super) fn follow_roster(&mut self) {
-        let ledger = &self.known.ledger;
-        if let (Some(roster), Some(at), true) = (&ledger.roster, ledger.confirmed_at, ledger.is_confirmed) {
-            self.known.workloads.follow_roster(roster, at);
+    pub(super) fn follow_rosters(&mut self) {
+        for ledger in
+            self.known.ledgers.iter().filter(|one| one.base.is_none() && one.confirmation.is_current)
+        {
+            if let (Some(roster), Some(at)) = (&ledger.roster, ledger.confirmation.confirmed_at) {
+                self.known.workloads.follow_roster(ledger.authority, roster, at);
+            }
         }
     }
 
@@ -41,9 +67,12 @@ impl Engine {
             _ => {
                 self.forget(cgroup);
                 let Self { known, subjects, out, .. } = self;
-                let tracked = Tracked::new(cgroup, workload, known.now);
+                let judge = known.ledgers.judge_of(&workload);
+                let tracked = Tracked::new(cgroup, workload, judge, known.now);
                 subjects.iter_mut().for_each(|subject| subject.track(known, out, &tracked));
-                out.effects.extend(known.ledger.awaits_api(&tracked.workload).then_some(Effect::ReadApi));
+                out.effects.extend(
+                    known.ledger_of(&tracked).awaits_api(&tracked.workload).then_some(Effect::ReadApi(judge)),
+                );
                 known.workloads.insert(tracked);
             }
         }
@@ -59,6 +88,10 @@ impl Engine {
         let before = std::mem::replace(&mut tracked.state, state);
         out.worklist.add(cgroup);
         out.worklist.add_node_if(before.is_at_work != tracked.state.is_at_work);
+        let may_overlap =
+            |cpus: &CpuSet| known.ledgers.can_overlap() && cpus.intersects(&known.ledgers.exclusive);
+        let (earlier, present) = (&before.cpus.effective, &tracked.state.cpus.effective);
+        out.worklist.add_node_if(earlier != present && (may_overlap(earlier) || may_overlap(present)));
         if before.running != tracked.state.running {
             tracked.running_since = known.now;
             self.judge_others_of(cgroup);
@@ -78,10 +111,13 @@ impl Engine {
 
     /// Has the node judged, if this workload's coming or going can change the verdict on others.
     fn judge_others_of(&mut self, cgroup: CgroupId) {
-        let Some(Tracked { workload, .. }) = self.known.workloads.get(cgroup) else { return };
-        self.out.worklist.add_node_if(
-            self.known.ledger.is_disputed(&workload.holder)
-                || self.subjects.iter().any(|subject| subject.concerns_others(workload)),
+        let Self { known, subjects, out, .. } = self;
+        let Some(tracked) = known.workloads.get(cgroup) else { return };
+        out.worklist.add_node_if(
+            known.ledger_of(tracked).is_disputed(tracked.holder())
+                || (known.ledgers.can_overlap()
+                    && tracked.state.cpus.effective.intersects(&known.ledgers.exclusive))
+                || subjects.iter().any(|subject| subject.concerns_others(tracked)),
         );
     }
 
@@ -90,13 +126,10 @@ impl Engine {
         if write.workload == Some(write.cgroup)
             && write.resource == Resource::Cpus
             && write.outcome == Outcome::Done
+            && let Some(tracked) = known.workloads.get_mut(write.cgroup)
         {
-            known
-                .workloads
-                .get_mut(write.cgroup)
-                .into_iter()
-                .for_each(|tracked| tracked.has_been_pinned = true);
-            known.ledger.note_write(&write, &known.workloads, out, known.now);
+            tracked.has_been_pinned = true;
+            known.ledgers.note_write(&write, tracked, out, known.now);
         }
         subjects.cpus.on_write(known, out, write);
     }
@@ -104,7 +137,7 @@ impl Engine {
     /// An open is judged at once, so what waits for the next tick is brought up to date first.
     pub(super) fn on_open(&mut self, open: DeviceOpen) {
         if self.out.worklist.has_node() {
-            self.follow_roster();
+            self.follow_rosters();
             self.subjects.devices.index(&self.known, &mut self.out);
         }
         self.subjects.devices.on_open(&self.known, &mut self.out, open);

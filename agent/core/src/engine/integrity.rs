@@ -22,7 +22,7 @@ fn breaks_a_promise(fault: &Fault) -> bool {
 }
 
 impl Engine {
-    /// Of a node with a kubelet.
+    /// This is for a Kubernetes node, so it is unknown while no kubelet answers.
     pub fn integrity(&self) -> Integrity {
         let faults = || self.lasting_findings().map(|finding| &finding.fault);
         if let Some(worst) =
@@ -32,10 +32,11 @@ impl Engine {
         }
         let unusable =
             faults().find(|fault| fault.rule == Rule::LedgerUnusable).map(|fault| fault.message.clone());
-        let is_silent = self.is_outage() || self.known.ledger.roster.is_none();
+        let kubelets = self.known.ledgers.get(self.known.setup_by);
+        let is_silent = kubelets.is_outage() || kubelets.roster.is_none();
         let why = unusable
             .or_else(|| is_silent.then(|| "The kubelet or the container runtime does not answer.".to_owned()))
-            .or_else(|| self.unchecked_cpusets().map(|why| format!("Not checked: {why}.")));
+            .or_else(|| self.unchecked_cpusets().next().map(|why| format!("Not checked: {why}.")));
         why.map_or(Integrity::Intact, Integrity::Unknown)
     }
 }

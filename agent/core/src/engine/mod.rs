@@ -1,8 +1,6 @@
 //! Routes each input to what it concerns, and collects the effects.
 //!
-//! The caller works in rounds. It collects kernel events, reads the cgroups that they touch, and then
-//! reads the ledger, so that the ledger is no older than anything it is compared with. It feeds the
-//! ledger first, then events, then cgroup states, and ends with [`Input::Tick`], which does the judging.
+//! Inputs only take note of things, and [`Input::Tick`] does the judging. [`crate::rounds`] feeds them in the right order.
 
 mod intake;
 mod integrity;
@@ -17,6 +15,8 @@ pub use self::queries::WorkloadView;
 use crate::decisions::Decisions;
 use crate::findings::earliest;
 use crate::known::Known;
+use crate::ledger::CurrentLedger;
+pub use crate::ledger::{Answer, SavedCpus, Saves};
 pub use crate::messages::{Effect, Input, Purpose};
 use crate::model::{Resource, Time};
 use crate::policy::Installed;
@@ -60,26 +60,29 @@ impl Engine {
             }
             Input::Booted(date) => known.booted = date,
             Input::CaughtUp(at) => known.caught_up = at,
-            Input::Setup(setup) => {
+            Input::Setup(authority, setup) => {
                 config.on_setup(known, out, &setup);
-                known.setup = *setup;
+                (known.setup_by, known.setup) = (authority, *setup);
             }
 
-            Input::Ledger(ledger) => self.set_ledger(*ledger),
-            Input::Confirmed { at, generation } => {
-                known.ledger.confirm(at, generation);
+            Input::Ledger(authority, ledger) => self.set_ledger(authority, *ledger),
+            Input::Confirmed { authority, at, generation } => {
+                known.ledgers.confirm(authority, |confirmation| confirmation.grant(at, generation));
                 out.worklist.add_node();
                 self.policy.renew_lease();
             }
-            Input::Reconfirmed(at) => {
-                known.ledger.reconfirmed_at = Some(at);
+            Input::Reconfirmed(authority, at) => {
+                known.ledgers.confirm(authority, |confirmation| confirmation.reconfirmed_at = Some(at));
                 self.policy.renew_lease();
             }
-            Input::Unconfirmed(at) => {
-                (known.ledger.read_at, known.ledger.generation) = (Some(at), None);
+            Input::Unconfirmed(authority, at) => {
+                known.ledgers.confirm(authority, |own| (own.read_at, own.generation) = (Some(at), None));
                 out.worklist.add_node();
             }
-            Input::ApiRead(at) => out.worklist.add_node_if(known.ledger.api_read_at.replace(at) != Some(at)),
+            Input::ApiRead(authority, at) => {
+                out.worklist.add_node_if(known.ledgers.get_mut(authority).api_read_at.replace(at) != Some(at))
+            }
+            Input::AuthorityGone(authority) => self.forget_authority(authority),
 
             Input::Workload(cgroup, workload) => self.track(cgroup, *workload),
             Input::Observed(cgroup, state) => self.observe(cgroup, state),
@@ -115,9 +118,12 @@ impl Engine {
                 known.plugin_away_since = plugins.away_since();
             }
             Input::SocketAct(act) => plugins.on_socket_act(known, out, &act.0, act.1, act.2),
-            Input::Mounts(check) => plugins.on_mounts(known, out, *check),
+            Input::Mounts(check) => plugins.starts.on_check(known, out, *check),
             Input::Barred(pid, at) => plugins.on_barred(known, out, pid, at),
             Input::ConnectionsEnded(ended) => plugins.on_connections_ended(known, out, &ended),
+
+            Input::PolicyFailed => self.policy.on_failure(out, now),
+            Input::GuardLeftOut(cgroup) => self.policy.on_left_out(out, cgroup, now),
 
             Input::Carried(findings) => {
                 out.safety.carry(&findings);
@@ -145,8 +151,11 @@ impl Engine {
     fn tick(&mut self) {
         let now = self.known.now;
         let is_whole_node = self.out.worklist.take_node(now);
+        if is_whole_node && self.policy.reset_if_due(&mut self.out, now) {
+            self.subjects.devices.forget_installed_holds();
+        }
         if is_whole_node {
-            self.judge_ledger();
+            self.judge_ledgers();
         }
         let Self { known, subjects, out, policy, .. } = self;
         subjects.iter_mut().filter(|_| is_whole_node).for_each(|subject| subject.judge_node(known, out));
@@ -158,10 +167,12 @@ impl Engine {
         for tracked in &judged {
             subjects.iter_mut().for_each(|subject| subject.judge_workload(known, out, tracked));
         }
-        Brake::judge(out, known.settings.action_limit, now, |matter| match matter {
-            Matter::Cpus => subjects.cpus.is_settled(known, Resource::Cpus),
-            Matter::Mems => subjects.cpus.is_settled(known, Resource::Mems),
-            Matter::Devices => known.ledger.devices.doubt.is_none() && !subjects.devices.is_suspicious(),
+        Brake::judge(out, known.settings.action_limit, now, |(authority, matter)| match matter {
+            Matter::Cpus => subjects.cpus.is_settled(known, authority, Resource::Cpus),
+            Matter::Mems => subjects.cpus.is_settled(known, authority, Resource::Mems),
+            Matter::Devices => {
+                known.ledgers.get(authority).devices.doubt.is_none() && !subjects.devices.is_suspicious()
+            }
         });
         policy.update(known, subjects, out, &judged, is_whole_node);
         self.judge_carried();
@@ -169,28 +180,33 @@ impl Engine {
         self.out.effects.extend(changes.into_iter().map(Box::new).map(Effect::Finding));
     }
 
-    /// Works out how far the ledger can be believed, before any subject relies on it.
-    fn judge_ledger(&mut self) {
-        self.follow_roster();
+    /// Works out how far each ledger can be believed, before any subject relies on it.
+    fn judge_ledgers(&mut self) {
+        self.follow_rosters();
         let Self { known, subjects: Subjects { cpus, plugins, .. }, out, .. } = self;
-        known.ledger.judge(&known.workloads, &known.settings.shared_cpus, out, known.now);
-        let by_evidence = || {
-            let may_be_placed = plugins.has_nri_plugins() && known.ledger.api.is_none();
-            let placed = may_be_placed.then(|| cpus.placed_by_another(known)).flatten()?;
-            Some(format!("an NRI plugin seems to have placed {placed}"))
+        known.ledgers.judge(&known.workloads, &known.settings.shared_cpus, out, known.now);
+        let placer = |ledger: &CurrentLedger| {
+            let has_api = ledger.api.is_some() || known.ledgers.overlay_on(ledger.authority).is_some();
+            let by_evidence = || {
+                let may_be_placed = plugins.has_nri_plugins() && !has_api;
+                let placed = may_be_placed.then(|| cpus.placed_by_another(known, ledger)).flatten()?;
+                Some(format!("an NRI plugin seems to have placed {placed}"))
+            };
+            let find =
+                || ledger.other_placer.clone().or_else(|| plugins.known_placer(has_api)).or_else(by_evidence);
+            (ledger.authority, ledger.can_be_overruled().then(find).flatten())
         };
-        let find =
-            || known.ledger.other_placer.clone().or_else(|| plugins.known_placer(known)).or_else(by_evidence);
-        let placer = known.ledger.can_be_overruled().then(find).flatten();
-        known.ledger.note_other_placer(out, placer);
+        for (authority, placer) in known.ledgers.iter().map(placer).collect::<Vec<_>>() {
+            known.ledgers.note_other_placer(authority, placer, out);
+        }
     }
 
     /// While the node cannot be judged, a fault's absence says nothing.
     fn judge_carried(&mut self) {
         let Some(until) = self.carried_until else { return };
-        let (ledger, now) = (&self.known.ledger, self.known.now);
-        if ledger.is_outage()
-            || ledger.parts().iter().any(|(_, is_trusted)| !is_trusted)
+        let now = self.known.now;
+        if self.is_outage()
+            || self.known.ledgers.parts().iter().any(|(_, is_trusted)| !is_trusted)
             || self.subjects.config.awaits_exporter(&self.known, now)
         {
             self.carried_until = Some(now + CARRY_TIME);

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{Engine, SocketRefusals};
 use crate::findings::Scope;
 use crate::model::{
-    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, Mode, MountCheck, Resource,
-    Setup, Sockets, Time, WorkloadName,
+    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, Mode, Resource, Setup, Sockets,
+    Time, WorkloadName,
 };
 use crate::safety::Matter;
 
@@ -41,7 +41,7 @@ impl Engine {
     /// What looks wrong but may yet turn out to be in order, described for people.
     pub fn undecided(&self) -> Vec<String> {
         let of_subjects = self.subjects.iter().flat_map(|subject| subject.undecided(&self.known));
-        of_subjects.chain(self.known.ledger.undecided()).collect()
+        of_subjects.chain(self.known.ledgers.undecided()).collect()
     }
 
     /// The workloads with an open finding, or with a verdict still to come.
@@ -79,27 +79,28 @@ impl Engine {
 impl Engine {
     /// Each part of the ledger, and whether it can be believed.
     pub fn ledger_parts(&self) -> impl Iterator<Item = (&'static str, bool)> + use<> {
-        self.known.ledger.parts().into_iter()
+        self.known.ledgers.parts().into_iter()
     }
 
-    /// When the authority last stood behind the ledger.
+    /// When the authority that has been silent longest last stood behind its ledger.
     pub fn confirmed_at(&self) -> Option<Time> {
-        self.known.ledger.confirmed_at.max(self.known.ledger.reconfirmed_at)
+        let confirmations = self.known.ledgers.iter().map(|ledger| ledger.confirmation);
+        confirmations.map(|own| own.confirmed_at.max(own.reconfirmed_at)).min().flatten()
     }
 
-    /// Whether graces stand still, because nothing is there to apply the ledger.
+    /// Whether some graces stand still, because nothing is there to apply their ledger.
     pub fn is_outage(&self) -> bool {
-        self.known.ledger.is_outage()
+        self.known.ledgers.iter().any(|ledger| ledger.is_outage())
     }
 
     /// The running tasks that cannot be judged, described for people.
     pub fn unchecked_tasks(&self) -> impl Iterator<Item = String> {
-        self.known.ledger.unchecked_tasks()
+        self.known.ledgers.iter().flat_map(|ledger| ledger.unchecked_tasks())
     }
 
     /// Why cpusets are not judged, if something else places containers.
-    pub fn unchecked_cpusets(&self) -> Option<&String> {
-        self.known.ledger.why_overruled.as_ref()
+    pub fn unchecked_cpusets(&self) -> impl Iterator<Item = &String> {
+        self.known.ledgers.overrulings().into_iter()
     }
 
     /// What cannot be checked of work outside containers, described for people.
@@ -119,7 +120,18 @@ impl Engine {
     }
 
     pub fn exclusive_cpus(&self) -> &CpuSet {
-        &self.known.ledger.exclusive
+        &self.known.ledgers.exclusive
+    }
+
+    /// The workloads whose cpusets are judged.
+    pub fn placed_or_working(&self) -> impl Iterator<Item = CgroupId> {
+        let judged =
+            self.known.workloads.iter().filter(|one| one.workload.role.is_placed() || one.state.is_at_work);
+        judged.map(|tracked| tracked.cgroup)
+    }
+
+    pub fn runs(&self, cgroup: CgroupId) -> bool {
+        self.known.workloads.get(cgroup).is_some_and(|tracked| tracked.state.running)
     }
 
     pub fn name_of(&self, cgroup: CgroupId) -> Option<&WorkloadName> {
@@ -130,18 +142,19 @@ impl Engine {
         self.known
             .workloads
             .get(cgroup)
-            .is_some_and(|one| self.known.ledger.is_orchestrators_agent(one.holder()))
+            .is_some_and(|one| self.known.ledgers.is_orchestrators_agent(one.holder()))
     }
 
     pub fn exclusive_cpus_of(&self, cgroup: CgroupId) -> Option<&CpuSet> {
-        self.known.ledger.own_cpus(self.known.workloads.get(cgroup)?.holder())
+        let tracked = self.known.workloads.get(cgroup)?;
+        self.known.ledger_of(tracked).own_cpus(tracked.holder())
     }
 
     pub fn workload_views(&self) -> Vec<WorkloadView> {
-        let ledger = &self.known.ledger;
         let running =
             self.known.workloads.iter().filter(|tracked| tracked.is_judged() || tracked.state.is_at_work);
         let views = running.map(|tracked| {
+            let ledger = self.known.ledger_of(tracked);
             let mems = ledger.mems.value.as_ref().and_then(|mems| mems.get(tracked.holder()));
             WorkloadView {
                 name: tracked.name().clone(),
@@ -254,9 +267,5 @@ impl Engine {
     /// The last connection of each NRI plugin that is away. The next [`Sockets`] say which of their holders still live.
     pub fn absent_plugins(&self) -> impl Iterator<Item = &Connection> {
         self.subjects.plugins.absent()
-    }
-
-    pub fn knows_bad_start(&self, check: &MountCheck) -> bool {
-        self.subjects.plugins.knows_bad_start(check)
     }
 }

@@ -1,12 +1,13 @@
 //! Workloads that two authorities place differently.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::CurrentLedger;
 use super::rules::disputed;
+use super::{CurrentLedger, Ledgers};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
-use crate::model::{Actor, CpuSet, CpusetWrite, Dispute, Fault, Holder, Time};
+use crate::model::{Actor, CpuSet, CpusetWrite, Dispute, Fault, Holder, Time, WorkloadName};
 use crate::workloads::{Tracked, Workloads};
 
 /// How long a conflict waits to be reported with both of its writers.
@@ -27,8 +28,17 @@ impl CurrentLedger {
     }
 
     /// The disputes that no ranking decides.
-    pub(super) fn unsettled_disputes(&self) -> impl Iterator<Item = &Dispute> {
+    fn unsettled_disputes(&self) -> impl Iterator<Item = &Dispute> {
         self.api.iter().filter(|api| api.winner.is_none()).flat_map(|api| &api.disputes)
+    }
+
+    /// The CPUs of the disputes that no ranking decides.
+    pub fn disputed_cpus(&self) -> CpuSet {
+        CpuSet::union_of(self.unsettled_disputes().map(|dispute| &dispute.cpus))
+    }
+
+    pub fn has_unsettled_dispute(&self) -> bool {
+        self.unsettled_disputes().next().is_some()
     }
 
     pub(super) fn has_unsettled_contest(&self) -> bool {
@@ -48,55 +58,47 @@ impl CurrentLedger {
         unreported.map(|(group, _)| format!("pod or allocation {group}"))
     }
 
+    fn dispute_fault(&self, dispute: &Dispute, name: &Arc<WorkloadName>) -> Option<Fault> {
+        let contest = self.contests.get(&dispute.holder.group).filter(|contest| contest.is_reported)?;
+        Some(disputed(dispute, name, self.api.as_ref()?.winner.as_deref(), (&contest.writers, contest.flips)))
+    }
+
+    pub(super) fn reported_disputes(&self, name_of: impl Fn(&Holder) -> Arc<WorkloadName>) -> Vec<Fault> {
+        self.disputes().filter_map(|dispute| self.dispute_fault(dispute, &name_of(&dispute.holder))).collect()
+    }
+
+    /// Until a container runs, the kubelet may have yet to give it the same CPUs.
+    pub(super) fn follow_contests(&mut self, workloads: &Workloads, out: &mut Decisions, now: Time) {
+        let runs = |dispute: &&Dispute| workloads.find(&dispute.holder).is_some_and(Tracked::is_judged);
+        let live: Vec<_> = self.disputes().filter(runs).map(|dispute| dispute.holder.group.clone()).collect();
+        self.contests.retain(|group, _| live.contains(group));
+        for group in live {
+            let contest = self.contests.entry(group).or_insert(Contest { since: now, ..Contest::default() });
+            let due = contest.since + WAIT_FOR_WRITERS;
+            contest.is_reported |= contest.flips > 0 || due <= now;
+            if !contest.is_reported {
+                out.worklist.add_node_at(due);
+            }
+        }
+    }
+}
+
+impl Ledgers {
     /// Counts a flip, if this write to a workload's CPUs is part of a dispute.
-    pub fn note_write(&mut self, write: &CpusetWrite, workloads: &Workloads, out: &mut Decisions, now: Time) {
-        let is_about = |dispute: &&Dispute| {
-            workloads.get(write.cgroup).is_some_and(|one| *one.holder() == dispute.holder)
-        };
-        let (Some(dispute), Some(value)) = (self.disputes().find(is_about).cloned(), &write.value) else {
-            return;
-        };
-        let Some(contest) = self.contests.get_mut(&dispute.holder.group) else { return };
+    pub fn note_write(&mut self, write: &CpusetWrite, tracked: &Tracked, out: &mut Decisions, now: Time) {
+        let dispute = self.get(tracked.judge).disputes().find(|dispute| dispute.holder == *tracked.holder());
+        let (Some(dispute), Some(value)) = (dispute.cloned(), &write.value) else { return };
+        let ledger = self.get_mut(tracked.judge);
+        let Some(contest) = ledger.contests.get_mut(&dispute.holder.group) else { return };
         if contest.writers.last().is_some_and(|(last, _)| last == value) {
             return;
         }
         contest.flips += contest.writers.len().min(1) as u64;
         contest.writers.drain(..contest.writers.len().saturating_sub(1));
         contest.writers.push((value.clone(), write.actor.clone()));
-        if !contest.is_reported {
-            out.worklist.add_node();
-        } else if let Some(fault) = self.dispute_fault(&dispute, workloads) {
-            out.findings.strike(Scope::Disputes, fault, 1, now);
+        match ledger.dispute_fault(&dispute, tracked.name()) {
+            Some(fault) => out.findings.strike(Scope::Disputes, fault, 1, now),
+            None => out.worklist.add_node(),
         }
-    }
-
-    fn dispute_fault(&self, dispute: &Dispute, workloads: &Workloads) -> Option<Fault> {
-        let (contest, winner) =
-            (self.contests.get(&dispute.holder.group)?, self.api.as_ref()?.winner.as_deref());
-        Some(disputed(
-            dispute,
-            &self.name_of(&dispute.holder, workloads),
-            winner,
-            (&contest.writers, contest.flips),
-        ))
-    }
-
-    /// Until a container runs, the kubelet may have yet to give it the same CPUs.
-    pub(super) fn judge_disputes(&mut self, workloads: &Workloads, out: &mut Decisions, now: Time) {
-        let runs = |dispute: &&Dispute| workloads.find(&dispute.holder).is_some_and(Tracked::is_judged);
-        let live: Vec<_> = self.disputes().filter(runs).cloned().collect();
-        self.contests.retain(|group, _| live.iter().any(|dispute| dispute.holder.group == *group));
-        let mut faults = Vec::new();
-        for dispute in &live {
-            let contest = self.contests.entry(dispute.holder.group.clone());
-            let contest = contest.or_insert(Contest { since: now, ..Contest::default() });
-            let due = contest.since + WAIT_FOR_WRITERS;
-            contest.is_reported |= contest.flips > 0 || due <= now;
-            match contest.is_reported {
-                true => faults.extend(self.dispute_fault(dispute, workloads)),
-                false => out.worklist.add_node_at(due),
-            }
-        }
-        out.findings.set(Scope::Disputes, faults, now);
     }
 }

@@ -1,157 +1,159 @@
-//! The ledger as it was last read, and how far it can be believed.
+//! The ledgers of all the node's authorities, and how far each can be believed.
+//!
+//! Each workload is judged by one ledger, so a doubt about one authority leaves the others' workloads guarded.
 
+mod current;
 mod disputes;
+mod overlaps;
+mod overlay;
 pub mod rules;
+mod saves;
 mod tasks;
 
-use std::collections::BTreeMap;
-use std::ops::Deref;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use self::disputes::Contest;
-use self::rules::{conflict, contradictions, unusable};
+pub use self::current::{Confirmation, CurrentLedger};
+use self::rules::unusable;
+pub use self::saves::{Answer, SavedCpus, Saves};
 pub use self::tasks::PASSING;
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::model::{
-    CpuLedger, CpuSet, Event, EventKind, Holder, Ledger, Limit, Reconciler, Resource, Time, Workload,
-    WorkloadName,
+    AuthorityId, CpuLedger, CpuSet, Event, EventKind, Fault, Holder, Ledger, Time, Workload, WorkloadName,
 };
 use crate::workloads::Workloads;
 
-/// The fields of the last [`Ledger`] can be read through this.
 #[derive(Default)]
-pub struct CurrentLedger {
-    latest: Ledger,
-    /// The last CPU ledger that could be read.
-    last_cpus: Option<CpuLedger>,
-    /// Every CPU that it gives to someone alone.
+pub struct Ledgers {
+    /// In the order of their authorities' ids. An overlay is here as it comes out when joined with its base.
+    all: Vec<CurrentLedger>,
+    /// Stands in for a ledger that has not been read.
+    none: CurrentLedger,
+    /// Each overlay as its authority gave it.
+    overlays: BTreeMap<AuthorityId, Ledger>,
+    /// Every CPU that some authority gives to someone alone.
     pub exclusive: CpuSet,
-    /// The CPUs that are offline, shared on purpose or disputed. Every comparison leaves them out.
+    /// The CPUs that are offline or shared on purpose.
     pub ignored: CpuSet,
-    /// When the last reading began.
-    pub read_at: Option<Time>,
-    /// When the last reading began that the authority confirmed.
-    pub confirmed_at: Option<Time>,
-    /// When the authority last said that nothing had changed. No verdict rests on this, since nothing was read.
-    pub reconfirmed_at: Option<Time>,
-    /// The ledger holds all that its API had at this time.
-    pub api_read_at: Option<Time>,
-    /// The kernel's generation for which it is confirmed.
-    pub generation: Option<u64>,
-    /// It has been confirmed since it last changed.
-    pub is_confirmed: bool,
-    /// It gives a CPU out twice, so nothing is done towards it.
-    pub is_contradictory: bool,
-    /// Why it has no say over cpusets, if something else places containers.
-    pub why_overruled: Option<String>,
+    /// The CPUs about which two authorities disagree. No repair moves a workload onto one.
+    pub contested: CpuSet,
     /// By file: since when it has been in doubt, and whether that has been reported.
     doubts: BTreeMap<String, (Time, bool)>,
-    /// By group, for the disputes over running workloads.
-    contests: BTreeMap<Arc<str>, Contest>,
-    /// Since when each task has run in no known cgroup, and whether that has been reported.
-    unlocated: BTreeMap<Holder, (Time, bool)>,
 }
 
-impl Deref for CurrentLedger {
-    type Target = Ledger;
-
-    fn deref(&self) -> &Ledger {
-        &self.latest
-    }
+/// A ledger that is no longer what it was.
+pub struct Change {
+    pub authority: AuthorityId,
+    /// The CPU ledger that has been replaced, if any.
+    pub earlier: Option<CpuLedger>,
 }
 
-impl CurrentLedger {
-    /// Takes in a ledger that differs from the last. Returns the CPU ledger that this replaces, if any.
-    pub fn replace(&mut self, ledger: Ledger) -> Option<CpuLedger> {
-        (self.latest, self.generation, self.is_confirmed) = (ledger, None, false);
-        if self.cpus.value.is_none() && self.cpus.doubt.is_some() {
-            return None;
+impl Ledgers {
+    pub fn iter(&self) -> impl Iterator<Item = &CurrentLedger> + Clone {
+        self.all.iter()
+    }
+
+    pub fn get(&self, authority: AuthorityId) -> &CurrentLedger {
+        self.all.iter().find(|ledger| ledger.authority == authority).unwrap_or(&self.none)
+    }
+
+    pub fn get_mut(&mut self, authority: AuthorityId) -> &mut CurrentLedger {
+        let place = self.all.partition_point(|ledger| ledger.authority < authority);
+        if self.all.get(place).is_none_or(|ledger| ledger.authority != authority) {
+            self.all.insert(place, CurrentLedger::new(authority));
         }
-        self.exclusive = CpuSet::union_of(self.cpus.value.iter().flat_map(|cpus| cpus.exclusive.values()));
-        std::mem::replace(&mut self.last_cpus, self.latest.cpus.value.clone())
+        &mut self.all[place]
     }
 
-    pub fn update_ignored(&mut self, online: &CpuSet, shared_on_purpose: &CpuSet) {
-        let promised = CpuSet::union_of(self.last_cpus.iter().flat_map(|cpus| [&self.exclusive, &cpus.pool]));
-        self.ignored = &(&promised - online) | &self.open_to_all(shared_on_purpose);
+    /// The ledger of the authority that lays its claims over this one's.
+    pub fn overlay_on(&self, base: AuthorityId) -> Option<&CurrentLedger> {
+        self.all.iter().find(|ledger| ledger.base == Some(base))
     }
 
-    fn open_to_all(&self, shared_on_purpose: &CpuSet) -> CpuSet {
-        CpuSet::union_of(self.unsettled_disputes().map(|dispute| &dispute.cpus).chain([shared_on_purpose]))
+    /// The authority by whose ledger this workload is judged.
+    pub fn judge_of(&self, workload: &Workload) -> AuthorityId {
+        let overlay = self.overlay_on(workload.authority);
+        let claiming = overlay.filter(|overlay| !overlay.left_to_base.contains(&workload.holder.group));
+        claiming.map_or(workload.authority, |overlay| overlay.authority)
     }
 
-    pub fn confirm(&mut self, at: Time, generation: Option<u64>) {
-        (self.read_at, self.confirmed_at) = (Some(at), Some(at));
-        (self.generation, self.is_confirmed) = (generation, true);
+    /// Takes in what an authority has now. Returns the ledgers that this has changed.
+    pub fn replace(&mut self, authority: AuthorityId, ledger: Ledger, online: &CpuSet) -> Vec<Change> {
+        if let Some(base) = ledger.overlay.as_ref().map(|overlay| overlay.base) {
+            if self.overlays.get(&authority) == Some(&ledger) {
+                return Vec::new();
+            }
+            self.overlays.insert(authority, ledger);
+            // The base's own ledger is the same, but it may judge other workloads than before.
+            let earlier = self.get(base).last_cpus().cloned();
+            let joined = self.join_overlays(online);
+            return [Change { authority: base, earlier }].into_iter().chain(joined).collect();
+        }
+        let current = self.get_mut(authority);
+        if ledger == **current {
+            return Vec::new();
+        }
+        current.confirmation.withdraw();
+        let change = Change { authority, earlier: current.replace(ledger) };
+        [change].into_iter().chain(self.join_overlays(online)).collect()
     }
 
-    pub fn last_cpus(&self) -> Option<&CpuLedger> {
-        self.last_cpus.as_ref()
+    /// Forgets an authority that has no workloads.
+    pub fn remove(&mut self, authority: AuthorityId) {
+        self.all.retain(|ledger| ledger.authority != authority);
+        self.overlays.remove(&authority);
     }
 
-    pub fn own_cpus(&self, holder: &Holder) -> Option<&CpuSet> {
-        self.last_cpus.as_ref()?.exclusive.get(holder)
+    /// An overlay rests on its base, so it is confirmed when that is.
+    pub fn confirm(&mut self, authority: AuthorityId, change: impl Fn(&mut Confirmation)) {
+        let rests_on_it = |ledger: &&mut CurrentLedger| ledger.base.unwrap_or(ledger.authority) == authority;
+        self.all.iter_mut().filter(rests_on_it).for_each(|ledger| change(&mut ledger.confirmation));
     }
 
-    pub fn limit_of(&self, holder: &Holder) -> Option<&Limit> {
-        self.last_cpus.as_ref()?.limits.get(&holder.group)
+    /// The generation for which the kernel may refuse. The kernel finds it stale unless all that are confirmed agree on it.
+    pub fn generation(&self) -> Option<u64> {
+        self.all.iter().filter_map(|ledger| ledger.confirmation.generation).min()
     }
 
-    pub fn ignored_for(&self, resource: Resource) -> CpuSet {
-        if resource == Resource::Cpus { self.ignored.clone() } else { CpuSet::default() }
+    /// Whether this ledger has to be kept out of the kernel's policy, because that is armed for the others.
+    pub fn is_left_behind(&self, ledger: &CurrentLedger) -> bool {
+        ledger.confirmation.generation.is_none() && self.generation().is_some()
     }
 
-    /// Whether the authority applies its ledger itself. Anyone's script applies a ledger file.
-    pub fn has_own_writers(&self) -> bool {
-        self.api.is_some() || !self.last_cpus().is_some_and(|cpus| cpus.pool_is_a_limit)
-    }
-
-    /// Whether graces stand still, because nothing is there to apply the ledger.
-    pub fn is_outage(&self) -> bool {
-        self.reconciler == Reconciler::Down
-    }
-
-    /// Whether this part can be read, agrees with itself, and has the say.
-    pub fn is_sound(&self, resource: Resource) -> bool {
-        match resource {
-            _ if self.why_overruled.is_some() => false,
-            Resource::Cpus => self.cpus.usable().is_some() && !self.is_contradictory,
-            Resource::Mems => self.mems.usable().is_some(),
+    /// Call this whenever a ledger or the `online` CPUs have changed.
+    pub fn sum_up(&mut self, online: &CpuSet, shared_on_purpose: &CpuSet) {
+        let is_superseded = |ledger: &CurrentLedger| {
+            self.overlay_on(ledger.authority).is_some_and(|one| one.last_cpus().is_some())
+        };
+        let counted = self.all.iter().filter(|ledger| !is_superseded(ledger));
+        self.exclusive = CpuSet::union_of(counted.map(|ledger| &ledger.exclusive));
+        let pools = self.all.iter().filter_map(|ledger| Some(&ledger.last_cpus()?.pool));
+        self.ignored = &(&CpuSet::union_of(pools.chain([&self.exclusive])) - online) | shared_on_purpose;
+        for ledger in &mut self.all {
+            ledger.ignored = &self.ignored | &ledger.disputed_cpus();
         }
     }
 
-    pub fn is_in_doubt(&self, resource: Resource) -> bool {
-        let doubt = if resource == Resource::Cpus { &self.cpus.doubt } else { &self.mems.doubt };
-        doubt.is_some() || self.why_overruled.is_some()
-    }
-
-    /// Each part's name, and whether it can be believed.
+    /// Each part's name, and whether it can be believed of every authority.
     pub fn parts(&self) -> [(&'static str, bool); 3] {
-        let cpus = self.cpus.doubt.is_none() && !self.is_contradictory;
-        [("cpus", cpus), ("memory", self.mems.doubt.is_none()), ("devices", self.devices.doubt.is_none())]
-    }
-
-    /// Whether the ledger may lack what its API knew at that time.
-    pub fn api_predates(&self, time: Time) -> bool {
-        self.api.is_some() && self.api_read_at.is_none_or(|at| at < time)
-    }
-
-    /// Whether the API may have promised this workload something that has not been read yet.
-    pub fn awaits_api(&self, workload: &Workload) -> bool {
-        self.api.as_ref().is_some_and(|api| !api.groups.contains(&workload.holder.group))
-            && self.api_predates(workload.created_at)
+        let all = |is_trusted: fn(&CurrentLedger) -> bool| self.all.iter().all(is_trusted);
+        [
+            ("cpus", all(|one| one.cpu_doubts().next().is_none() && !one.is_contradictory)),
+            ("memory", all(|one| one.mems.doubt.is_none())),
+            ("devices", all(|one| one.device_doubts().next().is_none())),
+        ]
     }
 
     pub fn is_orchestrators_agent(&self, holder: &Holder) -> bool {
-        self.api.as_ref().is_some_and(|api| api.agents.contains(&holder.group))
+        self.all.iter().flat_map(|ledger| &ledger.api).any(|api| api.agents.contains(&holder.group))
     }
 
     pub fn name_of(&self, holder: &Holder, workloads: &Workloads) -> Arc<WorkloadName> {
         if let Some(tracked) = workloads.find(holder).filter(|tracked| tracked.workload.role.is_placed()) {
             return tracked.name().clone();
         }
-        if let Some(task) = self.task(holder) {
+        if let Some(task) = self.all.iter().find_map(|ledger| ledger.task(holder)) {
             return task.name.clone();
         }
         Arc::new(match workloads.members(&holder.group).next().map(|sibling| &**sibling.name()) {
@@ -162,33 +164,33 @@ impl CurrentLedger {
         })
     }
 
-    /// `placer` describes what else seems to place containers, if anything does.
-    pub fn note_other_placer(&mut self, out: &mut Decisions, placer: Option<String>) {
+    /// Why cpusets are not judged, for each thing that places containers in an authority's stead.
+    pub fn overrulings(&self) -> BTreeSet<&String> {
+        self.all.iter().filter_map(|ledger| ledger.why_overruled.as_ref()).collect()
+    }
+
+    /// `placer` describes what else seems to place this authority's containers, if anything does.
+    pub fn note_other_placer(&mut self, authority: AuthorityId, placer: Option<String>, out: &mut Decisions) {
         // The first reason stands for as long as there is any.
-        if placer.is_some() != self.why_overruled.is_some() {
-            self.why_overruled = placer.map(|placer| {
-                format!("cpusets, since {placer} and allocguard does not read its allocations")
-            });
-            if let Some(why) = &self.why_overruled {
-                out.record(Event::new(EventKind::CpusetsUnchecked, format!("Not checked: {why}."), None));
-            }
+        if placer.is_some() == self.get(authority).why_overruled.is_some() {
+            return;
         }
+        let why = placer
+            .map(|placer| format!("cpusets, since {placer} and allocguard does not read its allocations"));
+        if let Some(why) = why.as_ref().filter(|why| !self.overrulings().contains(why)) {
+            out.record(Event::new(EventKind::CpusetsUnchecked, format!("Not checked: {why}."), None));
+        }
+        self.get_mut(authority).why_overruled = why;
     }
 
-    /// Whether something else can take the placing of containers from this authority. A ledger file is the operator's own word.
-    pub fn can_be_overruled(&self) -> bool {
-        self.api.is_some()
-            || self.cpus.value.as_ref().map_or(self.roster.is_some(), |cpus| !cpus.pool_is_a_limit)
-    }
-
-    /// What looks wrong with the ledger but may yet pass, described for people.
+    /// What looks wrong with a ledger but may yet pass, described for people.
     pub fn undecided(&self) -> impl Iterator<Item = String> {
         let doubts =
             self.doubts.iter().filter(|(_, (_, is_reported))| !is_reported).map(|(file, _)| file.clone());
-        doubts.chain(self.unreported_disputes()).chain(self.missed_tasks())
+        doubts.chain(self.all.iter().flat_map(|one| one.unreported_disputes().chain(one.missed_tasks())))
     }
 
-    /// Reports the doubts that have lasted, and what the ledger gives out twice.
+    /// Reports the doubts that have lasted, and what is given out twice.
     pub fn judge(
         &mut self,
         workloads: &Workloads,
@@ -196,14 +198,34 @@ impl CurrentLedger {
         out: &mut Decisions,
         now: Time,
     ) {
-        self.judge_disputes(workloads, out, now);
-        self.note_unlocated(out, now);
-        let Ledger { cpus, mems, devices, .. } = &self.latest;
-        let doubts = || [&cpus.doubt, &mems.doubt, &devices.doubt].into_iter().flatten();
-        self.doubts.retain(|file, _| doubts().any(|doubt| doubt.file == *file));
+        let (mut faults, mut disputes) = (self.lasting_doubts(out, now), Vec::new());
+        for place in 0..self.all.len() {
+            let ledger = &mut self.all[place];
+            ledger.follow_contests(workloads, out, now);
+            ledger.note_unlocated(out, now);
+            let found = ledger.find_contradictions(workloads, shared_on_purpose);
+            let name_of = |holder: &Holder| self.name_of(holder, workloads);
+            faults.extend(found.iter().map(|found| rules::conflict(found, name_of)));
+            disputes.extend(self.all[place].reported_disputes(name_of));
+        }
+        let overlaps = self.overlaps(workloads);
+        let disputed: Vec<_> = self.all.iter().map(CurrentLedger::disputed_cpus).collect();
+        self.contested = CpuSet::union_of(overlaps.iter().map(|overlap| &overlap.cpus).chain(&disputed));
+        faults.extend(overlaps.iter().map(rules::overlap));
+        out.findings.set(Scope::Disputes, disputes, now);
+        out.findings.set(Scope::Ledger, faults, now);
+    }
+
+    fn lasting_doubts(&mut self, out: &mut Decisions, now: Time) -> Vec<Fault> {
+        let before = std::mem::take(&mut self.doubts);
         let mut faults = Vec::new();
-        for doubt in doubts() {
-            let (since, is_reported) = self.doubts.entry(doubt.file.clone()).or_insert((now, false));
+        let doubts = self
+            .all
+            .iter()
+            .flat_map(|one| one.cpu_doubts().chain(&one.mems.doubt).chain(one.device_doubts()));
+        for doubt in doubts {
+            let known = before.get(&doubt.file).copied().unwrap_or((now, false));
+            let (since, is_reported) = self.doubts.entry(doubt.file.clone()).or_insert(known);
             let due = *since + doubt.patience;
             *is_reported |= due <= now;
             match is_reported {
@@ -211,14 +233,6 @@ impl CurrentLedger {
                 false => out.worklist.add_node_at(due),
             }
         }
-        let is_live = |holder: &Holder| {
-            workloads.find(holder).is_some_and(|tracked| tracked.state.running)
-                || self.task(holder).is_some_and(|task| task.is_running)
-        };
-        let mut found = cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
-        found.retain(|found| !found.cpus.is_subset(&self.open_to_all(shared_on_purpose)));
-        faults.extend(found.iter().map(|found| conflict(found, |holder| self.name_of(holder, workloads))));
-        self.is_contradictory = !found.is_empty() || self.has_unsettled_contest();
-        out.findings.set(Scope::Ledger, faults, now);
+        faults
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::overlaps::Overlap;
 use crate::model::{Actor, CpuLedger, CpuSet, Dispute, Doubt, Fault, Holder, Rule, WorkloadName};
 
 pub fn unusable(doubt: &Doubt) -> Fault {
@@ -70,6 +71,22 @@ pub fn conflict(found: &Contradiction, name_of: impl Fn(&Holder) -> std::sync::A
         .about(about)
 }
 
+pub fn overlap(overlap: &Overlap) -> Fault {
+    let Overlap { owner, other, titles: [own, theirs], cpus } = overlap;
+    let (name, other) = (owner.name(), other.name());
+    let message = format!(
+        "{name} has CPUs {cpus} from {own} alone, but {theirs} runs {other} there; keep the two orchestrators to \
+         CPUs of their own."
+    );
+    Fault {
+        other: Some(other.clone()),
+        observed: Some(cpus.to_string()),
+        ..Fault::new(Rule::LedgerConflict, message)
+    }
+    .of(name)
+    .about(format!("{name} {theirs}"))
+}
+
 /// `writers` are the last two that wrote different values.
 pub fn disputed(
     dispute: &Dispute,
@@ -93,7 +110,7 @@ pub fn disputed(
             "an update in place has changed only the record, and nothing is done about CPUs until `nomad alloc stop {id}`"
         ),
         None => {
-            "nothing is done about CPUs until the kubelet's policy is none or `authority` is set".to_owned()
+            "nothing is done about the CPUs of Koordinator's pods until the kubelet's policy is none or `authority` is set".to_owned()
         }
     };
     Fault::new(Rule::LedgerConflict, format!("{name} is given {one} and {other}{fight}; {advice}."))

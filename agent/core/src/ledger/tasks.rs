@@ -1,31 +1,31 @@
-//! A ledger that a client on the node applies, as Nomad's does: its tasks, and those that cannot be judged.
+//! A ledger that a task runner on the node applies, as Nomad's client does: its tasks, and those that cannot be judged.
 
 use std::time::Duration;
 
 use super::CurrentLedger;
 use crate::decisions::Decisions;
-use crate::model::{Actor, Client, Event, EventKind, Holder, Task, Time};
+use crate::model::{Actor, Event, EventKind, Holder, Task, TaskRunner, Time};
 
 /// Nomad writes ahead of its record, relearns its allocations after a restart, and copies the pool to Docker's
 /// cgroups every three seconds. This covers all of that.
 pub const PASSING: Duration = Duration::from_secs(10);
 
 impl CurrentLedger {
-    pub fn client(&self) -> Option<&Client> {
-        self.api.as_ref()?.client.as_ref()
+    pub fn runner(&self) -> Option<&TaskRunner> {
+        self.api.as_ref()?.runner.as_ref()
     }
 
     pub(super) fn task(&self, holder: &Holder) -> Option<&Task> {
-        self.client()?.tasks.get(holder)
+        self.runner()?.tasks.get(holder)
     }
 
-    pub fn is_by_client(&self, actor: &Actor) -> bool {
-        self.client().is_some_and(|client| actor.name.starts_with(&client.program))
+    pub fn is_by_runner(&self, actor: &Actor) -> bool {
+        self.runner().is_some_and(|runner| actor.name.starts_with(&runner.program))
     }
 
     /// Whether the holder's allocation is yet to be read, or has ended.
     pub fn is_off_record(&self, holder: &Holder) -> bool {
-        self.api.as_ref().is_some_and(|api| api.client.is_some() && !api.groups.contains(&holder.group))
+        self.api.as_ref().is_some_and(|api| api.runner.is_some() && !api.groups.contains(&holder.group))
     }
 
     pub(super) fn note_unlocated(&mut self, out: &mut Decisions, now: Time) {
@@ -33,7 +33,7 @@ impl CurrentLedger {
             return;
         }
         let before = std::mem::take(&mut self.unlocated);
-        let tasks = self.latest.api.iter().flat_map(|api| &api.client).flat_map(|client| &client.tasks);
+        let tasks = self.latest.api.iter().flat_map(|api| &api.runner).flat_map(|runner| &runner.tasks);
         for (holder, task) in tasks.filter(|(_, task)| task.is_running && !task.is_located) {
             let (since, was_reported) = before.get(holder).copied().unwrap_or((now, false));
             let is_due = since + PASSING <= now;

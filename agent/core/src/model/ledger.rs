@@ -1,4 +1,4 @@
-//! What the authority has promised, and how far that can be trusted.
+//! What an authority has promised, and how far that can be trusted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,10 +6,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Client, CpuSet, DeviceAllocation, DeviceLedger, Holder, Time, WorkloadName};
+use super::{CpuSet, DeviceAllocation, DeviceLedger, Holder, Overlay, TaskRunner, Time, WorkloadName};
+
+/// Tells the authorities of a node apart. The core gives the number no other meaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct AuthorityId(pub u8);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
+    /// What a sentence calls the authority, such as "the kubelet".
+    pub title: String,
     pub cpus: Part<CpuLedger>,
     pub mems: Part<BTreeMap<Holder, CpuSet>>,
     pub devices: Part<DeviceLedger>,
@@ -21,18 +27,24 @@ pub struct Ledger {
     pub api: Option<ApiLedger>,
     /// What else places containers, where the authority's own files show that.
     pub other_placer: Option<String>,
+    /// Given in place of `cpus.value` by an authority that runs no workloads of its own.
+    pub overlay: Option<Overlay>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ApiLedger {
     /// The live groups that the API has.
     pub groups: BTreeSet<Arc<str>>,
-    /// Those of them that are the orchestrator's own agents.
+    /// The groups that are the orchestrator's own agents, whose writes count as the orchestrator's.
     pub agents: BTreeSet<Arc<str>>,
     pub disputes: Vec<Dispute>,
     /// The authority that the operator has ranked first, whose word the rest of the ledger then is.
     pub winner: Option<String>,
-    pub client: Option<Client>,
+    pub runner: Option<TaskRunner>,
+    /// The groups whose own record of CPUs cannot be read. The other groups stay guarded.
+    pub unreadable_cpus: BTreeMap<Arc<str>, Doubt>,
+    /// The groups whose own record of devices cannot be read.
+    pub unreadable_devices: BTreeMap<Arc<str>, Doubt>,
 }
 
 /// Two authorities place one workload differently.
@@ -120,38 +132,6 @@ pub struct CpuLedger {
     pub gaps: u64,
     /// When the last gap ended.
     pub gap_ended: Time,
-}
-
-impl CpuLedger {
-    /// Whether the pool and the entries are the same, whatever is known about gaps.
-    pub fn allocates_as(&self, other: &Self) -> bool {
-        self.pool == other.pool && self.exclusive == other.exclusive
-    }
-
-    /// Works out whether a pool was missed since `last`, given the number of `saves` in between, if known.
-    /// Each save changes one entry or the pool, so two saves that changed no entry may hide a pool.
-    /// So may too few saves, of which some must have failed.
-    pub fn follow(&mut self, last: &Self, saves: Option<u64>, modified: Time) {
-        let only_in = |left: &Self, right: &Self| {
-            left.exclusive.keys().filter(|holder| !right.exclusive.contains_key(holder)).count()
-        };
-        let entry_saves = (only_in(last, self) + only_in(self, last)) as u64;
-        // The save that dropped a returning entry may have failed before anyone looked.
-        let was_returning = |(holder, cpus): &(&Holder, &CpuSet)| {
-            cpus.intersects(&last.returning) && !self.exclusive.contains_key(holder)
-        };
-        let sure_saves = (entry_saves - last.exclusive.iter().filter(was_returning).count() as u64)
-            .max(entry_saves.min(1));
-        let has_gap =
-            saves.map_or(!self.allocates_as(last), |saves| saves > sure_saves + 1 || saves < entry_saves);
-        (self.gaps, self.gap_ended) =
-            if has_gap { (last.gaps + 1, modified) } else { (last.gaps, last.gap_ended) };
-    }
-
-    /// A save has failed, so until `now` the authority may have held pools that no file ever showed.
-    pub fn note_failed_save(&mut self, now: Time) {
-        (self.gaps, self.gap_ended) = (self.gaps + 1, now);
-    }
 }
 
 /// Whether anything is there to apply the ledger's changes. Grace periods wait for it.

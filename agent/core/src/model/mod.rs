@@ -1,6 +1,5 @@
 //! The vocabulary: what was promised, what is so, and what is said and done about it.
 
-mod client;
 mod config;
 mod cpuset;
 mod device;
@@ -8,14 +7,15 @@ mod finding;
 mod ledger;
 mod mode;
 mod observation;
+mod overlay;
 mod plugin;
 mod policy;
 mod quantity;
 mod setup;
+mod tasks;
 mod topology;
 mod workload;
 
-pub use self::client::{Client, Task};
 pub use self::config::{Config, Key, SavedPolicy, Setting, Unreadable, Values, has_option};
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};
 pub use self::device::{
@@ -26,17 +26,19 @@ pub use self::finding::{
     Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject, optional_in_key,
 };
 pub use self::ledger::{
-    ApiLedger, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
+    ApiLedger, AuthorityId, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
 };
 pub use self::mode::{Mode, Modes, Override};
 pub use self::observation::{
     Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, FileChange, Origin, Outcome, ParentLimit,
     TaskMove,
 };
+pub use self::overlay::{Claim, ClaimedCpus, Overlay, Precedence, Rank};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
 pub use self::policy::{DeviceGuard, Guard, Masks, PolicyChange, SetGuard};
 pub use self::quantity::{Quantity, QuantityError};
 pub use self::setup::{Rejection, RejectionCause, Request, Setup};
+pub use self::tasks::{Task, TaskRunner};
 pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};
 pub use self::workload::{CgroupId, Holder, Role, Workload, WorkloadName};
 

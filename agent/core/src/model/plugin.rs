@@ -108,6 +108,8 @@ pub struct MountCheck {
     /// Its cgroup, and its first process where starts share a cgroup.
     pub start: (CgroupId, u32),
     pub missing: Vec<Mount>,
+    /// The start still runs, so it can be looked at again.
+    pub is_of_live_process: bool,
     /// The path that it could not bind for lack of a folder, and the process that tried.
     pub failed_bind: Option<(String, Actor)>,
 }

@@ -53,6 +53,8 @@ pub struct Masks {
 /// Applied in the order given, these never pass through a state that refuses something legitimate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PolicyChange {
+    /// Stop refusing, and forget all workloads and devices. The whole policy follows.
+    Reset,
     /// Stop refusing.
     Disarm,
     Masks(Masks),

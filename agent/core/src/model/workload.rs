@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, DeviceNumber, Resource, Time};
+use super::{AuthorityId, CpuSet, DeviceNumber, Resource, Time};
 
 /// The inode number of a cgroup's directory. The kernel does not reuse it before the next boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -108,6 +108,8 @@ impl Role {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
+    /// The authority that runs it. That is filled in after the authority has recognised it.
+    pub authority: AuthorityId,
     pub holder: Holder,
     pub name: Arc<WorkloadName>,
     pub role: Role,
@@ -132,6 +134,7 @@ pub struct Workload {
 impl Workload {
     pub fn new(holder: Holder, name: WorkloadName) -> Self {
         Self {
+            authority: AuthorityId::default(),
             holder,
             name: name.into(),
             role: Role::Ordinary,

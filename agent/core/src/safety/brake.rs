@@ -10,12 +10,14 @@ use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::ledger::rules::action_limit_reached;
 use crate::messages::Effect;
-use crate::model::{CgroupId, Resource, Time};
+use crate::model::{AuthorityId, CgroupId, Resource, Time};
 
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// A part of the ledger that the brake can hold alone.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What the brake can hold alone.
+pub type LedgerPart = (AuthorityId, Matter);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Matter {
     Cpus,
     Mems,
@@ -43,7 +45,7 @@ impl From<Resource> for Matter {
 #[derive(Default)]
 struct Pressure {
     counted: BTreeMap<CgroupId, Time>,
-    /// Those that the ledger may be wrong about.
+    /// The workloads that the ledger may be wrong about.
     disagreeing: BTreeSet<CgroupId>,
     /// A repair waits for the end of the tick, so that none of too many is made.
     waiting: BTreeSet<CgroupId>,
@@ -54,29 +56,35 @@ struct Pressure {
 }
 
 #[derive(Default)]
-pub struct Brake([Pressure; 3]);
+pub struct Brake {
+    pressures: BTreeMap<LedgerPart, Pressure>,
+    /// What an earlier run left held. Its finding names no authority, so this is held for each one of the first round.
+    carried: Vec<Matter>,
+}
 
 impl Brake {
-    fn of(&mut self, matter: Matter) -> &mut Pressure {
-        &mut self.0[matter as usize]
+    pub fn holds(&self, part: LedgerPart) -> bool {
+        self.pressures.get(&part).is_some_and(|pressure| pressure.is_held)
     }
 
-    pub fn holds(&self, matter: Matter) -> bool {
-        self.0[matter as usize].is_held
-    }
-
+    /// What is held for any authority.
     pub fn held(&self) -> impl Iterator<Item = Matter> {
-        Matter::ALL.into_iter().filter(|matter| self.holds(*matter))
+        let is_held = |matter: &Matter| {
+            self.carried.contains(matter)
+                || self.pressures.iter().any(|((_, own), pressure)| own == matter && pressure.is_held)
+        };
+        Matter::ALL.into_iter().filter(is_held)
     }
 
-    pub fn disagrees(&mut self, matter: Matter, cgroup: CgroupId) {
-        self.of(matter).disagreeing.insert(cgroup);
+    pub fn disagrees(&mut self, part: LedgerPart, cgroup: CgroupId) {
+        self.pressures.entry(part).or_default().disagreeing.insert(cgroup);
     }
 
     pub fn agrees(&mut self, matter: Matter, cgroup: CgroupId) {
-        let pressure = self.of(matter);
-        pressure.disagreeing.remove(&cgroup);
-        pressure.cleared.remove(&cgroup);
+        for (_, pressure) in self.pressures.iter_mut().filter(|((_, own), _)| *own == matter) {
+            pressure.disagreeing.remove(&cgroup);
+            pressure.cleared.remove(&cgroup);
+        }
     }
 
     pub fn forget(&mut self, cgroup: CgroupId) {
@@ -84,8 +92,8 @@ impl Brake {
     }
 
     /// Whether a repair that counts may be made now. If it may later, the workload is judged again.
-    pub fn admits(&mut self, matter: Matter, cgroup: CgroupId, now: Time) -> bool {
-        let pressure = self.of(matter);
+    pub fn admits(&mut self, part: LedgerPart, cgroup: CgroupId, now: Time) -> bool {
+        let pressure = self.pressures.entry(part).or_default();
         pressure.disagreeing.insert(cgroup);
         if !pressure.is_held && !pressure.cleared.contains(&cgroup) {
             pressure.counted.insert(cgroup, now);
@@ -94,37 +102,43 @@ impl Brake {
         !pressure.is_held && pressure.cleared.contains(&cgroup)
     }
 
-    pub fn count_refusal(&mut self, matter: Matter, cgroup: CgroupId, now: Time, retry_by: Time) {
-        let pressure = self.of(matter);
+    pub fn count_refusal(&mut self, part: LedgerPart, cgroup: CgroupId, now: Time, retry_by: Time) {
+        let pressure = self.pressures.entry(part).or_default();
         pressure.counted.insert(cgroup, now);
         pressure.held_until = retry_by;
     }
 
-    /// Holds the matter of this name.
-    pub(super) fn hold(&mut self, name: &str) {
-        for matter in Matter::ALL.into_iter().filter(|matter| matter.name() == name) {
-            self.of(matter).is_held = true;
+    /// Goes on holding the matter of this name.
+    pub(super) fn carry(&mut self, name: &str) {
+        self.carried.extend(Matter::ALL.into_iter().filter(|matter| matter.name() == name));
+    }
+
+    /// Call this with each ledger that is read.
+    pub fn meet(&mut self, authority: AuthorityId) {
+        for matter in &self.carried {
+            self.pressures.entry((authority, *matter)).or_default().is_held = true;
         }
     }
 
     /// The operator says that the ledger is right. Returns whether anything was held.
     pub fn release(&mut self) -> bool {
         let was_held = self.held().next().is_some();
-        for pressure in self.0.iter_mut().filter(|pressure| pressure.is_held) {
+        self.carried.clear();
+        for pressure in self.pressures.values_mut().filter(|pressure| pressure.is_held) {
             *pressure =
                 Pressure { cleared: std::mem::take(&mut pressure.disagreeing), ..Pressure::default() };
         }
         was_held
     }
 
-    /// Pulls or releases the brake. Nobody can be said to agree until a matter `is_settled`, with a verdict on each workload.
-    pub fn judge(out: &mut Decisions, limit: usize, now: Time, is_settled: impl Fn(Matter) -> bool) {
+    /// Pulls or releases the brake. Nobody can be said to agree until a part `is_settled`, with a verdict on each workload.
+    pub fn judge(out: &mut Decisions, limit: usize, now: Time, is_settled: impl Fn(LedgerPart) -> bool) {
         let Decisions { safety, worklist, effects, findings } = out;
-        for matter in Matter::ALL {
-            let pressure = safety.brake.of(matter);
+        safety.brake.carried.clear();
+        for (part @ (_, matter), pressure) in &mut safety.brake.pressures {
             pressure.counted.retain(|_, at| now < *at + WINDOW);
             let waiting = std::mem::take(&mut pressure.waiting);
-            let all_agree = pressure.is_held && pressure.disagreeing.is_empty() && is_settled(matter);
+            let all_agree = pressure.is_held && pressure.disagreeing.is_empty() && is_settled(*part);
             if !pressure.is_held && pressure.counted.len() > limit {
                 pressure.is_held = true;
                 worklist.add_node();

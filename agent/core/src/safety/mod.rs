@@ -3,10 +3,10 @@
 mod brake;
 mod fight;
 
-pub use self::brake::{Brake, Matter};
+pub use self::brake::{Brake, LedgerPart, Matter};
 pub use self::fight::Fight;
 use crate::ledger::CurrentLedger;
-use crate::model::{Finding, Mode, Modes, Resource, Rule, WorkloadName};
+use crate::model::{Finding, Holder, Mode, Modes, Resource, Rule, WorkloadName};
 
 pub struct Safety {
     modes: Modes,
@@ -37,9 +37,9 @@ impl Safety {
         if self.is_disarmed { Mode::Audit } else { mode }
     }
 
-    /// Whether refusals and repairs may rest on this part of the ledger.
-    pub fn may_act_on(&self, ledger: &CurrentLedger, resource: Resource) -> bool {
-        ledger.is_sound(resource) && !self.brake.holds(resource.into())
+    /// Whether refusals and repairs may rest on what this part of the ledger says of this holder.
+    pub fn may_act_on(&self, ledger: &CurrentLedger, holder: &Holder, resource: Resource) -> bool {
+        ledger.is_sound(holder, resource) && !self.brake.holds((ledger.authority, resource.into()))
     }
 
     /// A brake that an earlier run left holding goes on, until this run sees agreement.
@@ -48,7 +48,7 @@ impl Safety {
         let brakes = faults.filter(|fault| fault.rule == Rule::ActionLimitReached);
         for held in brakes.filter_map(|fault| fault.observed.as_deref()) {
             if self.modes.default >= Mode::Repair {
-                self.brake.hold(held);
+                self.brake.carry(held);
             }
         }
     }

@@ -7,13 +7,14 @@ pub mod plugin;
 
 use crate::decisions::Decisions;
 use crate::known::Known;
-use crate::model::{CgroupState, CpuLedger, Workload};
+use crate::ledger::Change;
+use crate::model::CgroupState;
 use crate::workloads::Tracked;
 
 /// What the engine tells every subject. An input that concerns only one goes to a method of that one.
 pub trait Subject {
-    /// The ledger has changed. `_earlier` is the CPU ledger that it has replaced.
-    fn follow_ledger(&mut self, _known: &Known, _earlier: Option<&CpuLedger>) {}
+    /// These ledgers have changed.
+    fn follow_ledgers(&mut self, _known: &Known, _changes: &[Change]) {}
 
     /// This workload is about to be added to those that are known.
     fn track(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
@@ -25,7 +26,7 @@ pub trait Subject {
     fn forget(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
 
     /// Whether this workload's coming or going changes the verdict on others.
-    fn concerns_others(&self, _workload: &Workload) -> bool {
+    fn concerns_others(&self, _tracked: &Tracked) -> bool {
         false
     }
 

@@ -1,7 +1,10 @@
 //! Too much of everything, and things that stop working under the agent.
 
 use std::fs;
+use std::io::{self, Read};
 use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -21,6 +24,7 @@ scenarios![
     what_does_not_fit_in_a_map_is_repaired,
     a_stepped_clock_and_an_overflowed_watch_change_no_verdict,
     an_api_a_sink_and_clients_that_hang_hold_nothing_up,
+    a_kubelet_and_a_runtime_that_hang_hold_no_repair_up,
     no_file_in_place_of_a_state_file_hangs_the_agent,
     the_verifier_has_room_to_spare,
 ];
@@ -223,6 +227,11 @@ fn what_does_not_fit_in_a_map_is_repaired() {
     assert!(is_refused(s.set_cpus("0-3")));
     late.set_cpus("0-3").unwrap();
     agent.finding("cpu-double-pin", "lab/late/main").expect(&[("action", "repaired")]);
+
+    map.remove(&(1 << 40)).unwrap();
+    let id = late.directory().metadata().unwrap().ino();
+    wait_until("its guard to be tried again", || map.get(&id, 0).is_ok());
+    assert!(is_refused(late.set_cpus("0-3")));
 }
 
 fn a_stepped_clock_and_an_overflowed_watch_change_no_verdict() {
@@ -271,6 +280,25 @@ fn an_api_a_sink_and_clients_that_hang_hold_nothing_up() {
     assert!(descriptors(&agent) <= before + 2 * 32 + 8);
     drop(clients);
     wait_until("the sink to be reported", || try_sh("allocguard status").stdout.contains("records behind"));
+}
+
+fn a_kubelet_and_a_runtime_that_hang_hold_no_repair_up() {
+    let (_kubelet, a, _s) = FakeKubelet::start();
+    let agent = Agent::start("--mode repair");
+    sh("mkdir -p /var/lib/kubelet/pod-resources");
+    let paths = ["/var/lib/kubelet/pod-resources/kubelet.sock", "/run/containerd/containerd.sock"];
+    let [kubelet, _runtime] = paths.map(|path| UnixListener::bind(path).unwrap());
+    // The agent hangs up when it gives a question up. A busy host can take that long too, so there are three tries.
+    let is_repaired_before_that = |wrong: &str| {
+        let (mut question, _) = kubelet.accept().unwrap();
+        a.set_cpus(wrong).unwrap();
+        a.wait_for_cpus("2-3");
+        question.set_nonblocking(true).unwrap();
+        question.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    };
+    assert!(["0", "1", "0-1"].into_iter().any(is_repaired_before_that));
+    agent.finding("cpu-drift", "lab/a/main").expect(&[("action", "repaired")]);
+    paths.into_iter().for_each(|path| fs::remove_file(path).unwrap());
 }
 
 fn no_file_in_place_of_a_state_file_hangs_the_agent() {

@@ -9,6 +9,7 @@ scenarios![
     cpus_and_gpus_by_class_and_share[UsualNode, Long],
     a_disagreement_with_the_kubelet_is_one_conflict[UsualNode, Long],
     a_failing_api_server_makes_the_ledger_stale[UsualNode, Long],
+    a_doubt_about_it_leaves_the_kubelets_pods_guarded[UsualNode, Long],
 ];
 
 const STATUS: &str = "scheduling.koordinator.sh/resource-status";
@@ -156,4 +157,23 @@ fn a_failing_api_server_makes_the_ledger_stale() {
     outage("no answer", &|| api.signal_server("STOP"), &|| api.signal_server("CONT"));
     outage("refused", &|| api.signal_server("KILL"), &Api::start_server);
     assert!(agent.rules_fired().iter().all(|rule| ["ledger-unusable", "cpu-drift"].contains(&rule.as_str())));
+}
+
+fn a_doubt_about_it_leaves_the_kubelets_pods_guarded() {
+    let api = Api::start("static");
+    let dpdk = api.run(&Pod::exclusive("dpdk", 1));
+    api.submit(&Pod::shared("ls"), class("LS"), json!({}));
+    api.submit(&Pod::shared("odd"), class("LS"), json!({STATUS: "{"}));
+    let [ls, odd] = ["ls", "odd"].map(Container::wait_for);
+    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    assert!(agent.record(&[("rule", "ledger-unusable")]).text("message").contains("default/odd-lab"));
+    agent.expect_refusal(|| is_refused(ls.cgroup.set_cpus("0-3")));
+    odd.cgroup.set_cpus("0").unwrap();
+
+    api.signal_server("STOP");
+    wait_until("the second doubt", || agent.all(&[("rule", "ledger-unusable"), ("state", "open")]).len() > 1);
+    agent.expect_refusal(|| is_refused(dpdk.cgroup.set_cpus("0")));
+    ls.cgroup.set_cpus("0-3").unwrap();
+    api.signal_server("CONT");
+    wait_until("the repair", || ls.cgroup.cpus() != "0-3");
 }

@@ -2,12 +2,15 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Agent, Job, Nomad, check, is_v1, sh, try_sh, wait_until};
+use crate::harness::{
+    Agent, Cgroup, FakeKubelet, Job, Nomad, check, is_refused, is_v1, replace_file, sh, try_sh, wait_until,
+};
 
 scenarios![
     a_record_that_cannot_be_read_is_stale[UsualNomad, Long],
     a_task_outside_its_cgroup_is_unchecked[Nomad, Long],
     an_early_agent_finds_a_client_with_tls[UsualNomad, Long],
+    a_kubelet_beside_it_is_guarded_too[UsualNomad],
 ];
 
 fn a_record_that_cannot_be_read_is_stale() {
@@ -122,4 +125,35 @@ fn an_early_agent_finds_a_client_with_tls() {
         assert!(ran.stdout.contains(outcome), "{outcome}: {ran:?}");
     }
     assert_ne!(check("--nomad false").0, 0);
+}
+
+/// Files stand in for the kubelet.
+fn a_kubelet_beside_it_is_guarded_too() {
+    let db = Job::new("db", "raw_exec").cores(1).start();
+    let (pool, token) = (Cgroup::existing("/nomad.slice/share.slice"), Nomad::issue_token());
+    let (rest, mut kubelet) = (pool.cpus(), FakeKubelet::default());
+    sh("mkdir -p /var/lib/kubelet");
+    kubelet.save("0-3", &[]);
+    let pod = kubelet.container("s", "main", "0-3");
+    let agent = Nomad::agent("--mode enforce --kubelet-root /var/lib/kubelet");
+    let conflict = agent.finding("ledger-conflict", &db.name);
+    conflict.expect(&[("other.name", "lab/s/main"), ("observed", &db.cores())]);
+    assert_eq!((pod.affinity(), db.cgroup.cpus()), ("0-3".to_owned(), db.cores()), "nobody is moved");
+    let alone = format!("{} --kubelet-root /var/lib/kubelet --nomad", Nomad::AGENT);
+    assert_eq!(["true", "false"].map(|value| check(&format!("{alone} {value}")).0), [0, 0]);
+
+    Cgroup::existing("/kubepods").set_cpus(&rest).unwrap();
+    agent.resolution(&conflict);
+    assert_eq!(agent.rules_fired(), ["ledger-conflict"]);
+
+    // A doubt about either leaves the other's workloads guarded.
+    replace_file(FakeKubelet::STATE, "{");
+    let unusable = agent.record(&[("rule", "ledger-unusable")]);
+    agent.expect_refusal(|| is_refused(pool.set_cpus("0-3")));
+    kubelet.save("0-3", &[]);
+    agent.resolution(&unusable);
+    Nomad::send("DELETE", &format!("acl/token/{}", token.text("AccessorID")), &Value::Null);
+    wait_until("the doubt", || agent.metric(r#"allocguard_ledger_trusted{part="cpus"}"#) == Some(0));
+    agent.expect_refusal(|| is_refused(pod.set_cpus(&rest[..1])));
+    pool.set_cpus("0-3").unwrap();
 }

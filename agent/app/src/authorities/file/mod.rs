@@ -2,20 +2,20 @@
 
 mod format;
 
-use std::fs;
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
-use allocguard_core::model::{CpuSet, Doubt, Ledger, Part, Workload, WorkloadName};
+use allocguard_core::model::{CpuSet, Doubt, Ledger, Part, Time, Workload, WorkloadName};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 
 pub use self::format::LedgerFile;
 use self::format::{DEFAULT_GRACE, Entry};
 use super::devices::Resolver;
-use super::{Absent, Authority, Kind, Pace, Reading, Recognition};
-use crate::clients::systemd;
+use super::{Absent, Authority, Kind, News, Pace, Reading, Recognition};
+use crate::clients::{Asked, systemd};
 use crate::host::watch::Watch;
 use crate::host::{clock, cpusets};
 use crate::settings::Settings;
@@ -24,82 +24,96 @@ use crate::text;
 pub const KIND: Kind = Kind {
     name: "file",
     title: "the ledger file",
-    workloads: "workloads",
+    start: |surroundings| Ok(Box::new(FileAuthority::new(&surroundings.settings)?)),
     is_chosen: |settings| settings.ledger.is_some(),
-    is_hinted: |_| false,
-    runs_here: |_| false,
-    start: |settings| Ok(Box::new(FileAuthority::new(settings)?)),
     names_by_ledger: true,
     has_own_writers: false,
-    can_hold_starts: false,
-    proof: "it can be read",
+    ..Kind::USUAL
 };
 
-/// Two of the longest that a kernel can be built with.
+/// Twice the longest tick that a kernel can be built with.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 struct FileAuthority {
     path: PathBuf,
     /// The last version that could be read. It goes on naming cgroups while the file is broken.
     file: Option<LedgerFile>,
+    /// The text of that version.
+    content: String,
+    has_new_names: bool,
+    /// When the file that was last looked at had changed, or else why it cannot be used.
+    last_look: Result<Time>,
+    /// Ends when a further edit would give the file another time.
+    time_step: Asked<()>,
     /// Every CPU seen online, so that hotplug does not look like a change of the pool.
     cpus: CpuSet,
     resolver: Resolver,
 }
 
+/// A file's time moves in steps, so a second edit within one step would leave the kernel nothing to see.
+fn rest_of_time_step(file: &Metadata) -> Option<Duration> {
+    let step = if file.ctime_nsec() == 0 { Duration::from_secs(1) } else { Duration::ZERO } + CLOCK_TICK;
+    let changed = UNIX_EPOCH + Duration::new(file.ctime().try_into().unwrap_or(0), file.ctime_nsec() as u32);
+    step.checked_sub(changed.elapsed().ok()?)
+}
+
 impl FileAuthority {
     fn new(settings: &Settings) -> Result<Self> {
         let path = std::path::absolute(settings.ledger.as_ref().context("no ledger file is set")?)?;
-        Ok(Self { path, file: None, cpus: CpuSet::default(), resolver: Resolver::new(Vec::new()) })
+        let (file, content, has_new_names, time_step, cpus) = Default::default();
+        let (last_look, resolver) = (Ok(Time::ZERO), Resolver::new(Vec::new()));
+        Ok(Self { path, file, content, has_new_names, last_look, time_step, cpus, resolver })
     }
 
-    /// A file's time moves in steps, so a second edit within one step would leave the kernel nothing to see.
-    async fn wait_out_time_step(&self) {
-        let Ok(found) = fs::metadata(&self.path) else { return };
-        let step = if found.ctime_nsec() == 0 { Duration::from_secs(1) } else { Duration::ZERO } + CLOCK_TICK;
-        let changed =
-            UNIX_EPOCH + Duration::new(found.ctime().try_into().unwrap_or(0), found.ctime_nsec() as u32);
-        if let Some(rest) = changed.elapsed().ok().and_then(|age| step.checked_sub(age)) {
-            tokio::time::sleep(rest).await;
+    fn look(&mut self) -> Result<Time> {
+        let (content, metadata) = text::read_typed(&self.path)?;
+        self.time_step =
+            rest_of_time_step(&metadata).map(tokio::time::sleep).map(Asked::new).unwrap_or_default();
+        if self.file.is_none() || content != self.content {
+            self.file = Some(LedgerFile::parse(&self.path, &content)?);
+            (self.content, self.has_new_names) = (content, true);
         }
+        Ok(clock::modified(&metadata))
     }
 }
 
 #[async_trait(?Send)]
 impl Authority for FileAuthority {
-    fn kind(&self) -> &'static Kind {
-        &KIND
-    }
-
     fn describe(&self) -> Result<String> {
         Ok(format!("ledger file {}", self.path.display()))
     }
 
-    async fn read(&mut self, watch: &mut Watch, _pace: Pace) -> Reading {
-        watch.settle();
-        self.wait_out_time_step().await;
-        self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
-        let read = text::read_typed(&self.path).map_err(anyhow::Error::from);
-        match read.and_then(|(content, metadata)| Ok((LedgerFile::parse(&self.path, &content)?, metadata))) {
-            Ok((file, metadata)) => {
-                let changed_at = clock::modified(&metadata);
-                let ledger = self.file.insert(file).ledger(&self.cpus, changed_at, &mut self.resolver);
-                Reading { ledger, setup: None, vouched: true, changed_at, api_read_at: None }
-            }
-            Err(error) => {
-                let doubt = Doubt::new(self.path.display(), format!("{error:#}"));
-                let (cpus, mems, devices) = (
-                    Part::unreadable(doubt.clone()),
-                    Part::unreadable(doubt.clone()),
-                    Part::unreadable(doubt),
-                );
-                let ledger = Ledger { cpus, mems, devices, grace: DEFAULT_GRACE, ..Ledger::default() };
-                Reading { ledger, setup: None, vouched: false, changed_at: clock::now(), api_read_at: None }
-            }
-        }
+    fn ask(&mut self) {
+        self.last_look = self.look();
     }
 
-    async fn recognise(&mut self, cgroup_path: &str, _may_wait: bool) -> Recognition {
+    fn is_asking(&mut self) -> bool {
+        self.time_step.is_pending()
+    }
+
+    async fn news(&mut self) -> News {
+        self.time_step.arrival().await;
+        News::Answer
+    }
+
+    fn read(&mut self, _watch: &mut Watch, _pace: Pace) -> Reading {
+        self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
+        let cause = match (&self.last_look, &self.file) {
+            (Ok(changed_at), Some(file)) => {
+                let ledger = file.ledger(&self.cpus, *changed_at, &mut self.resolver);
+                return Reading { ledger, vouched: true, changed_at: *changed_at, ..Reading::default() };
+            }
+            (Ok(_), None) => "it has not been read".to_owned(),
+            (Err(error), _) => format!("{error:#}"),
+        };
+        let doubt = Doubt::new(self.path.display(), cause);
+        let (cpus, mems, devices) =
+            (Part::unreadable(doubt.clone()), Part::unreadable(doubt.clone()), Part::unreadable(doubt));
+        let ledger = Ledger { cpus, mems, devices, grace: DEFAULT_GRACE, ..Ledger::default() };
+        Reading { ledger, changed_at: clock::now(), ..Reading::default() }
+    }
+
+    fn recognise(&mut self, cgroup_path: &str, _may_ask: bool) -> Recognition {
         let Some(entry) =
             self.file.iter().flat_map(|file| &file.workloads).find(|entry| entry.matches(cgroup_path))
         else {
@@ -119,9 +133,8 @@ impl Authority for FileAuthority {
         vec![self.path.clone()]
     }
 
-    fn has_new_names(&mut self, watch: &mut Watch) -> bool {
-        watch.check_routes();
-        watch.has_changed()
+    fn has_new_names(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_names)
     }
 
     fn absent_entries(&self, has_cgroup: &dyn Fn(&str) -> bool) -> Vec<Absent> {

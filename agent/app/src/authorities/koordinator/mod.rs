@@ -1,43 +1,88 @@
-//! Koordinator as an authority beside the kubelet: its scheduler's annotations on this node's pods.
+//! Koordinator: its scheduler's annotations on this node's pods, laid over the kubelet's ledger.
 
-mod cpus;
+mod claims;
 mod devices;
 mod pod;
 
 use std::time::Duration;
 
-use allocguard_core::model::{ApiLedger, Doubt, Ledger, Time};
-use anyhow::{Result, ensure};
+use allocguard_core::model::{
+    ApiLedger, DeviceLedger, Doubt, Ledger, Overlay, Part, Precedence, Time, Workload,
+};
+use anyhow::{Context, Result};
+use async_trait::async_trait;
 
-pub use self::pod::{Allocation, is_koordlet, is_read};
+use self::pod::is_koordlet;
+pub use self::pod::{Allocation, is_read};
 use super::devices::Resolver;
-use crate::clients::kubernetes::{Pod, Snapshot};
-use crate::host::{clock, cpusets};
-use crate::settings::{Authority, Settings};
+use super::kind::Standing;
+use super::{Authority, Kind, News, Pace, Reading, Recognition, Surroundings};
+use crate::clients::kubernetes::{Api, Pod, Snapshot};
+use crate::host::clock;
+use crate::host::watch::Watch;
+use crate::settings;
 
-const KOORDINATOR: &str = "Koordinator";
-const KUBELET: &str = "the kubelet";
+const BASE: &str = "kubelet";
+
+pub const KIND: Kind = Kind {
+    name: "koordinator",
+    title: "Koordinator",
+    start: |surroundings| Ok(Box::new(Koordinator::new(surroundings)?)),
+    runs_here: |surroundings| api_to_search(surroundings).is_some_and(|api| is_in_use(&api.snapshot())),
+    is_hinted: |settings| settings.koordinator == Some(true),
+    // This shows it even while the API is down.
+    is_shown_by: |surroundings, Workload { name, .. }| {
+        let pod = name.namespace.as_ref().zip(name.pod.as_ref());
+        pod.is_some_and(|(namespace, pod)| is_koordlet(namespace, pod))
+            && api_to_search(surroundings).is_some()
+    },
+    base: Some(BASE),
+    unchecked,
+    ..Kind::USUAL
+};
+
 /// koordlet polls the kubelet for pods, then works out the pools, and then writes them.
 const GRACE: Duration = Duration::from_secs(30);
 /// Long enough for a watch to be set up again.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub struct Koordinator {
+/// Once it is found it stays followed: an empty node is no sign that it has gone.
+struct Koordinator {
     node: String,
-    /// Once it is, it stays so: an empty node is no sign that it has gone.
-    pub is_in_use: bool,
-    winner: Option<Authority>,
+    api: Api,
+    precedence: Option<Precedence>,
     /// When the newest pod with CPUs had come, at the first read. Shared pods may still have been on its CPUs.
-    first_read_gap: Option<Time>,
+    known_since: Option<Time>,
     resolver: Resolver,
 }
 
+fn api_to_search(surroundings: &Surroundings) -> Option<&Api> {
+    surroundings.kubernetes().filter(|_| surroundings.settings.koordinator != Some(false)).map(|(_, api)| api)
+}
+
+fn live_pods(snapshot: &Snapshot) -> impl Iterator<Item = (&Pod, Allocation)> {
+    snapshot.pods.values().filter(|pod| !pod.has_ended()).map(|pod| (pod, Allocation::of(pod)))
+}
+
 /// The class label is no sign: anyone can set it, on any node.
-fn shows_koordinator(allocation: &Allocation) -> bool {
-    allocation.cpus.is_some()
-        || !allocation.devices.is_empty()
-        || allocation.cpu_problem.is_some()
-        || allocation.is_koordlet()
+fn is_in_use(snapshot: &Snapshot) -> bool {
+    snapshot.topology.as_ref().is_some_and(|topology| topology.annotations.contains_key(claims::POOLS))
+        || live_pods(snapshot).any(|(_, one)| {
+            one.cpus.is_some() || !one.devices.is_empty() || one.cpu_problem.is_some() || one.is_koordlet()
+        })
+}
+
+fn unchecked(surroundings: &Surroundings, standing: Standing) -> Option<String> {
+    let snapshot = api_to_search(surroundings)?.snapshot();
+    if standing.has_workloads && snapshot.read_at.is_some() && snapshot.pods.is_empty() {
+        let node = surroundings.settings.node_name();
+        return Some(format!(
+            "Koordinator's allocations, since the Kubernetes API has no pods on a node named {node}; see --node-name"
+        ));
+    }
+    let problem =
+        snapshot.problem.as_ref().filter(|_| !standing.is_followed && snapshot.read_at.is_none())?;
+    Some(format!("whether Koordinator is in use, since the Kubernetes API cannot be read: {problem}"))
 }
 
 fn arrival(pod: &Pod) -> Time {
@@ -45,91 +90,101 @@ fn arrival(pod: &Pod) -> Time {
     date.and_then(|date| humantime::parse_rfc3339(date).ok()).map_or_else(clock::now, clock::from_date)
 }
 
+fn doubt(about: &str, cause: &str) -> Doubt {
+    Doubt { patience: PATIENCE, ..Doubt::new(format!("Koordinator's record {about}"), cause) }
+}
+
 impl Koordinator {
-    pub fn new(settings: &Settings, node: Option<&str>) -> Result<Option<Self>> {
-        let is_in_use = settings.koordinator == Some(true);
-        ensure!(
-            node.is_some() || !is_in_use,
-            "Koordinator is read from the Kubernetes API; give --kubeconfig, or run in a pod"
-        );
-        Ok(node.filter(|_| settings.koordinator != Some(false)).map(|node| Self {
-            node: node.to_owned(),
-            is_in_use,
-            winner: settings.authority,
-            first_read_gap: None,
-            resolver: Resolver::new(settings.cdi_dirs()),
-        }))
+    fn new(surroundings: &Surroundings) -> Result<Self> {
+        let (server, api) = surroundings
+            .kubernetes()
+            .context("Koordinator is read from the Kubernetes API; give --kubeconfig, or run in a pod")?;
+        let precedence = surroundings.settings.authority.map(|first| match first {
+            settings::Authority::Kubelet => Precedence::Base,
+            settings::Authority::Koordinator => Precedence::Overlay,
+        });
+        api.treat_as_ledger();
+        let resolver = Resolver::new(surroundings.settings.cdi_dirs());
+        Ok(Self { node: server.node.to_string(), api: api.clone(), precedence, known_since: None, resolver })
+    }
+}
+
+#[async_trait(?Send)]
+impl Authority for Koordinator {
+    fn describe(&self) -> Result<String> {
+        Ok(format!("Koordinator, with {} pods on node {}", self.api.snapshot().pods.len(), self.node))
     }
 
-    pub fn describe(&self, snapshot: &Snapshot) -> Option<String> {
-        self.is_in_use
-            .then(|| format!("Koordinator, with {} pods on node {}", snapshot.pods.len(), self.node))
-    }
-
-    pub fn unchecked(&self, snapshot: &Snapshot, pods_run: bool) -> Option<String> {
-        if pods_run && snapshot.read_at.is_some() && snapshot.pods.is_empty() {
-            let node = &self.node;
-            return Some(format!(
-                "Koordinator's allocations, since the Kubernetes API has no pods on a node named {node}; see --node-name"
-            ));
-        }
-        let problem = snapshot.problem.as_ref().filter(|_| !self.is_in_use && snapshot.read_at.is_none())?;
-        Some(format!("whether Koordinator is in use, since the Kubernetes API cannot be read: {problem}"))
-    }
-
-    /// Turns the kubelet's ledger into the joint one. Returns when the last full read of the API began.
-    pub fn add_to(&mut self, ledger: &mut Ledger, snapshot: &Snapshot) -> Option<Time> {
-        let live = snapshot.pods.values().filter(|pod| !pod.has_ended());
-        let no_topology = Default::default();
-        let topology = &snapshot.topology.as_ref().unwrap_or(&no_topology).annotations;
-        let pods: Vec<_> = live.map(|pod| (pod, Allocation::of(pod))).collect();
-        self.is_in_use |=
-            topology.contains_key(cpus::POOLS) || pods.iter().any(|(_, one)| shows_koordinator(one));
-        if !self.is_in_use {
-            return None;
-        }
-        let kubelet = ledger.cpus.value.take();
+    fn read(&mut self, _watch: &mut Watch, _pace: Pace) -> Reading {
+        self.api.mark_seen();
+        let snapshot = self.api.snapshot();
+        let pods: Vec<_> = live_pods(&snapshot).collect();
         let uid = |(_, allocation): &(&Pod, Allocation)| allocation.uid.as_str().into();
-        ledger.api = Some(ApiLedger {
+        let unreadable = |problem: fn(&Allocation) -> &Option<String>| {
+            let of_pod = |pod @ (_, one): &(&Pod, Allocation)| {
+                Some((
+                    uid(pod),
+                    doubt(&format!("of pod {}/{}", one.namespace, one.name), problem(one).as_ref()?),
+                ))
+            };
+            pods.iter().filter_map(of_pod).collect()
+        };
+        let api = ApiLedger {
             groups: pods.iter().map(uid).collect(),
             agents: pods.iter().filter(|(_, one)| one.is_koordlet()).map(uid).collect(),
-            disputes: kubelet.as_ref().map(|kubelet| cpus::disputes(&pods, kubelet)).unwrap_or_default(),
-            winner: self
-                .winner
-                .map(|winner| if winner == Authority::Kubelet { KUBELET } else { KOORDINATOR }.to_owned()),
-            client: None,
-        });
-        ledger.grace = ledger.grace.max(GRACE);
-
-        let doubt = |problem: fn(&Allocation) -> &Option<String>| {
-            let cause = snapshot
-                .problem
-                .as_ref()
-                .or_else(|| pods.iter().find_map(|(_, one)| problem(one).as_ref()))?;
-            Some(Doubt {
-                patience: PATIENCE,
-                ..Doubt::new("Koordinator's record in the Kubernetes API", cause)
-            })
+            unreadable_cpus: unreadable(|one| &one.cpu_problem),
+            unreadable_devices: unreadable(|one| &one.device_problem),
+            ..ApiLedger::default()
         };
-        ledger.cpus.doubt = ledger.cpus.doubt.take().or_else(|| doubt(|one| &one.cpu_problem));
-        ledger.devices.doubt = ledger.devices.doubt.take().or_else(|| doubt(|one| &one.device_problem));
-        let read_at = snapshot.read_at?;
-        let newest = || pods.iter().filter(|(_, one)| one.cpus.is_some()).map(|(pod, _)| arrival(pod)).max();
-        let gap_ended = *self.first_read_gap.get_or_insert_with(|| newest().unwrap_or_default());
-        ledger.cpus.value = match kubelet {
-            // A pod whose entry cannot be read has not lost it.
-            _ if ledger.cpus.doubt.is_some() => None,
-            Some(kubelet) if self.winner == Some(Authority::Kubelet) => Some(kubelet),
-            _ => cpusets::online_cpus().map(|online| {
-                let mut joint = cpus::ledger(&pods, topology, &online, kubelet.as_ref());
-                (joint.gaps, joint.gap_ended) = (joint.gaps + 1, joint.gap_ended.max(gap_ended));
-                joint
-            }),
+        if snapshot.read_at.is_some() && self.known_since.is_none() {
+            let pinned = pods.iter().filter(|(_, one)| one.cpus.is_some());
+            self.known_since = Some(pinned.map(|(pod, _)| arrival(pod)).max().unwrap_or_default());
+        }
+        let overlay = Overlay {
+            base: Kind::id_of(BASE),
+            claims: claims::of(&pods, snapshot.topology.as_ref().map(|topology| &topology.annotations)),
+            precedence: self.precedence,
+            known_since: self.known_since.unwrap_or_default(),
         };
         self.resolver.begin_pass();
-        let allocations: Vec<_> =
+        let allocations =
             pods.iter().flat_map(|(pod, one)| devices::allocations(pod, one, &mut self.resolver)).collect();
-        ledger.devices.value.get_or_insert_default().allocations.extend(allocations);
-        Some(read_at)
+        let problem =
+            snapshot.problem.as_deref().or(snapshot.read_at.is_none().then_some("it has not answered yet"));
+        let doubt = problem.map(|cause| doubt("in the Kubernetes API", cause));
+        let ledger = Ledger {
+            cpus: Part { value: None, doubt: doubt.clone() },
+            devices: Part { value: Some(DeviceLedger { allocations, ..DeviceLedger::default() }), doubt },
+            grace: GRACE,
+            api: Some(api),
+            overlay: Some(overlay),
+            ..Ledger::default()
+        };
+        let api_read_at = snapshot.read_at;
+        Reading {
+            ledger,
+            setup: None,
+            vouched: true,
+            changed_at: api_read_at.unwrap_or_default(),
+            api_read_at,
+        }
+    }
+
+    /// Its pods are the kubelet's workloads.
+    fn recognise(&mut self, _cgroup_path: &str, _may_ask: bool) -> Recognition {
+        Recognition::NotAWorkload
+    }
+
+    fn is_asking(&mut self) -> bool {
+        !self.api.has_been_tried()
+    }
+
+    async fn news(&mut self) -> News {
+        self.api.changed().await;
+        News::Change
+    }
+
+    fn read_afresh(&self) {
+        self.api.read_afresh();
     }
 }

@@ -150,15 +150,6 @@ impl Allocation {
         }
     }
 
-    pub fn is_of(&self, class: &str) -> bool {
-        self.qos_class.as_deref() == Some(class)
-    }
-
-    /// Whether koordlet decides its CPUs, whatever the kubelet has recorded.
-    pub fn overrides_kubelet(&self) -> bool {
-        self.cpus.is_some() || self.is_of("LS") || self.is_of("BE")
-    }
-
     pub fn is_koordlet(&self) -> bool {
         is_koordlet(&self.namespace, &self.name)
     }

@@ -10,8 +10,7 @@ use async_trait::async_trait;
 use super::discovery::KubeletProcess;
 use super::naming::{self, ContainerCgroup};
 use super::{Kubelet, SetupMemory};
-use crate::authorities::koordinator::is_koordlet;
-use crate::authorities::{Authority, Kind, Pace, Reading, Recognition, bundle};
+use crate::authorities::{Authority, Kind, News, Pace, Reading, Recognition, bundle};
 use crate::clients::cri;
 use crate::clients::kubernetes::Server;
 use crate::host::watch::{TEMPORARIES, Watch, WatchedName};
@@ -20,49 +19,40 @@ use crate::starts::Starts;
 pub const KIND: Kind = Kind {
     name: "kubelet",
     title: "the kubelet",
-    workloads: "pods",
-    is_chosen: |_| false,
-    is_hinted: |settings| settings.kubelet_root.is_some(),
+    start: |surroundings| Ok(Box::new(Kubelet::new(surroundings)?)),
     runs_here: |_| KubeletProcess::find().is_some(),
-    start: |settings| Ok(Box::new(Kubelet::new(settings)?)),
-    names_by_ledger: false,
-    has_own_writers: true,
+    is_hinted: |settings| settings.kubelet_root.is_some(),
+    may_own: |path| path.contains("kubepods"),
     can_hold_starts: true,
     proof: "its PodResources API answers",
+    ..Kind::USUAL
 };
 
 #[async_trait(?Send)]
 impl Authority for Kubelet {
-    fn kind(&self) -> &'static Kind {
-        &KIND
-    }
-
     fn describe(&self) -> Result<String> {
         let root = self.root.display();
-        let koordinator =
-            self.koordinator.as_ref().and_then(|one| one.describe(&self.api.as_ref()?.snapshot()));
-        let also = koordinator.map(|found| format!(", and {found}")).unwrap_or_default();
         match &self.process {
-            Some(process) => Ok(format!("kubelet, pid {}, in {root}{also}", process.pid)),
+            Some(process) => Ok(format!("kubelet, pid {}, in {root}", process.pid)),
             None => {
                 let found = self.cpu_file.exists
                     || self.memory_file.exists
                     || self.device_file.exists
                     || self.dra_file.exists;
                 ensure!(
-                    found || !also.is_empty(),
+                    found,
                     "no kubelet runs, {root} holds no state and no Nomad client runs; give --kubelet-root, NOMAD_ADDR or --ledger"
                 );
-                Ok(format!("state files in {root}, with no kubelet running{also}"))
+                Ok(format!("state files in {root}, with no kubelet running"))
             }
         }
     }
 
-    async fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
-        self.take_reading(watch, pace).await
+    fn read(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
+        self.take_reading(watch, pace)
     }
 
-    async fn recognise(&mut self, cgroup_path: &str, may_wait: bool) -> Recognition {
+    fn recognise(&mut self, cgroup_path: &str, may_ask: bool) -> Recognition {
         let unplaced = |containers: &BTreeMap<_, _>| naming::unplaced(cgroup_path, containers.values());
         let Some(cgroup) = ContainerCgroup::parse(cgroup_path) else {
             return unplaced(&self.containers);
@@ -70,8 +60,8 @@ impl Authority for Kubelet {
         let (socket, folders) =
             self.landmarks.take().unwrap_or_else(|| (self.runtime_socket(), self.plugin_dirs()));
         let workload = match (cgroup.read_bundle(socket.as_deref(), &folders), &socket) {
-            (None, Some(socket)) if may_wait && self.reconciler != Some(Reconciler::Down) => {
-                match cgroup.ask_runtime(socket, &folders).await {
+            (None, Some(socket)) if may_ask && self.reconciler != Some(Reconciler::Down) => {
+                match self.runtime.name(&cgroup, socket, &folders) {
                     Err(naming::Unnamed::Denied) => return unplaced(&self.containers),
                     answer => answer.ok().map(|found| (found, Vec::new())),
                 }
@@ -83,12 +73,6 @@ impl Authority for Kubelet {
         // A pod can name any CPUs there, so only those count that the kubelet never hands out.
         if let Some(allocatable) = &self.allocatable {
             workload.added_cpus = &workload.added_cpus - allocatable;
-        }
-        // This shows it even while the API is down.
-        if let (Some(koordinator), Some(namespace), Some(pod)) =
-            (&mut self.koordinator, &workload.name.namespace, &workload.name.pod)
-        {
-            koordinator.is_in_use |= is_koordlet(namespace, pod);
         }
         self.answers = None;
         self.mounts.insert(cgroup.id.to_owned(), mounts);
@@ -125,25 +109,40 @@ impl Authority for Kubelet {
         self.process.is_none() && self.roster.is_none() && !self.has_containers()
     }
 
-    async fn is_as_last_read(&mut self) -> bool {
-        self.answers_as_before().await
+    /// The files are read before the kubelet is asked. A save that is under way ends before its answer, and so is noticed.
+    fn ask(&mut self) {
+        self.files = self.read_files();
+        self.put_question();
     }
 
-    async fn api_changed(&mut self) {
-        match &mut self.api {
-            Some(api) => api.changed().await,
-            None => std::future::pending().await,
+    fn ask_again(&mut self) {
+        self.put_question_again();
+    }
+
+    fn is_asking(&mut self) -> bool {
+        self.question.is_pending() || self.runtime.awaits_first_answer()
+    }
+
+    fn is_as_last_read(&mut self) -> bool {
+        self.answers_as_before()
+    }
+
+    fn is_naming(&self) -> bool {
+        self.runtime.is_naming()
+    }
+
+    async fn news(&mut self) -> News {
+        let api_changed = async {
+            match &mut self.api {
+                Some(api) => api.changed().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            () = self.question.arrival() => News::Answer,
+            news = self.runtime.news() => news,
+            () = api_changed => News::Change,
         }
-    }
-
-    async fn wait_for_api(&mut self) {
-        if let Some(api) = &mut self.api {
-            api.first_answer().await;
-        }
-    }
-
-    fn read_afresh(&self) {
-        self.api.iter().for_each(|api| api.read_afresh());
     }
 
     fn configuration_files(&self) -> Vec<WatchedName> {
@@ -159,6 +158,7 @@ impl Authority for Kubelet {
             self.answers = None;
             self.containers.remove(cgroup.id);
             self.mounts.remove(cgroup.id);
+            self.runtime.forget(cgroup.id);
         }
     }
 
@@ -167,18 +167,12 @@ impl Authority for Kubelet {
         (self.configuration.memory, self.publications) = (setup.config.clone(), setup.publications.clone());
     }
 
-    fn starts(&self) -> Starts {
-        let setup = SetupMemory {
+    fn pass_on(&self, starts: &mut Starts) {
+        starts.first_ready.clone_from(&self.readiness.first_ready);
+        starts.setup = SetupMemory {
             config: self.configuration.memory.clone(),
             publications: self.publications.clone(),
         };
-        Starts { first_ready: self.readiness.first_ready.clone(), setup, ..Starts::default() }
-    }
-
-    fn unchecked(&self) -> Vec<(&'static str, String)> {
-        let why =
-            || self.koordinator.as_ref()?.unchecked(&self.api.as_ref()?.snapshot(), self.has_containers());
-        Vec::from_iter(why().map(|why| ("koordinator", why)))
     }
 
     /// The CPUs that the kubelet last sent for this cgroup, by the runtime's account.
@@ -197,8 +191,8 @@ impl Authority for Kubelet {
         self.server.clone()
     }
 
-    fn kubelet_folders(&self) -> (PathBuf, PathBuf) {
-        (self.root.clone(), self.plugin_dir.clone())
+    fn kubelet_folders(&self) -> Option<(PathBuf, PathBuf)> {
+        Some((self.root.clone(), self.plugin_dir.clone()))
     }
 
     fn host_path(&self, cgroup_path: &str, path: &Path) -> Option<PathBuf> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use allocguard_core::model::{DeviceLedger, Part, Time};
 
 use super::checkpoint::{DeviceState, DraState};
+use super::questions::Heard;
 use super::readiness::{Healthy, Moment};
 use super::{Kubelet, agreement, allocations};
 use crate::authorities::Pace;
-use crate::clients::pod_resources::{Allocatable, Pod};
+use crate::clients::pod_resources::Allocatable;
 use crate::host::clock;
 
 fn healthy(allocatable: Allocatable) -> Healthy {
@@ -22,12 +23,6 @@ fn healthy(allocatable: Allocatable) -> Healthy {
 }
 
 impl Kubelet {
-    /// `None` if the kubelet does not say. It is asked only where the answer is of use.
-    pub(super) async fn ask_health(&mut self, file: &Part<Arc<DeviceState>>) -> Option<Allocatable> {
-        let has_devices = file.value.as_ref().is_some_and(|state| !state.entries.is_empty());
-        if has_devices || self.needs_zones() { self.ask_allocatable().await } else { None }
-    }
-
     /// `None` while it is down. With no trace of one, the files are all there is, as if it had always run.
     fn started(&self, answered: bool) -> Option<Time> {
         let made = |socket| std::fs::metadata(socket).ok().map(|socket| clock::modified(&socket));
@@ -52,15 +47,13 @@ impl Kubelet {
         DeviceLedger { allocations, stock, ..Default::default() }
     }
 
-    /// `allocatable` is what the kubelet said at that time.
     pub(super) fn device_part(
         &mut self,
         (plugins, claims): (Part<Arc<DeviceState>>, Part<Arc<DraState>>),
-        pods: Option<&[Pod]>,
-        (at, allocatable): (Time, Option<Allocatable>),
+        Heard { pods, is_up, allocatable, .. }: Heard,
         pace: Pace,
     ) -> Part<DeviceLedger> {
-        let healthy = allocatable.map(healthy);
+        let (at, healthy) = allocatable.map_or((clock::now(), None), |(at, all)| (at, Some(healthy(all))));
         let mut doubt = plugins.doubt.or(claims.doubt);
         if doubt.is_some() || (plugins.value.is_none() && claims.value.is_none()) {
             return Part { value: None, doubt };
@@ -77,16 +70,14 @@ impl Kubelet {
         };
         if let Some(file) = &plugins.value {
             self.device_file.expected = !file.entries.is_empty();
-            let is_limited = self.rate_limit.hid_pods;
             let is_same_file = self.resolved.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, file));
-            self.device_disagreement = match pods {
+            self.device_disagreement = match &pods {
                 Some(pods) => agreement::device_disagreement(pods, &self.uids(), file),
-                None => self.device_disagreement.take().filter(|_| is_limited && is_same_file),
+                None => self.device_disagreement.take().filter(|_| is_up && is_same_file),
             };
             let cause = file.problem().map(str::to_owned).or_else(|| self.device_disagreement.clone());
             doubt = cause.map(|cause| self.disagreement(&self.device_path(), cause));
-            let (kubelet_started, file_written) =
-                (self.started(pods.is_some() || healthy.is_some() || is_limited), self.device_file.modified);
+            let (kubelet_started, file_written) = (self.started(is_up), self.device_file.modified);
             let (root, plugin_dir, healthy) = (&*self.root, &*self.plugin_dir, healthy.as_ref());
             let outages = self.readiness.follow(&Moment {
                 at,

@@ -14,6 +14,7 @@ mod pods;
 mod questions;
 mod readiness;
 mod recheck;
+mod runtime;
 mod setup;
 mod sharing;
 mod state_file;
@@ -24,6 +25,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use allocguard_core::engine::{Answer, SavedCpus, Saves};
 use allocguard_core::model::{
     CpuLedger, CpuSet, DeviceLedger, Doubt, Holder, Ledger, Mount, Part, Reconciler, Role, Roster, Workload,
 };
@@ -33,20 +35,15 @@ pub use self::authority::KIND;
 use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState};
 pub use self::discovery::DEFAULT_ROOT;
 use self::discovery::{Config, KubeletProcess};
+use self::questions::Heard;
 pub use self::setup::SetupMemory;
 use self::state_file::StateFile;
 use super::devices::Resolver;
-use super::koordinator::{self, Koordinator};
-use super::{Pace, Reading};
-use crate::clients::cri;
+use super::{Pace, Reading, Surroundings};
+use crate::clients::Asked;
 use crate::clients::kubernetes::{Api, Server};
-use crate::clients::pod_resources::Pod;
 use crate::host::clock;
 use crate::host::watch::{TEMPORARIES, Watch};
-use crate::settings::Settings;
-
-/// How often a read starts again because a file changed in the middle of it.
-const READ_ATTEMPTS: u32 = 4;
 
 struct Kubelet {
     fixed_root: Option<PathBuf>,
@@ -60,15 +57,11 @@ struct Kubelet {
     memory_file: StateFile<MemoryState>,
     device_file: StateFile<DeviceState>,
     dra_file: StateFile<DraState>,
-    last_cpus: Option<CpuLedger>,
-    /// Saves of the CPU file since `last_cpus`, or `None` if they could not be counted.
-    cpu_saves: Option<u64>,
-    /// The CPU file was changed by something other than a save, and the kubelet has not agreed since.
-    tampered: bool,
-    /// The kubelet's memory has differed from the CPU file since `last_cpus`.
-    save_failed: bool,
-    /// By the kubelet's last answer: the CPUs that are returning, and how the file differs. Silence changes neither.
-    last_word: (CpuSet, Option<String>),
+    /// The files as they were when the kubelet was last asked.
+    files: Files,
+    cpu_saves: Saves,
+    question: Asked<questions::Replies>,
+    runtime: runtime::Runtime,
     /// The last question to it failed, which has been logged.
     is_silent: bool,
     rate_limit: questions::RateLimit,
@@ -88,7 +81,6 @@ struct Kubelet {
     setup_notes: setup::Notes,
     server: Option<Server>,
     api: Option<Api>,
-    koordinator: Option<Koordinator>,
     resolver: Resolver,
     /// The device file as it was last looked up on the host, and the result.
     resolved: Option<(Arc<DeviceState>, DeviceLedger)>,
@@ -99,6 +91,7 @@ struct Kubelet {
     readiness: readiness::Readiness,
 }
 
+#[derive(Clone, Default)]
 struct Files {
     cpus: Part<Arc<CpuState>>,
     mems: Part<Arc<MemoryState>>,
@@ -107,10 +100,11 @@ struct Files {
 }
 
 impl Kubelet {
-    fn new(settings: &Settings) -> Result<Self> {
+    fn new(surroundings: &Surroundings) -> Result<Self> {
+        let settings = &surroundings.settings;
         let root = settings.kubelet_root.clone();
         let beside_root = root.as_ref().map(|root| root.join("device-plugins")).filter(|dir| dir.exists());
-        let server = Server::find(settings.kubeconfig.as_deref(), &settings.node_name())?;
+        let (server, api) = surroundings.connect_to_kubernetes()?.cloned().unzip();
         Ok(Self {
             plugin_dir: settings
                 .device_plugin_dir
@@ -125,11 +119,10 @@ impl Kubelet {
             memory_file: StateFile::default(),
             device_file: StateFile::default(),
             dra_file: StateFile::default(),
-            last_cpus: None,
-            cpu_saves: None,
-            tampered: false,
-            save_failed: false,
-            last_word: Default::default(),
+            files: Files::default(),
+            cpu_saves: Saves::default(),
+            question: Asked::default(),
+            runtime: Default::default(),
             is_silent: false,
             rate_limit: Default::default(),
             device_disagreement: None,
@@ -150,8 +143,7 @@ impl Kubelet {
             ),
             publications: Default::default(),
             setup_notes: Default::default(),
-            koordinator: Koordinator::new(settings, server.as_ref().map(|server| &*server.node))?,
-            api: server.clone().map(|server| Api::follow(server, koordinator::is_read)),
+            api,
             server,
         })
     }
@@ -194,66 +186,54 @@ impl Kubelet {
         BTreeSet::from_iter(all).into_iter().collect()
     }
 
-    /// Asks the kubelet first: its answer waits for a save that is under way. If no file changes between
-    /// that question and the end of the reading, both describe the same moment.
-    async fn take_reading(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
-        // Only a node whose allocations are in the API has to wait for it.
-        if let Some(api) =
-            self.api.as_mut().filter(|_| self.koordinator.as_ref().is_some_and(|one| one.is_in_use))
+    /// If no file has changed since they were read, the files and the kubelet's answer describe the same moment.
+    fn take_reading(&mut self, watch: &mut Watch, pace: Pace) -> Reading {
+        let (mut heard, is_steady) = (self.hear(), !watch.was_changed());
+        // The API answers early. It has CPUs to offer only once the CPU manager has started, and saved.
+        let offers_cpus =
+            heard.pods.is_some() && self.allocatable.as_ref().is_some_and(|cpus| !cpus.is_empty());
+        if offers_cpus
+            && !std::mem::replace(&mut self.cpu_file.expected, true)
+            && self.files.cpus.value.is_none()
         {
-            api.first_answer().await;
+            self.files = self.read_files();
         }
-        let mut attempts = 1;
-        let (answer, files, is_steady) = loop {
-            watch.settle();
-            let answer = self.ask().await;
-            let files = self.read_files();
-            let is_steady = !watch.has_changed();
-            if is_steady || attempts == READ_ATTEMPTS {
-                break (answer, files, is_steady);
-            }
-            attempts += 1;
-        };
-        let changes = watch.take_changes(&self.cpu_path());
-        self.cpu_saves =
-            self.cpu_saves.filter(|_| is_steady && !changes.unseen).map(|saves| saves + changes.saves);
-        self.save_failed |= watch.take_changes(&self.root.join(TEMPORARIES)).tampered;
-        self.tampered |= changes.tampered && self.process.is_some();
-        self.note_reconciler(answer.is_some() || self.rate_limit.hid_pods).await;
-        let pods = answer.filter(|_| is_steady);
-        if let Some(pods) = &pods {
+        self.note_changes(watch, is_steady);
+        self.note_reconciler(&heard);
+        self.api.iter_mut().for_each(Api::mark_seen);
+        heard.pods = heard.pods.filter(|_| is_steady);
+        if let Some(pods) = &heard.pods {
             self.roster = Some(agreement::roster(pods));
         }
-        let health = (clock::now(), self.ask_health(&files.devices).await);
-        let setup = self.setup(&files, health.1.as_ref()).await;
-        let answers = pods.as_deref().map(|pods| recheck::Answers::of(pods, health.1.as_ref()));
-        let answers = answers.filter(|_| !self.rate_limit.was_met());
-        let mut ledger = Ledger {
+        let (files, allocatable) = (self.files.clone(), heard.allocatable.as_ref().map(|(_, all)| all));
+        let setup = self.setup(&files, allocatable, heard.is_awaited);
+        let answers = heard.pods.as_deref().map(|pods| recheck::Answers::of(pods, allocatable));
+        let vouched = is_steady && (heard.pods.is_some() || !self.is_present(&heard));
+        let ledger = Ledger {
             other_placer: files.claims.value.as_deref().and_then(allocations::cpu_driver),
-            api: None,
-            cpus: self.cpu_part(files.cpus, pods.as_deref()),
+            cpus: self.cpu_part(files.cpus, &heard),
             mems: self.memory_part(files.mems),
-            devices: self.device_part((files.devices, files.claims), pods.as_deref(), health, pace),
+            devices: self.device_part((files.devices, files.claims), heard, pace),
             roster: self.roster.clone(),
             reconciler: self.reconciler.unwrap_or_default(),
             grace: 2 * self.config.reconcile_period(),
+            ..Ledger::default()
         };
-        let api = self.koordinator.as_mut().zip(self.api.as_ref()).and_then(|(koordinator, api)| {
-            let read_at = koordinator.add_to(&mut ledger, &api.snapshot());
-            if koordinator.is_in_use {
-                api.treat_as_ledger();
-            }
-            read_at
-        });
         let doubts = [&ledger.cpus.doubt, &ledger.mems.doubt, &ledger.devices.doubt];
-        self.answers = answers.filter(|_| doubts.iter().all(|doubt| doubt.is_none()) && api.is_none());
-        let changed_at = self.cpu_file.modified.max(self.device_file.modified).max(api.unwrap_or_default());
-        Reading {
-            ledger,
-            setup: Some(setup),
-            vouched: is_steady && (pods.is_some() || !self.is_present()),
-            changed_at,
-            api_read_at: api,
+        self.answers =
+            answers.filter(|_| doubts.iter().all(|doubt| doubt.is_none()) && !self.rate_limit.was_met());
+        let changed_at = self.cpu_file.modified.max(self.device_file.modified);
+        Reading { ledger, setup: Some(setup), vouched, changed_at, api_read_at: None }
+    }
+
+    fn note_changes(&mut self, watch: &mut Watch, is_steady: bool) {
+        let changes = watch.take_changes(&self.cpu_path());
+        self.cpu_saves.note_saves((is_steady && !changes.unseen).then_some(changes.saves));
+        if watch.take_changes(&self.root.join(TEMPORARIES)).tampered {
+            self.cpu_saves.note_failed_save();
+        }
+        if changes.tampered && self.process.is_some() {
+            self.cpu_saves.note_edit();
         }
     }
 
@@ -276,14 +256,11 @@ impl Kubelet {
         }
     }
 
-    async fn note_reconciler(&mut self, answered: bool) {
+    fn note_reconciler(&mut self, heard: &Heard) {
         // With no trace of a kubelet there is no outage either: the files are all there is.
         let socket = std::fs::metadata(self.socket()).ok();
-        let is_down = match self.runtime_socket() {
-            _ if !answered => socket.is_some() || self.roster.is_some(),
-            Some(runtime) => !cri::is_up(&runtime).await,
-            None => false,
-        };
+        let is_down =
+            if heard.is_up { !self.runtime.is_up() } else { socket.is_some() || self.roster.is_some() };
         self.reconciler = Some(match self.reconciler {
             _ if is_down => Reconciler::Down,
             Some(Reconciler::Down) => Reconciler::UpSince(clock::now()),
@@ -293,8 +270,8 @@ impl Kubelet {
     }
 
     /// Whether a kubelet is known to be there, though it may not have answered.
-    fn is_present(&self) -> bool {
-        self.process.is_some() || self.rate_limit.hid_pods
+    fn is_present(&self, heard: &Heard) -> bool {
+        self.process.is_some() || heard.is_up
     }
 
     fn uids(&self) -> agreement::Uids<'_> {
@@ -319,7 +296,7 @@ impl Kubelet {
         })
     }
 
-    fn cpu_part(&mut self, file: Part<Arc<CpuState>>, pods: Option<&[Pod]>) -> Part<CpuLedger> {
+    fn cpu_part(&mut self, file: Part<Arc<CpuState>>, heard: &Heard) -> Part<CpuLedger> {
         let Some(state) = file.value else { return Part { value: None, doubt: file.doubt } };
         self.cpu_file.expected = state.policy == "static";
         if !self.cpu_file.expected {
@@ -337,44 +314,27 @@ impl Kubelet {
         };
         let exclusive: BTreeMap<_, _> =
             state.entries.iter().map(|entry| (holder(entry), entry.cpus.clone())).collect();
-        let mut cpus = CpuLedger { pool: state.shared_cpus.clone(), exclusive, ..CpuLedger::default() };
-        let last = self.last_cpus.take();
-        let is_new = last.as_ref().is_some_and(|last| !cpus.allocates_as(last));
-        cpus.follow(&last.unwrap_or_default(), self.cpu_saves.replace(0), self.cpu_file.modified);
-        let accounted =
-            CpuSet::union_of(cpus.exclusive.values().chain(state.pod_cpus.values()).chain([&cpus.pool]));
-        let lost = &self.cpus_to_account_for() - &accounted;
-        self.last_word = match (pods, self.is_present()) {
-            (Some(pods), _) => {
+        let ledger = CpuLedger { pool: state.shared_cpus.clone(), exclusive, ..CpuLedger::default() };
+        let answer = match &heard.pods {
+            Some(pods) => {
                 let uids = self.uids();
-                let returning = agreement::returning_cpus(pods, &uids, &cpus.exclusive, &state.pod_cpus);
-                (returning, agreement::cpu_disagreement(pods, &uids, &cpus))
+                let returning = agreement::returning_cpus(pods, &uids, &ledger.exclusive, &state.pod_cpus);
+                Answer::Given { returning, disagreement: agreement::cpu_disagreement(pods, &uids, &ledger) }
             }
-            (None, true) => (&self.last_word.0 - &cpus.pool, self.last_word.1.take().filter(|_| !is_new)),
-            (None, false) => Default::default(),
+            None if heard.is_awaited => Answer::Awaited,
+            None if self.is_present(heard) => Answer::Withheld,
+            None => Answer::Absent,
         };
-        let disagreement;
-        (cpus.returning, disagreement) = self.last_word.clone();
-        self.tampered &= self.process.is_some() && (pods.is_none() || disagreement.is_some());
-        // Between the two saves of one change, CPUs are nowhere. If that lasts, the second has failed.
-        let is_behind = disagreement.is_some() || (!lost.is_empty() && !is_new);
-        if std::mem::replace(&mut self.save_failed, is_behind) || is_behind {
-            cpus.note_failed_save(clock::now());
-        }
-        let path = self.cpu_path();
-        let doubt = match disagreement {
-            Some(cause) => Some(self.disagreement(&path, cause)),
-            None if !lost.is_empty() => {
-                Some(self.disagreement(&path, format!("CPUs {lost} are neither in the pool nor in an entry")))
-            }
-            None if accounted.is_empty() => Some(self.disagreement(&path, "it lists no CPUs".to_owned())),
-            None if self.tampered => Some(
-                self.disagreement(&path, "it was edited, and the kubelet has not confirmed it".to_owned()),
-            ),
-            None => None,
+        let saved = SavedCpus {
+            file: self.cpu_path().display().to_string(),
+            ledger,
+            modified: self.cpu_file.modified,
+            of_groups: CpuSet::union_of(state.pod_cpus.values()),
+            expected: self.cpus_to_account_for(),
+            answer,
+            patience: self.config.reconcile_period(),
         };
-        self.last_cpus = Some(cpus.clone());
-        Part { value: Some(cpus), doubt }
+        self.cpu_saves.judge(saved, clock::now())
     }
 
     fn memory_part(&mut self, file: Part<Arc<MemoryState>>) -> Part<BTreeMap<Holder, CpuSet>> {

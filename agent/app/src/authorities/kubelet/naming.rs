@@ -27,7 +27,7 @@ const SHARES_PER_CPU: usize = 1024;
 
 #[derive(Debug, PartialEq)]
 pub struct ContainerCgroup<'a> {
-    path: &'a str,
+    pub path: &'a str,
     pod_uid: String,
     pub id: &'a str,
 }

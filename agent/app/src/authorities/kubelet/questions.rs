@@ -1,11 +1,16 @@
 //! Asking the kubelet's PodResources API, whose rate limit other clients can use up.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use allocguard_core::model::{CpuSet, Time};
+use allocguard_core::model::{CpuSet, Reconciler, Time};
+use anyhow::Result;
 
 use super::Kubelet;
+use crate::authorities::Authority;
+use crate::clients::Asked;
 use crate::clients::pod_resources::{self, Allocatable, Pod};
+use crate::host::clock;
 use crate::text;
 
 /// Being turned down for less than this is ordinary, and is not reported.
@@ -14,8 +19,7 @@ const BRIEF_LIMIT: Duration = Duration::from_secs(10);
 /// How the rate limit has met the questions of the current reading.
 #[derive(Default)]
 pub struct RateLimit {
-    /// The pods were not listed. The kubelet is up all the same, and its last word stands.
-    pub hid_pods: bool,
+    hid_pods: bool,
     hid_allocatable: bool,
     /// Since when each reading has met it.
     since: Option<Time>,
@@ -34,34 +38,79 @@ impl RateLimit {
     }
 }
 
+/// What came back from one question.
+pub struct Replies {
+    pub pods: Result<Vec<Pod>>,
+    /// `None` if it was not asked for. With it goes the time of that question.
+    pub allocatable: Option<(Time, Result<Allocatable>)>,
+}
+
+/// What the kubelet has said for one reading.
+#[derive(Default)]
+pub struct Heard {
+    pub pods: Option<Vec<Pod>>,
+    /// The kubelet is not known to be down, though it may not have listed its pods.
+    pub is_up: bool,
+    /// Its answer is still to come.
+    pub is_awaited: bool,
+    pub allocatable: Option<(Time, Allocatable)>,
+}
+
+pub fn put(socket: PathBuf, wants_allocatable: bool) -> Asked<Replies> {
+    Asked::new(async move {
+        let pods = pod_resources::list(&socket).await;
+        let allocatable = match wants_allocatable && pods.is_ok() {
+            true => Some((clock::now(), pod_resources::allocatable(&socket).await)),
+            false => None,
+        };
+        Replies { pods, allocatable }
+    })
+}
+
 impl Kubelet {
-    pub(super) async fn ask(&mut self) -> Option<Vec<Pod>> {
+    /// The devices' health and the NUMA nodes' amounts are asked for only where they are of use.
+    fn needs_health(&self) -> bool {
+        self.files.devices.value.as_ref().is_some_and(|state| !state.entries.is_empty()) || self.needs_zones()
+    }
+
+    fn lacks_allocatable_cpus(&self) -> bool {
+        self.allocatable.as_ref().is_none_or(|cpus| cpus.is_empty() && self.config.static_cpu_policy)
+    }
+
+    pub(super) fn put_question(&mut self) {
+        let socket = Some(self.socket()).filter(|socket| socket.exists());
+        if socket.is_some() {
+            self.runtime.probe(self.runtime_socket());
+        }
+        let wants_allocatable = self.needs_health() || self.lacks_allocatable_cpus();
+        self.question = socket.map(|socket| put(socket, wants_allocatable)).unwrap_or_default();
+    }
+
+    /// Takes in the replies to the last question, if they have come.
+    pub(super) fn hear(&mut self) -> Heard {
+        if self.is_asking() {
+            return Heard {
+                is_up: self.reconciler != Some(Reconciler::Down),
+                is_awaited: true,
+                ..Heard::default()
+            };
+        }
         (self.rate_limit.hid_pods, self.rate_limit.hid_allocatable) = (false, false);
-        let socket = Some(self.socket()).filter(|socket| socket.exists())?;
-        let answer = pod_resources::list(&socket).await;
-        self.rate_limit.hid_pods = answer.as_ref().is_err_and(pod_resources::is_rate_limit);
-        let failure = answer.as_ref().err().filter(|_| !self.rate_limit.hid_pods);
+        let Some(Replies { pods, allocatable }) = self.question.take() else { return Heard::default() };
+        self.rate_limit.hid_pods = pods.as_ref().is_err_and(pod_resources::is_rate_limit);
+        self.rate_limit.hid_allocatable = allocatable
+            .as_ref()
+            .is_some_and(|(_, reply)| reply.as_ref().is_err_and(pod_resources::is_rate_limit));
+        let failure = pods.as_ref().err().filter(|_| !self.rate_limit.hid_pods);
         if let (Some(error), false) = (failure, std::mem::replace(&mut self.is_silent, failure.is_some())) {
             tracing::warn!("{}", text::inert(&format!("{error:#}")));
         }
-        let pods = answer.ok()?;
-        if self.allocatable.as_ref().is_none_or(|cpus| cpus.is_empty() && self.config.static_cpu_policy) {
-            self.allocatable =
-                self.ask_allocatable().await.and_then(|all| CpuSet::from_members(all.cpu_ids).ok());
+        let allocatable = allocatable.and_then(|(at, reply)| Some((at, reply.ok()?)));
+        if let Some((_, all)) = allocatable.as_ref().filter(|_| self.lacks_allocatable_cpus()) {
+            self.allocatable = CpuSet::from_members(all.cpu_ids.iter().copied()).ok();
         }
-        // The API answers early. It has CPUs to offer only once the CPU manager has started, and saved.
-        self.cpu_file.expected |= self.allocatable.as_ref().is_some_and(|cpus| !cpus.is_empty());
-        Some(pods)
-    }
-
-    /// `None` if the kubelet does not say.
-    pub(super) async fn ask_allocatable(&mut self) -> Option<Allocatable> {
-        if self.rate_limit.was_met() {
-            return None;
-        }
-        let answer = pod_resources::allocatable(&self.socket()).await;
-        self.rate_limit.hid_allocatable = answer.as_ref().is_err_and(pod_resources::is_rate_limit);
-        answer.ok()
+        let allocatable = allocatable.filter(|_| self.needs_health());
+        Heard { is_up: !self.is_silent, pods: pods.ok(), is_awaited: false, allocatable }
     }
 }
 

@@ -6,8 +6,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use allocguard_core::model::Reconciler;
 
 use super::Kubelet;
-use crate::clients::cri;
-use crate::clients::pod_resources::{self, Allocatable, Devices, Pod};
+use super::questions::{self, Replies};
+use crate::clients::Asked;
+use crate::clients::pod_resources::{Allocatable, Devices, Pod};
 
 /// Digests of the pods and of the healthy devices. The kubelet's lists come in no fixed order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,23 +45,19 @@ impl Answers {
 }
 
 impl Kubelet {
-    pub(super) async fn answers_as_before(&mut self) -> bool {
+    pub(super) fn put_question_again(&mut self) {
         let is_same_kubelet = self.process.as_ref().is_some_and(|process| process.is_alive());
-        let Some(before) =
-            self.answers.filter(|_| is_same_kubelet && self.reconciler != Some(Reconciler::Down))
-        else {
-            return false;
-        };
-        let Ok(pods) = pod_resources::list(&self.socket()).await else { return false };
-        let allocatable = match before.1 {
-            Some(_) => pod_resources::allocatable(&self.socket()).await.ok(),
-            None => None,
-        };
-        Answers::of(&pods, allocatable.as_ref()) == before
-            && match self.runtime_socket() {
-                Some(runtime) => cri::is_up(&runtime).await,
-                None => true,
-            }
+        let before = self.answers.filter(|_| is_same_kubelet && self.reconciler != Some(Reconciler::Down));
+        self.question = before.map_or_else(Asked::default, |before| {
+            self.runtime.probe(self.runtime_socket());
+            questions::put(self.socket(), before.1.is_some())
+        });
+    }
+
+    pub(super) fn answers_as_before(&mut self) -> bool {
+        let Some(Replies { pods: Ok(pods), allocatable }) = self.question.take() else { return false };
+        let allocatable = allocatable.and_then(|(_, reply)| reply.ok());
+        Some(Answers::of(&pods, allocatable.as_ref())) == self.answers && self.runtime.is_up()
     }
 }
 

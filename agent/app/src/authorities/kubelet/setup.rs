@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::absences::Absences;
 use super::checkpoint::CpuState;
 use super::{Files, Kubelet, config, pods};
-use crate::clients::cri;
 use crate::clients::kubernetes::{Snapshot, Topology};
 use crate::clients::pod_resources::{Allocatable, Near};
+use crate::clients::{Asked, cri};
 use crate::host::{clock, cpusets};
 
 /// The published policy over time.
@@ -39,9 +39,11 @@ pub struct SetupMemory {
 #[derive(Default)]
 pub struct Notes {
     absences: Absences,
-    /// The kubelet's last word, for while its rate limit keeps back a newer one.
+    /// The kubelet's last answer, for while a newer one is kept back.
     zones: Zones,
-    runtime_names_driver: Option<bool>,
+    /// `Some(None)` if the runtime has been asked, and could not tell.
+    runtime_names_driver: Option<Option<bool>>,
+    driver_question: Asked<Option<bool>>,
 }
 
 fn zones(allocatable: Option<&Allocatable>) -> Zones {
@@ -77,7 +79,13 @@ impl Kubelet {
             || self.api.as_ref().is_some_and(|api| is_published(&api.snapshot()))
     }
 
-    pub(super) async fn setup(&mut self, files: &Files, allocatable: Option<&Allocatable>) -> Setup {
+    /// While the kubelet's answer `is_awaited`, its last one stands.
+    pub(super) fn setup(
+        &mut self,
+        files: &Files,
+        allocatable: Option<&Allocatable>,
+        is_awaited: bool,
+    ) -> Setup {
         // The device manager listens only after the CPU and memory managers have accepted their checkpoints.
         let sockets =
             [self.plugin_dir.join("kubelet.sock"), "/var/lib/kubelet/device-plugins/kubelet.sock".into()];
@@ -105,7 +113,7 @@ impl Kubelet {
                 if policy == Key::CpuPolicy { self.cpu_file.modified } else { self.memory_file.modified };
             is_before_first_kubelet && saved.is_zero()
         });
-        self.leave_driver_to_runtime(&mut config).await;
+        let awaits_runtime = self.leave_driver_to_runtime(&mut config);
         let limited = self.rate_limit.conclude(clock::now());
 
         let running = &self.configuration.memory.running;
@@ -113,6 +121,7 @@ impl Kubelet {
             config,
             is_settling: self.configuration.is_settling()
                 || awaits_save
+                || awaits_runtime
                 || (self.rate_limit.was_met() && limited.is_none()),
             policy: running.policy(),
             earlier_policy: running.earlier_policy.clone(),
@@ -122,7 +131,10 @@ impl Kubelet {
         };
         let is_strict = matches!(setup.policy.policy.as_deref(), Some("restricted" | "single-numa-node"));
         if is_strict || self.needs_zones() {
-            if allocatable.is_some() || !self.rate_limit.was_met() || self.setup_notes.zones.is_empty() {
+            if allocatable.is_some()
+                || !(is_awaited || self.rate_limit.was_met())
+                || self.setup_notes.zones.is_empty()
+            {
                 self.setup_notes.zones = zones(allocatable);
             }
             setup.zones.clone_from(&self.setup_notes.zones);
@@ -160,17 +172,20 @@ impl Kubelet {
     }
 
     /// A kubelet takes the cgroup driver from a runtime that names one, and its /configz may show either.
-    pub(super) async fn leave_driver_to_runtime(&mut self, config: &mut Config) {
+    /// Returns whether the runtime's first answer is still to come.
+    pub(super) fn leave_driver_to_runtime(&mut self, config: &mut Config) -> bool {
         let both = config.on_disk.get(&Key::CgroupDriver).zip(config.running.get(&Key::CgroupDriver));
         let differs = both.is_some_and(|(on_disk, running)| on_disk.value != *running);
-        let Some(socket) = differs.then(|| self.runtime_socket()).flatten() else { return };
-        let known = &mut self.setup_notes.runtime_names_driver;
-        if known.is_none() && self.reconciler != Some(Reconciler::Down) {
-            *known = cri::names_cgroup_driver(&socket).await;
+        let Some(socket) = differs.then(|| self.runtime_socket()).flatten() else { return false };
+        let Notes { runtime_names_driver: known, driver_question: question, .. } = &mut self.setup_notes;
+        *known = question.take().or(*known);
+        if known.flatten().is_none() && !question.is_pending() && self.reconciler != Some(Reconciler::Down) {
+            *question = Asked::new(async move { cri::names_cgroup_driver(&socket).await });
         }
-        if *known != Some(false) {
+        if known.flatten() != Some(false) {
             config.running.remove(&Key::CgroupDriver);
         }
+        known.is_none() && question.is_pending()
     }
 
     fn placed(&self, files: &Files, policy_since: Time) -> BTreeMap<Holder, Placed> {

@@ -10,8 +10,10 @@ use tempfile::TempDir;
 use tonic::Code;
 
 use super::*;
-use crate::clients::pod_resources::{Allocatable, Container};
+use crate::authorities::Authority;
+use crate::clients::pod_resources::{Allocatable, Container, Pod};
 use crate::clients::scripted;
+use crate::settings::Settings;
 
 /// A kubelet's folder, in whose file the container `n/a/app` has CPUs 2-3.
 struct Node {
@@ -27,7 +29,7 @@ impl Node {
         }
         let mut settings = Settings::default();
         settings.kubelet_root = Some(root.path().into());
-        let mut kubelet = Kubelet::new(&settings).unwrap();
+        let mut kubelet = Kubelet::new(&Surroundings::new(&settings)).unwrap();
         (kubelet.api, kubelet.server) = (None, None);
         let runtime = root.path().join("runtime.sock");
         scripted::serve(&runtime, move |method| {
@@ -63,7 +65,11 @@ impl Node {
     }
 
     async fn read(&mut self) -> Reading {
-        self.kubelet.take_reading(&mut Watch::new().unwrap(), Pace::Thorough).await
+        self.kubelet.ask();
+        while self.kubelet.is_asking() {
+            self.kubelet.news().await;
+        }
+        self.kubelet.read(&mut Watch::new().unwrap(), Pace::Thorough)
     }
 }
 
@@ -133,13 +139,17 @@ async fn the_cgroup_driver_is_compared_only_where_the_runtime_names_none() {
         (Ok(Vec::new()), true),
         (Err(Code::Unimplemented), true),
     ] {
-        let mut config = Config {
+        let config = Config {
             on_disk: [(Key::CgroupDriver, Setting { value: "cgroupfs".into(), ..Setting::default() })].into(),
             running: [(Key::CgroupDriver, "systemd".into())].into(),
             ..Config::default()
         };
         let mut node = Node::new(answer.clone());
-        node.kubelet.leave_driver_to_runtime(&mut config).await;
+        while node.kubelet.leave_driver_to_runtime(&mut config.clone()) {
+            tokio::task::yield_now().await;
+        }
+        let mut config = config;
+        node.kubelet.leave_driver_to_runtime(&mut config);
         assert_eq!(config.running.contains_key(&Key::CgroupDriver), is_compared, "{answer:?}");
     }
 }

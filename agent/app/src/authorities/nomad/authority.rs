@@ -9,30 +9,25 @@ use async_trait::async_trait;
 
 use super::csi::Promise;
 use super::{Nomad, POOL, cgroups, name_of};
-use crate::authorities::{Authority, Kind, Pace, Reading, Recognition, bundle};
+use crate::authorities::{Authority, Kind, News, Pace, Reading, Recognition, bundle};
 use crate::clients::nomad::{LocalClient, Snapshot, Variables};
 use crate::host::watch::Watch;
 
 pub const KIND: Kind = Kind {
     name: "nomad",
     title: "Nomad",
-    workloads: "tasks",
+    start: |surroundings| Ok(Box::new(Nomad::new(&surroundings.settings)?)),
+    runs_here: |surroundings| surroundings.settings.nomad.is_none() && LocalClient::find().is_some(),
     is_chosen: |settings| settings.nomad == Some(true),
     is_hinted: |settings| settings.nomad.is_none() && Variables::of_process(None).get("NOMAD_ADDR").is_some(),
-    runs_here: |settings| settings.nomad.is_none() && LocalClient::find().is_some(),
-    start: |settings| Ok(Box::new(Nomad::new(settings)?)),
+    may_own: super::layout::may_be_nomads,
     names_by_ledger: true,
-    has_own_writers: true,
-    can_hold_starts: false,
     proof: "its client is found among the processes",
+    ..Kind::USUAL
 };
 
 #[async_trait(?Send)]
 impl Authority for Nomad {
-    fn kind(&self) -> &'static Kind {
-        &KIND
-    }
-
     fn describe(&self) -> Result<String> {
         let Snapshot { node, read_at, problem, .. } = &*self.api.snapshot();
         match (read_at, problem) {
@@ -41,13 +36,12 @@ impl Authority for Nomad {
         }
     }
 
-    async fn read(&mut self, watch: &mut Watch, _pace: Pace) -> Reading {
-        // It has no files, but the authority before it may have had a change waiting.
-        watch.settle();
-        self.take_reading().await
+    fn read(&mut self, _watch: &mut Watch, _pace: Pace) -> Reading {
+        self.api.mark_seen();
+        self.take_reading()
     }
 
-    async fn recognise(&mut self, path: &str, _may_wait: bool) -> Recognition {
+    fn recognise(&mut self, path: &str, _may_ask: bool) -> Recognition {
         let snapshot = self.api.snapshot();
         self.cgroups.learn(path, snapshot.cgroup_parent.as_deref());
         let cgroup = Some(path.to_owned());
@@ -78,13 +72,18 @@ impl Authority for Nomad {
         }))
     }
 
-    fn has_new_names(&mut self, _watch: &mut Watch) -> bool {
+    fn has_new_names(&mut self) -> bool {
         let version = self.api.snapshot().version;
         std::mem::replace(&mut self.named_by, version) != version
     }
 
-    async fn api_changed(&mut self) {
-        self.api.changed().await
+    fn is_asking(&mut self) -> bool {
+        !self.api.has_been_tried()
+    }
+
+    async fn news(&mut self) -> News {
+        self.api.changed().await;
+        News::Change
     }
 
     fn read_afresh(&self) {

@@ -30,6 +30,14 @@ fn holder(name: &str) -> Option<Holder> {
     is_uuid.then_some(Holder::new(id, task.strip_prefix(['.', '-'])?))
 }
 
+/// Whether this is a pool or a task in one of the usual layouts. A parent of another name still has a pool of the usual one.
+pub fn may_be_nomads(path: &str) -> bool {
+    let mut names = path.split('/').skip(1).take(2);
+    names.any(|name| {
+        PARTITIONS.iter().any(|(pool, _)| *pool == name) || PARENTS.iter().any(|parent| parent[1..] == *name)
+    })
+}
+
 /// `own_parent` is the client's `cgroup_parent`.
 pub fn place<'a>(path: &'a str, own_parent: Option<&str>) -> Option<Place<'a>> {
     // Other runtimes' drivers place their containers in ways of their own.

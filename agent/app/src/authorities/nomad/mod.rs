@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use allocguard_core::engine::IN_FLIGHT;
 use allocguard_core::model::{
-    ApiLedger, Client, Doubt, Holder, Ledger, Mount, Part, Reconciler, Task, Time, WorkloadName,
+    ApiLedger, Doubt, Holder, Ledger, Mount, Part, Reconciler, Task, TaskRunner, Time, WorkloadName,
 };
 use anyhow::Result;
 
@@ -71,8 +71,7 @@ impl Nomad {
         })
     }
 
-    async fn take_reading(&mut self) -> Reading {
-        self.api.first_answer().await;
+    fn take_reading(&mut self) -> Reading {
         let snapshot = self.api.snapshot();
         let (mut holding, occupied) = (cpus::holding(&snapshot.allocations), self.cgroups.occupied());
         let on_record = holding.iter().copied().chain(&snapshot.lost).flat_map(|one| {
@@ -94,6 +93,8 @@ impl Nomad {
             format!("its index has gone back, and it has lost allocation {}, which runs here", one.id)
         });
         let problem = if is_down { Some(CLIENT_DOWN.to_owned()) } else { snapshot.problem.clone().or(lost) };
+        let problem =
+            problem.or_else(|| snapshot.read_at.is_none().then(|| "it has not answered yet".to_owned()));
         self.is_restarting = is_down || (self.is_restarting && problem.is_some());
         let reconciler =
             if problem.is_some() { Reconciler::Down } else { Reconciler::UpSince(snapshot.back_since) };
@@ -119,8 +120,8 @@ impl Nomad {
         }
         // The kernel knows the client by its name, so nothing is refused unless it was found by that.
         let vouched = snapshot.client.is_some();
-        let client = Client { program: if vouched { PROGRAM } else { "" }.to_owned(), tasks };
-        ledger.api = Some(ApiLedger { groups, disputes, client: Some(client), ..ApiLedger::default() });
+        let runner = TaskRunner { program: if vouched { PROGRAM } else { "" }.to_owned(), tasks };
+        ledger.api = Some(ApiLedger { groups, disputes, runner: Some(runner), ..ApiLedger::default() });
         Reading {
             ledger,
             setup: None,

@@ -9,9 +9,9 @@ fn holder(group: &str) -> Holder {
 /// `a` has cores 2-3, and `s` is the pool's cgroup.
 fn nomad(mode: Mode) -> Node {
     let mut node = Node::new(mode);
-    let client = Client { program: "nomad".into(), tasks: Default::default() };
+    let runner = TaskRunner { program: "nomad".into(), tasks: Default::default() };
     let api =
-        ApiLedger { groups: ["a".into(), "s".into()].into(), client: Some(client), ..Default::default() };
+        ApiLedger { groups: ["a".into(), "s".into()].into(), runner: Some(runner), ..Default::default() };
     node.ledger = Ledger { api: Some(api), cpus: node.ledger.cpus, grace: IN_FLIGHT, ..Default::default() };
     node.read(0);
     node.read(30);
@@ -21,7 +21,7 @@ fn nomad(mode: Mode) -> Node {
 impl Node {
     fn read(&mut self, seconds: u64) {
         self.wait(seconds);
-        self.feed(Input::ApiRead(self.now));
+        self.feed(Input::ApiRead(FIRST, self.now));
         self.wait(0);
     }
 
@@ -29,7 +29,7 @@ impl Node {
         let api = self.ledger.api.as_mut().unwrap();
         api.groups.insert(group.into());
         let name = WorkloadName { name: group.into(), ..Default::default() }.into();
-        api.client.as_mut().unwrap().tasks.insert(holder(group), Task { name, ..task });
+        api.runner.as_mut().unwrap().tasks.insert(holder(group), Task { name, ..task });
         self.read(0);
     }
 
@@ -178,8 +178,14 @@ fn a_crash_loop_without_mounts_is_one_finding_that_a_good_start_ends() {
     for (start, missing) in [(7, 0), (8, 1), (8, 1), (9, 1), (10, 0)] {
         assert_eq!(node.findings(State::Resolved), []);
         let (name, missing) = (Default::default(), vec![Mount::default(); missing]);
-        let check =
-            MountCheck { holder: holder("b"), name, start: (CgroupId(start), 0), missing, failed_bind: None };
+        let check = MountCheck {
+            holder: holder("b"),
+            name,
+            start: (CgroupId(start), 0),
+            missing,
+            is_of_live_process: false,
+            failed_bind: None,
+        };
         node.feed(Input::Mounts(check.into()));
         node.read(15);
     }

@@ -162,7 +162,7 @@ fn a_silent_kubelet_confirms_nothing() {
         S,
         CgroupState { at: node.now, running: true, cpus, ..CgroupState::default() },
     ));
-    node.feed(Input::Unconfirmed(node.now));
+    node.feed(Input::Unconfirmed(FIRST, node.now));
     node.feed(Input::Tick);
     assert!(!node.has_written());
     node.wait(0);
@@ -174,7 +174,7 @@ fn a_gap_of_long_ago_excuses_no_write() {
     let mut node = Node::new(Mode::Audit);
     let cpus = node.ledger.cpus.value.as_mut().unwrap();
     (cpus.gaps, cpus.gap_ended) = (1, Time::from_secs(5));
-    node.feed(Input::Ledger(node.ledger.clone().into()));
+    node.feed(Input::Ledger(FIRST, node.ledger.clone().into()));
     node.write(S, "1");
     node.wait(0);
     let Some(Effect::Finding(finding)) = node.effects.iter().find(|one| matches!(one, Effect::Finding(_)))
@@ -187,7 +187,9 @@ fn a_gap_of_long_ago_excuses_no_write() {
 #[test]
 fn a_repair_keeps_what_the_ledger_has_no_say_over() {
     let mut node = Node::new(Mode::Repair);
-    (node.engine.known.settings.shared_cpus, node.engine.known.ledger.ignored) = (set("1"), set("1"));
+    let known = &mut node.engine.known;
+    known.settings.shared_cpus = set("1");
+    known.ledgers.sum_up(&known.online, &known.settings.shared_cpus);
     node.write(A, "1-3");
     node.write(A, "0");
     assert_eq!(node.obey(), ["1-3"]);
@@ -217,11 +219,11 @@ fn a_guaranteed_container_that_was_only_ever_seen_on_the_pool_is_pointed_out() {
 fn an_api_ledger_is_read_again_before_each_repair() {
     let mut node = Node::new(Mode::Enforce);
     node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
-    node.feed(Input::ApiRead(node.now));
+    node.feed(Input::ApiRead(FIRST, node.now));
     node.wait(1);
     node.write(S, "0-3");
-    assert!(!node.has_written() && node.effects.contains(&Effect::ReadApi));
-    node.feed(Input::ApiRead(node.now));
+    assert!(!node.has_written() && node.effects.contains(&Effect::ReadApi(FIRST)));
+    node.feed(Input::ApiRead(FIRST, node.now));
     node.wait(0);
     assert_eq!(node.obey(), ["0-1"]);
 
@@ -229,7 +231,7 @@ fn an_api_ledger_is_read_again_before_each_repair() {
         |node: &Node| node.engine.policy.guards.get(&OTHER).map(|guard| guard.cpus.spared_until == Time::MAX);
     node.start(OTHER, "unheard-of", "main", "0-1");
     assert_eq!(guard(&node), None);
-    node.feed(Input::ApiRead(node.now));
+    node.feed(Input::ApiRead(FIRST, node.now));
     node.wait(0);
     assert_eq!(guard(&node), Some(true));
 }
@@ -242,7 +244,7 @@ fn cpus_that_another_driver_places_are_not_judged() {
     node.write(S, "0-3");
     node.wait(60);
     assert_eq!(
-        (node.opened(), node.has_written(), node.engine.unchecked_cpusets().is_some()),
+        (node.opened(), node.has_written(), node.engine.unchecked_cpusets().next().is_some()),
         (vec![], false, true)
     );
 }
@@ -267,7 +269,7 @@ fn a_write_that_is_ahead_of_the_watch_on_an_api_is_no_fault() {
     node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
     node.wait(1);
     node.write(A, "3");
-    node.feed(Input::ApiRead(node.now));
+    node.feed(Input::ApiRead(FIRST, node.now));
     node.allocate("0-2", &[("a", "3")], &["a", "s"]);
     assert_eq!((node.opened(), node.has_written()), (vec![], false));
 }
@@ -305,7 +307,7 @@ fn a_brake_that_refusals_pulled_waits_for_the_orchestrator_to_try_again() {
     let mut node = Node::new(Mode::Enforce);
     node.engine.known.settings.action_limit = 0;
     node.engine.out.safety.brake.count_refusal(
-        Resource::Cpus.into(),
+        (FIRST, Resource::Cpus.into()),
         S,
         node.now,
         node.now + node.ledger.grace,
@@ -331,7 +333,8 @@ fn a_kubelet_that_lists_no_pods_excuses_its_own_writers_alone() {
 #[test]
 fn a_stranger_who_empties_the_file_has_no_grace_either() {
     let mut node = Node::new(Mode::Audit);
-    node.ledger.cpus.value.as_mut().unwrap().note_failed_save(node.now);
+    let cpus = node.ledger.cpus.value.as_mut().unwrap();
+    (cpus.gaps, cpus.gap_ended) = (cpus.gaps + 1, node.now);
     node.ledger.cpus.value.as_mut().unwrap().returning = set("2-3");
     node.wait(0);
     node.feed_write("echo", S, "");
@@ -378,7 +381,7 @@ fn an_owner_that_grew_and_shrank_within_one_round_is_waited_for() {
     assert_eq!(node.obey(), ["0"]);
     let cpus = node.ledger.cpus.value.as_mut().unwrap();
     (cpus.pool, cpus.exclusive) = (set("0-1"), [(Holder::new("a", "main"), set("2-3"))].into());
-    node.feed(Input::Ledger(node.ledger.clone().into()));
+    node.feed(Input::Ledger(FIRST, node.ledger.clone().into()));
     node.write(A, "1-3");
     assert!(!node.has_written());
     node.write(A, "2-3");

@@ -1,5 +1,6 @@
 //! Legitimate states that need a roster or a long wait, each beside the fault that it resembles.
 
+mod authorities;
 mod client;
 mod cpus;
 mod devices;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use super::*;
 use crate::model::*;
 
+const FIRST: AuthorityId = AuthorityId(0);
 const A: CgroupId = CgroupId(1);
 const S: CgroupId = CgroupId(2);
 const OTHER: CgroupId = CgroupId(3);
@@ -52,8 +54,8 @@ impl Node {
 
     fn wait(&mut self, seconds: u64) {
         self.now += Duration::from_secs(seconds);
-        self.feed(Input::Ledger(self.ledger.clone().into()));
-        self.feed(Input::Confirmed { at: self.now, generation: Some(0) });
+        self.feed(Input::Ledger(FIRST, self.ledger.clone().into()));
+        self.feed(Input::Confirmed { authority: FIRST, at: self.now, generation: Some(0) });
         let states: Vec<_> = self
             .engine
             .known

@@ -4,7 +4,7 @@ use super::*;
 
 impl Node {
     fn set_up(&mut self, setup: &Setup, seconds: u64) -> Vec<Fault> {
-        self.feed(Input::Setup(setup.clone().into()));
+        self.feed(Input::Setup(FIRST, setup.clone().into()));
         self.wait(0);
         self.wait(seconds);
         self.engine.lasting_findings().map(|finding| finding.fault.clone()).collect()

@@ -51,7 +51,7 @@ impl Configuration {
     }
 
     fn judge_published(&mut self, known: &Known, out: &mut Decisions) {
-        let (patience, is_outage) = (exporter_grace(known), known.ledger.is_outage());
+        let (patience, is_outage) = (exporter_grace(known), known.ledgers.get(known.setup_by).is_outage());
         let (setup, now, differences) = (&known.setup, known.now, &mut self.differences);
         // The exporter needs the server and the kubelet too, so its time starts anew after an outage.
         let Some(published) = setup.published.as_ref().filter(|_| !is_outage) else {
@@ -61,7 +61,8 @@ impl Configuration {
             let waiting = differences.iter_mut().flatten().filter(|(_, since)| now < **since + patience);
             return waiting.for_each(|(_, since)| *since = now);
         };
-        let mut faults = topology::stale(setup, published, known.ledger.api.is_none());
+        let mut faults =
+            topology::stale(setup, published, known.ledgers.overlay_on(known.setup_by).is_none());
         let began = |about: &String| match &*differences {
             Some(known) => known.get(about).copied().unwrap_or(now),
             None => setup.steady_since,
@@ -81,7 +82,7 @@ fn exporter_grace(known: &Known) -> Duration {
 }
 
 fn judge_alignment(known: &Known, out: &mut Decisions) {
-    let Known { setup, ledger, .. } = known;
+    let (setup, ledger) = (&known.setup, known.ledgers.get(known.setup_by));
     if ledger.cpus.doubt.is_some() || ledger.mems.doubt.is_some() || ledger.devices.doubt.is_some() {
         return;
     }

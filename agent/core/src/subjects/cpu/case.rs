@@ -5,13 +5,16 @@ use super::{Cpus, NodeCpus};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
+use crate::ledger::CurrentLedger;
 use crate::model::{CgroupId, CpuSet, Fault, Mode, Resource, Rule};
-use crate::safety::Safety;
+use crate::safety::{LedgerPart, Safety};
 use crate::workloads::Tracked;
 
 #[derive(Clone, Copy)]
 pub struct Case<'a> {
     pub(super) known: &'a Known,
+    /// The ledger that judges the workload.
+    pub(super) ledger: &'a CurrentLedger,
     pub(super) safety: &'a Safety,
     pub(super) node: &'a NodeCpus,
     pub(super) tracked: &'a Tracked,
@@ -20,6 +23,7 @@ pub struct Case<'a> {
 
 pub(super) struct CaseMut<'a> {
     pub known: &'a Known,
+    pub ledger: &'a CurrentLedger,
     pub out: &'a mut Decisions,
     pub node: &'a mut NodeCpus,
     pub tracked: &'a Tracked,
@@ -37,7 +41,14 @@ impl Cpus {
         safety: &'a Safety,
         tracked: &'a Tracked,
     ) -> Option<Case<'a>> {
-        Some(Case { known, safety, node: &self.node, tracked, pinning: self.pinnings.get(&tracked.cgroup)? })
+        Some(Case {
+            known,
+            ledger: known.ledger_of(tracked),
+            safety,
+            node: &self.node,
+            tracked,
+            pinning: self.pinnings.get(&tracked.cgroup)?,
+        })
     }
 
     pub(super) fn case_mut<'a>(
@@ -48,6 +59,7 @@ impl Cpus {
     ) -> Option<CaseMut<'a>> {
         Some(CaseMut {
             known,
+            ledger: known.ledger_of(tracked),
             out,
             node: &mut self.node,
             tracked,
@@ -68,12 +80,12 @@ impl<'a> Case<'a> {
     }
 
     pub(super) fn own_cpus(self) -> Option<&'a CpuSet> {
-        self.known.ledger.own_cpus(self.tracked.holder())
+        self.ledger.own_cpus(self.tracked.holder())
     }
 
     /// Whether it has had exclusive CPUs, even if its entry has gone since.
     pub(super) fn is_entitled(self) -> bool {
-        self.node.entitled.contains_key(self.tracked.holder())
+        self.node.entitlement_of(self.tracked).is_some()
     }
 
     pub(super) fn mode_of(self, rule: Rule) -> Mode {
@@ -81,7 +93,11 @@ impl<'a> Case<'a> {
     }
 
     pub(super) fn may_act_on(self, resource: Resource) -> bool {
-        self.safety.may_act_on(&self.known.ledger, resource)
+        self.safety.may_act_on(self.ledger, self.tracked.holder(), resource)
+    }
+
+    pub(super) fn is_in_doubt(self, resource: Resource) -> bool {
+        self.ledger.is_in_doubt(self.tracked.holder(), resource)
     }
 }
 
@@ -89,11 +105,17 @@ impl CaseMut<'_> {
     pub fn case(&self) -> Case<'_> {
         Case {
             known: self.known,
+            ledger: self.ledger,
             safety: &self.out.safety,
             node: self.node,
             tracked: self.tracked,
             pinning: self.pinning,
         }
+    }
+
+    /// What the brake counts this workload's repairs and refusals towards.
+    pub fn part(&self, resource: Resource) -> LedgerPart {
+        (self.tracked.judge, resource.into())
     }
 
     pub fn strike(&mut self, resource: Resource, fault: Fault, times: u64) {

@@ -5,6 +5,7 @@ use super::case::Case;
 use super::history::Standing;
 use super::rules::Range;
 use crate::known::Known;
+use crate::ledger::Ledgers;
 use crate::model::{CpuSet, Masks, Mode, Resource, Role, Rule, SetGuard, Time};
 use crate::safety::Safety;
 use crate::workloads::Tracked;
@@ -12,11 +13,11 @@ use crate::workloads::Tracked;
 impl Cpus {
     /// The CPUs that no shared workload may take. Unless all workloads were `judged`, these only shrink from the `installed` ones.
     pub fn masks(&self, known: &Known, installed: Option<&Masks>, judged: &[&Tracked]) -> Masks {
-        let ledger = &known.ledger;
-        let (protected, lenient) = installed
-            .map_or((&ledger.exclusive, &ledger.exclusive), |masks| (&masks.protected, &masks.lenient));
+        let Ledgers { exclusive, ignored, .. } = &known.ledgers;
+        let (protected, lenient) =
+            installed.map_or((exclusive, exclusive), |masks| (&masks.protected, &masks.lenient));
         let mut masks =
-            Masks { protected: protected.clone(), lenient: lenient.clone(), ignored: ledger.ignored.clone() };
+            Masks { protected: protected.clone(), lenient: lenient.clone(), ignored: ignored.clone() };
         for tracked in judged.iter().filter(|one| one.is_judged() && one.workload.role != Role::InPool) {
             let Some(pinning) = self.pinnings.get(&tracked.cgroup) else { continue };
             let history = &pinning.placement(Resource::Cpus).history;
@@ -44,12 +45,12 @@ impl Cpus {
 fn is_shared(known: &Known, tracked: &Tracked) -> bool {
     tracked.is_judged()
         && tracked.workload.role != Role::InPool
-        && known.ledger.own_cpus(tracked.holder()).is_none()
+        && known.ledger_of(tracked).own_cpus(tracked.holder()).is_none()
 }
 
 impl Case<'_> {
     fn guard(self, resource: Resource) -> Option<SetGuard> {
-        let Self { known: known @ Known { ledger, .. }, tracked, .. } = self;
+        let Self { known, ledger, tracked, .. } = self;
         let (placement, now) = (self.pinning.placement(resource), known.now);
         let current =
             placement.history.current().filter(|_| tracked.is_judged() && self.may_act_on(resource))?;
@@ -57,6 +58,8 @@ impl Case<'_> {
         let drift = if resource == Resource::Cpus { Rule::CpuDrift } else { Rule::MemsDrift };
         let only_protected = !enforces(drift) || limit_in(current).is_some();
         let usable = match resource {
+            // The kernel ignores the same CPUs for every workload, so it cannot leave out those of a dispute.
+            Resource::Cpus if ledger.has_unsettled_dispute() => false,
             Resource::Cpus => enforces(Rule::CpuDoublePin) && (!only_protected || is_shared(known, tracked)),
             Resource::Mems => !only_protected,
         };
@@ -69,7 +72,7 @@ impl Case<'_> {
             only_protected,
             stored: stored.map(|stored| stored - &ignored),
             // The kernel cannot see an API change its mind.
-            spared_until: if ledger.api.is_some() {
+            spared_until: if known.is_under_an_api(tracked) {
                 Time::MAX
             } else {
                 placement.history.unsure_until(reconciler, grace, now)

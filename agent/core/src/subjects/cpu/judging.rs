@@ -20,10 +20,11 @@ const SLOWEST_PASS: u32 = 4;
 
 impl CaseMut<'_> {
     pub fn judge_cpusets(&mut self) {
-        let (case, ledger) = (self.case(), &self.known.ledger);
+        let (case, ledger) = (self.case(), self.ledger);
         let (known_until, grace, pass_ends) = (case.known_until(), case.grace(), case.pass_ends());
         for resource in Resource::BOTH {
             self.note_value(resource);
+            let is_in_doubt = self.case().is_in_doubt(resource);
             let placement = self.pinning.placement_mut(resource);
             placement.undecided = false;
             if let Some(at) = placement.history.expire(ledger.reconciler, grace, known_until) {
@@ -31,14 +32,14 @@ impl CaseMut<'_> {
                 self.out.effects.push(Effect::Observe(self.tracked.cgroup, at));
             }
             // Under doubt, open findings stay open: unchecked is not clean.
-            if placement.write_pending.is_none() && !ledger.is_in_doubt(resource) {
+            if placement.write_pending.is_none() && !is_in_doubt {
                 self.judge(resource);
             }
         }
     }
 
     fn judge(&mut self, resource: Resource) {
-        let (ledger, cgroup, now) = (&self.known.ledger, self.tracked.cgroup, self.known.now);
+        let (ledger, cgroup, now) = (self.ledger, self.tracked.cgroup, self.known.now);
         let (verdict, value) = (self.case().verdict(resource), self.case().value(resource).clone());
         let write = self.pinning.placement(resource).wrong_write.as_ref();
         match verdict {
@@ -46,10 +47,10 @@ impl CaseMut<'_> {
             // It was undone at once, and can still be judged when the API has been read.
             Verdict::Right | Verdict::Behind(_)
                 if write.is_some_and(|write| {
-                    ledger.api_predates(write.at) && !ledger.is_by_client(&write.actor)
+                    ledger.api_predates(write.at) && !ledger.is_by_runner(&write.actor)
                 }) =>
             {
-                self.out.effects.push(Effect::ReadApi);
+                self.out.effects.push(Effect::ReadApi(ledger.authority));
             }
             _ => self.report_passing_write(resource),
         }
@@ -83,11 +84,13 @@ impl CaseMut<'_> {
         if resource == Resource::Mems {
             return Vec::new();
         }
+        // An overlap of two ledgers has a finding of its own, and no update will end it.
+        let reach = &(value & &tracked.state.cpus.effective) - &known.ledgers.contested;
         let victims = match verdict {
             Verdict::NotJudged => Vec::new(),
-            _ => self.node.victims(known, tracked, &(value & &tracked.state.cpus.effective)),
+            _ => self.node.victims(known, tracked, &reach),
         };
-        if matches!(verdict, Verdict::Right) && known.ledger.is_contradictory && !victims.is_empty() {
+        if matches!(verdict, Verdict::Right) && self.ledger.is_contradictory && !victims.is_empty() {
             // It holds what the ledger says, and the ledger is wrong.
             return self.case().misplacement(resource, (value, false), Cause::Unknown);
         }
@@ -122,7 +125,12 @@ impl CaseMut<'_> {
         } else if tracked.state.at < settled_at || awaits_writer {
             Some(Effect::Observe(tracked.cgroup, settled_at))
         } else {
-            known.ledger.api_predates(written_at.max(settled_at)).then_some(Effect::ReadApi)
+            // An overlay may just have claimed the workload, and had the runtime move it.
+            let is_runtimes =
+                placement.wrong_write.as_ref().is_some_and(|write| write.origin != Origin::Stranger);
+            let ledger =
+                known.ledgers.overlay_on(tracked.judge).filter(|_| is_runtimes).unwrap_or(self.ledger);
+            ledger.api_predates(written_at.max(settled_at)).then_some(Effect::ReadApi(ledger.authority))
         }
     }
 
@@ -158,7 +166,7 @@ impl CaseMut<'_> {
         let possible = case.may_act_on(resource)
             && !target.is_empty()
             && !is_futile
-            && (resource == Resource::Mems || !target.intersects(&self.node.vacating))
+            && (resource == Resource::Mems || case.may_be_moved_to(&target))
             && placement.fight.opponent(now).is_none();
         let wanted = faults.iter().any(|fault| case.mode_of(fault.rule) >= Mode::Repair);
         let action = match (possible && !wanted, &placement.wrong_write) {
@@ -168,8 +176,8 @@ impl CaseMut<'_> {
         };
         let repairs = possible && wanted && placement.no_write_before <= now;
         if may_be_the_ledgers {
-            self.out.safety.brake.disagrees(resource.into(), cgroup);
-            if repairs && !self.out.safety.brake.admits(resource.into(), cgroup, now) {
+            self.out.safety.brake.disagrees(self.part(resource), cgroup);
+            if repairs && !self.out.safety.brake.admits(self.part(resource), cgroup, now) {
                 return None;
             }
         }
@@ -189,7 +197,8 @@ impl CaseMut<'_> {
     fn was_an_outsiders(&self, resource: Resource, faults: &[Fault]) -> bool {
         let blamed =
             |fault| self.out.findings.blamed_for(Scope::Cpuset(self.tracked.cgroup, resource), fault);
-        !self.out.safety.brake.holds(resource.into()) && faults.iter().any(|fault| blamed(fault).is_some())
+        !self.out.safety.brake.holds(self.part(resource))
+            && faults.iter().any(|fault| blamed(fault).is_some())
     }
 }
 
@@ -201,11 +210,18 @@ impl<'a> Case<'a> {
 
     /// When the kubelet's pass over the containers is over, if one is going on.
     fn pass_ends(self) -> Option<Time> {
-        Some(self.node.last_update? + PASS_PAUSE).filter(|end| self.known_until() < *end)
+        Some(self.node.promises.get(&self.tracked.judge)?.last_update? + PASS_PAUSE)
+            .filter(|end| self.known_until() < *end)
     }
 
     pub(super) fn grace(self) -> Duration {
-        self.known.ledger.grace * if self.pass_ends().is_some() { SLOWEST_PASS } else { 1 }
+        self.ledger.grace * if self.pass_ends().is_some() { SLOWEST_PASS } else { 1 }
+    }
+
+    /// Nobody is moved onto CPUs that an owner has yet to leave, or about which two authorities disagree.
+    fn may_be_moved_to(self, target: &CpuSet) -> bool {
+        !target.intersects(&self.node.vacating)
+            && (target & &self.known.ledgers.contested).is_subset(&self.tracked.state.cpus.effective)
     }
 
     /// Until when a new workload may be without its first value. Without its NRI plugin, an API's orchestrator
@@ -214,22 +230,21 @@ impl<'a> Case<'a> {
         let Self { known, tracked, .. } = self;
         let created_at = tracked.workload.created_at;
         let has_missed_a_plugin = known.plugin_away_since.is_some_and(|since| since < created_at);
-        let is_pinned_later =
-            resource == Resource::Cpus && known.ledger.api.is_some() && !has_missed_a_plugin;
-        let pinned_by = is_pinned_later.then(|| created_at + known.ledger.grace);
+        let is_pinned_later = resource == Resource::Cpus && self.ledger.api.is_some() && !has_missed_a_plugin;
+        let pinned_by = is_pinned_later.then(|| created_at + self.ledger.grace);
         pinned_by.max(tracked.was_seen_created().then(|| tracked.running_since + SETTLE)).unwrap_or_default()
     }
 
-    /// Until when a value that has looked wrong `since` may be a passing state of the client's. Another writer's never is.
+    /// Until when a value that has looked wrong `since` may be a passing state of the task runner's. Another writer's never is.
     fn passing_ends(self, resource: Resource, is_overridden: bool, since: Time) -> Time {
-        let (ledger, placement) = (&self.known.ledger, self.pinning.placement(resource));
+        let (ledger, placement) = (self.ledger, self.pinning.placement(resource));
         let write = placement.wrong_write.as_ref();
         let writer = if is_overridden {
             placement.ancestor_writer.as_ref()
         } else {
             write.map(|write| &write.actor).or(placement.emptied_by.as_ref())
         };
-        if ledger.client().is_none() || writer.is_some_and(|writer| !ledger.is_by_client(writer)) {
+        if ledger.runner().is_none() || writer.is_some_and(|writer| !ledger.is_by_runner(writer)) {
             return Time::ZERO;
         }
         let back_since = match ledger.reconciler {
@@ -243,8 +258,8 @@ impl<'a> Case<'a> {
     /// workload that harms no running owner is called wrong only once the authority has been asked.
     pub(super) fn needs_confirmation(self, resource: Resource, value: &CpuSet, since: Time) -> bool {
         let Self { known, tracked, .. } = self;
-        let is_confirmed =
-            known.ledger.roster.is_none() || known.ledger.confirmed_at.is_some_and(|at| at >= since);
+        let is_confirmed = self.ledger.roster.is_none()
+            || self.ledger.confirmation.confirmed_at.is_some_and(|at| at >= since);
         resource == Resource::Cpus
             && !is_confirmed
             && self.own_cpus().is_none()
@@ -288,10 +303,8 @@ impl<'a> Case<'a> {
         };
         let named = |(owner, cpus)| Some((known.workloads.get(owner)?.name().clone(), cpus));
         let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
-        let is_loose = known.ledger.limit_of(tracked.holder()).is_some()
-            || (known.ledger.client().is_some()
-                && !range.is_exact()
-                && tracked.workload.role != Role::InPool);
+        let is_loose = self.ledger.limit_of(tracked.holder()).is_some()
+            || (self.ledger.runner().is_some() && !range.is_exact() && tracked.workload.role != Role::InPool);
         let target = is_loose.then(|| self.repair_target(resource)).flatten();
         let expected = target.as_ref().unwrap_or(range.target());
         Misplacement { workload: tracked.name(), resource, expected, observed, cause, is_outer }

@@ -26,7 +26,8 @@ use self::windows::Windows;
 use super::Subject;
 use crate::decisions::Decisions;
 use crate::known::Known;
-use crate::model::{CgroupId, CgroupState, CpuLedger, CpuSet, Holder, Resource, Role, Time, Workload};
+use crate::ledger::Change;
+use crate::model::{AuthorityId, CgroupId, CgroupState, CpuSet, Holder, Resource, Role, Time};
 use crate::workloads::Tracked;
 
 #[derive(Default)]
@@ -38,41 +39,69 @@ pub struct Cpus {
     moves: BTreeMap<u32, moves::PendingMove>,
 }
 
-/// What is remembered apart from any one workload.
+/// What is remembered of one authority's promises, apart from any one workload.
 #[derive(Default)]
-struct NodeCpus {
+struct Promises {
     /// The history that a new shared workload starts with.
     pool: History,
     /// The exclusive CPUs that each holder was last given, until its group ends.
     entitled: BTreeMap<Holder, CpuSet>,
+    /// When the orchestrator last moved a running workload.
+    last_update: Option<Time>,
+}
+
+/// What is remembered of the node as a whole.
+#[derive(Default)]
+struct NodeCpus {
+    promises: BTreeMap<AuthorityId, Promises>,
     /// The running workloads to which each exclusive CPU belongs.
     owners: BTreeMap<u32, Vec<CgroupId>>,
     are_owners_stale: bool,
     /// CPUs that the ledger has taken from an owner who still runs on them.
     vacating: CpuSet,
-    /// When the orchestrator last moved a running workload.
-    last_update: Option<Time>,
     windows: Windows,
     narrowed: Narrowings,
 }
 
+/// Pairs each workload with its pinning. Both maps have the same keys, so this needs no lookups.
+fn with_pinnings<'a>(
+    known: &'a Known,
+    pinnings: &'a mut BTreeMap<CgroupId, Pinning>,
+) -> impl Iterator<Item = (&'a Tracked, &'a mut Pinning)> {
+    known.workloads.iter().zip(pinnings.values_mut())
+}
+
+impl NodeCpus {
+    /// The exclusive CPUs that this workload was last given, even if its entry has gone since.
+    fn entitlement_of(&self, tracked: &Tracked) -> Option<&CpuSet> {
+        self.promises.get(&tracked.judge)?.entitled.get(tracked.holder())
+    }
+}
+
 impl Subject for Cpus {
-    fn follow_ledger(&mut self, known: &Known, earlier: Option<&CpuLedger>) {
-        let gap = self.node.follow_pool(known, earlier);
-        for (tracked, pinning) in known.workloads.iter().zip(self.pinnings.values_mut()) {
-            self.node.update_promises(known, &tracked.workload, pinning, gap.as_ref());
+    fn follow_ledgers(&mut self, known: &Known, changes: &[Change]) {
+        for Change { authority, earlier } in changes {
+            let (ledger, promises) =
+                (known.ledgers.get(*authority), self.node.promises.entry(*authority).or_default());
+            let gap = promises.follow_pool(known, ledger, earlier.as_ref());
+            for (tracked, pinning) in
+                with_pinnings(known, &mut self.pinnings).filter(|(one, _)| one.judge == *authority)
+            {
+                promises.update(known, tracked, pinning, gap.as_ref());
+            }
         }
         // Events that follow in this round are judged by the new owners.
         self.index_owners(known);
     }
 
     fn track(&mut self, known: &Known, _out: &mut Decisions, tracked: &Tracked) {
-        self.pinnings.insert(tracked.cgroup, self.node.first_pinning(known, &tracked.workload));
+        let promises = self.node.promises.entry(tracked.judge).or_default();
+        self.pinnings.insert(tracked.cgroup, promises.first_pinning(known, tracked));
     }
 
     fn observe(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked, state: &CgroupState) {
         let has_started_or_stopped = state.running != tracked.state.running;
-        self.node.are_owners_stale |= has_started_or_stopped && self.concerns_others(&tracked.workload);
+        self.node.are_owners_stale |= has_started_or_stopped && self.concerns_others(tracked);
         let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { return };
         pinning.observe(tracked, state, known.now);
         let may_have_vacated =
@@ -90,18 +119,21 @@ impl Subject for Cpus {
         self.node.windows.set(known, out, tracked.cgroup, Vec::new());
     }
 
-    fn concerns_others(&self, workload: &Workload) -> bool {
-        workload.role == Role::Sandbox || self.node.entitled.contains_key(&workload.holder)
+    fn concerns_others(&self, tracked: &Tracked) -> bool {
+        tracked.workload.role == Role::Sandbox || self.node.entitlement_of(tracked).is_some()
     }
 
     fn judge_node(&mut self, known: &Known, out: &mut Decisions) {
-        let ledger = &known.ledger;
-        if let Some(at) = self.node.pool.expire(ledger.reconciler, ledger.grace, known.caught_up) {
-            out.worklist.add_node_at(at);
+        for (authority, promises) in &mut self.node.promises {
+            let ledger = known.ledgers.get(*authority);
+            if let Some(at) = promises.pool.expire(ledger.reconciler, ledger.grace, known.caught_up) {
+                out.worklist.add_node_at(at);
+            }
+            let is_kept = |holder: &Holder| {
+                known.workloads.has_group(&holder.group) || ledger.own_cpus(holder).is_some()
+            };
+            promises.entitled.retain(|holder, _| is_kept(holder));
         }
-        let is_kept =
-            |holder: &Holder| known.workloads.has_group(&holder.group) || ledger.own_cpus(holder).is_some();
-        self.node.entitled.retain(|holder, _| is_kept(holder));
         self.index_owners(known);
         self.forget_vacated(known);
     }
@@ -132,10 +164,14 @@ impl Cpus {
         self.pinnings.iter().filter(move |(_, pinning)| is_undecided(pinning)).map(|(cgroup, _)| *cgroup)
     }
 
-    /// Whether each workload has its verdict.
-    pub fn is_settled(&self, known: &Known, resource: Resource) -> bool {
-        !known.ledger.is_in_doubt(resource)
-            && self.pinnings.values().all(|one| !one.placement(resource).undecided)
+    /// Whether each workload that this authority judges has its verdict.
+    pub fn is_settled(&self, known: &Known, authority: AuthorityId, resource: Resource) -> bool {
+        let is_its_own = |cgroup| known.workloads.get(cgroup).is_some_and(|one| one.judge == authority);
+        !known.ledgers.get(authority).is_wholly_in_doubt(resource)
+            && !self
+                .pinnings
+                .iter()
+                .any(|(cgroup, one)| one.placement(resource).undecided && is_its_own(*cgroup))
     }
 
     pub fn has_promise(&self, cgroup: CgroupId, resource: Resource) -> bool {

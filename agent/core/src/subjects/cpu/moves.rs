@@ -6,6 +6,7 @@ use crate::findings::Scope;
 use crate::known::Known;
 use crate::messages::Effect;
 use crate::model::{Action, CgroupId, Event, EventKind, Fault, Mode, Resource, TaskMove};
+use crate::workloads::Tracked;
 
 pub struct PendingMove {
     origin: CgroupId,
@@ -14,9 +15,9 @@ pub struct PendingMove {
 
 impl Cpus {
     pub fn on_move(&mut self, known: &Known, out: &mut Decisions, moved: TaskMove) {
-        let (ledger, TaskMove { pid, workload, from, actor }) = (&known.ledger, moved);
+        let TaskMove { pid, workload, from, actor } = moved;
         let Some(host) = known.workloads.get(workload) else { return };
-        let is_exclusive = |holder| ledger.own_cpus(holder).is_some();
+        let is_exclusive = |one: &Tracked| known.ledger_of(one).own_cpus(one.holder()).is_some();
         let crossing = from
             .and_then(|(origin, cgroup)| Some((origin, cgroup, known.workloads.get(origin)?)))
             .filter(|(_, _, left)| {
@@ -25,24 +26,21 @@ impl Cpus {
                 let is_runtime = actor.pid == pid
                     || actor.pid == 1
                     || left.name().encloses(&actor.cgroup)
-                    || ledger.is_by_client(&actor);
-                theirs.group != ours.group && (is_exclusive(theirs) || is_exclusive(ours)) && !is_runtime
+                    || known.ledger_of(host).is_by_runner(&actor);
+                theirs.group != ours.group && (is_exclusive(left) || is_exclusive(host)) && !is_runtime
             });
+        let is_in_doubt = |one: &Tracked| known.ledger_of(one).is_in_doubt(one.holder(), Resource::Cpus);
         let Some((origin, to, left)) =
-            crossing.filter(|_| !ledger.is_in_doubt(Resource::Cpus) && host.is_judged())
+            crossing.filter(|(_, _, left)| !is_in_doubt(left) && !is_in_doubt(host) && host.is_judged())
         else {
             let message = format!("{actor} moved process {pid} into {}.", host.name());
             let event = Event::new(EventKind::TaskMove, message, Some(host.name()));
             return out.record(Event { actor: Some(actor), observed: Some(pid.to_string()), ..event });
         };
-        let fault = rules::task_moved_across(
-            left.name(),
-            host.name(),
-            is_exclusive(&host.workload.holder),
-            pid,
-            &actor,
-        );
-        let possible = out.safety.may_act_on(ledger, Resource::Cpus);
+        let fault = rules::task_moved_across(left.name(), host.name(), is_exclusive(host), pid, &actor);
+        let may_act_on =
+            |one: &Tracked| out.safety.may_act_on(known.ledger_of(one), one.holder(), Resource::Cpus);
+        let possible = may_act_on(left) && may_act_on(host);
         if possible && out.safety.mode_of(fault.rule, left.name()) >= Mode::Repair {
             self.moves.insert(pid, PendingMove { origin, fault });
             out.effects.push(Effect::MoveBack { pid, from: workload, to });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::case::{Case, CaseMut};
 use super::pinning::Pinning;
 use super::unplaced::sandboxs_cpus;
-use super::{Cpus, NodeCpus, rules};
+use super::{Cpus, NodeCpus, rules, with_pinnings};
 use crate::findings::Scope;
 use crate::known::Known;
 use crate::ledger::CurrentLedger;
@@ -35,11 +35,13 @@ impl Cpus {
         let (mut owners, mut vacating) = (BTreeMap::<u32, Vec<CgroupId>>::new(), CpuSet::default());
         let mut add =
             |cpus: &CpuSet, owner| cpus.iter().for_each(|cpu| owners.entry(cpu).or_default().push(owner));
-        for (tracked, pinning) in known.workloads.iter().zip(self.pinnings.values_mut()) {
+        for (tracked, pinning) in with_pinnings(known, &mut self.pinnings) {
             if tracked.is_judged() {
-                let own = known.ledger.own_cpus(tracked.holder());
+                let own = known.ledger_of(tracked).own_cpus(tracked.holder());
                 own.into_iter().for_each(|own| add(own, tracked.cgroup));
-                if (own.is_some() || !pinning.held.is_empty()) && keeps_owners_in_place(&known.ledger) {
+                if (own.is_some() || !pinning.held.is_empty())
+                    && keeps_owners_in_place(known.ledger_of(tracked))
+                {
                     vacating = &vacating | &follow_entry(pinning, &tracked.state.cpus.effective, own);
                 }
             }
@@ -52,9 +54,12 @@ impl Cpus {
 
     /// Forgets the CPUs that owners have left. That waits for the tick, since a round's ledger comes before its states.
     pub(super) fn forget_vacated(&mut self, known: &Known) {
-        for (tracked, pinning) in known.workloads.iter().zip(self.pinnings.values_mut()) {
-            if !pinning.held.is_empty() && tracked.is_judged() && keeps_owners_in_place(&known.ledger) {
-                let own = known.ledger.own_cpus(tracked.holder());
+        for (tracked, pinning) in with_pinnings(known, &mut self.pinnings) {
+            if !pinning.held.is_empty()
+                && tracked.is_judged()
+                && keeps_owners_in_place(known.ledger_of(tracked))
+            {
+                let own = known.ledger_of(tracked).own_cpus(tracked.holder());
                 let kept = CpuSet::union_of(own.into_iter().chain([&tracked.state.cpus.effective]));
                 pinning.held = &pinning.held & &kept;
             }
@@ -76,10 +81,12 @@ impl NodeCpus {
         tracked: &Tracked,
         value: &CpuSet,
     ) -> Vec<(CgroupId, CpuSet)> {
-        match known.ledger.limit_of(tracked.holder()) {
+        match known.ledger_of(tracked).limit_of(tracked.holder()) {
             _ if tracked.workload.role == Role::InPool => Vec::new(),
             Some(limit) => self.owners_in(known, tracked, &(value - &limit.most), None),
-            None => self.owners_in(known, tracked, value, known.ledger.own_cpus(tracked.holder())),
+            None => {
+                self.owners_in(known, tracked, value, known.ledger_of(tracked).own_cpus(tracked.holder()))
+            }
         }
     }
 
@@ -93,7 +100,7 @@ impl NodeCpus {
         own: Option<&CpuSet>,
     ) -> Vec<(CgroupId, CpuSet)> {
         let mut reached: BTreeMap<CgroupId, Vec<u64>> = BTreeMap::new();
-        for cpu in (&(value & &known.ledger.exclusive) - &known.ledger.ignored).iter() {
+        for cpu in (&(value & &known.ledgers.exclusive) - &known.ledger_of(tracked).ignored).iter() {
             for owner in self.owners.get(&cpu).into_iter().flatten() {
                 let is_sibling = known
                     .workloads
@@ -113,7 +120,7 @@ impl NodeCpus {
 
 impl CaseMut<'_> {
     pub fn judge_entitlement(&mut self) {
-        if !self.known.ledger.is_in_doubt(Resource::Cpus) {
+        if !self.case().is_in_doubt(Resource::Cpus) {
             let faults = if self.tracked.is_judged() { self.case().entitlement_faults() } else { Vec::new() };
             self.out.findings.set(Scope::CpuHealth(self.tracked.cgroup), faults, self.known.now);
         }
@@ -122,10 +129,10 @@ impl CaseMut<'_> {
 
 impl Case<'_> {
     fn entitlement_faults(self) -> Vec<Fault> {
-        let Self { known: Known { ledger, online, setup, .. }, tracked, .. } = self;
+        let Self { ledger, known: Known { online, setup, .. }, tracked, .. } = self;
         let (name, holder, effective) = (tracked.name(), tracked.holder(), &tracked.state.cpus.effective);
         let mut faults = Vec::new();
-        match (self.own_cpus(), self.node.entitled.get(holder)) {
+        match (self.own_cpus(), self.node.entitlement_of(self.tracked)) {
             (Some(given), _) => {
                 faults.extend(rules::offline(name, given, online, effective));
                 let left =
@@ -152,15 +159,15 @@ impl Case<'_> {
 
     /// Whether a workload whose entry has gone ought to have one, as opposed to being on its way out.
     fn is_still_expected(self) -> bool {
-        let (ledger, holder) = (&self.known.ledger, self.tracked.holder());
+        let (ledger, holder) = (self.ledger, self.tracked.holder());
         match (&ledger.api, &ledger.roster) {
             (Some(api), _) => api.groups.contains(&holder.group) && !ledger.is_disputed(holder),
             (None, Some(_)) => {
-                ledger.is_confirmed && self.tracked.listing == Listing::Listed { has_cpus: false }
+                ledger.confirmation.is_current && self.tracked.listing == Listing::Listed { has_cpus: false }
             }
             // With no kubelet to ask, CPUs that went to another pod mean a forced deletion.
             (None, None) => {
-                self.node.entitled.get(holder).is_some_and(|had| !had.intersects(&ledger.exclusive))
+                self.node.entitlement_of(self.tracked).is_some_and(|had| !had.intersects(&ledger.exclusive))
             }
         }
     }

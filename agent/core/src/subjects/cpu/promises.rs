@@ -1,10 +1,12 @@
 //! Following the ledger into what each workload is promised.
 
-use super::NodeCpus;
+use super::Promises;
 use super::pinning::Pinning;
 use super::rules::Range;
 use crate::known::Known;
-use crate::model::{CpuLedger, CpuSet, Resource, Role, Time, Workload};
+use crate::ledger::CurrentLedger;
+use crate::model::{CpuLedger, CpuSet, Resource, Role, Time};
+use crate::workloads::Tracked;
 
 fn pool_range(cpus: &CpuLedger) -> Range {
     match cpus.pool_is_a_limit {
@@ -17,14 +19,15 @@ fn pool_range(cpus: &CpuLedger) -> Range {
     }
 }
 
-impl NodeCpus {
+impl Promises {
     /// Returns the pools that may have been missed since the `earlier` ledger, and until when.
     pub(super) fn follow_pool(
         &mut self,
         known: &Known,
+        ledger: &CurrentLedger,
         earlier: Option<&CpuLedger>,
     ) -> Option<(Range, Time)> {
-        let Known { ledger, online, now, .. } = known;
+        let Known { online, now, .. } = known;
         let Some(cpus) = &ledger.cpus.value else {
             if ledger.cpus.doubt.is_none() {
                 self.pool.promise(None, *now);
@@ -63,16 +66,16 @@ impl NodeCpus {
         gap
     }
 
-    pub(super) fn update_promises(
+    pub(super) fn update(
         &self,
         known: &Known,
-        workload: &Workload,
+        tracked: &Tracked,
         pinning: &mut Pinning,
         gap: Option<&(Range, Time)>,
     ) {
-        let (ledger, holder) = (&known.ledger, &workload.holder);
+        let (ledger, workload, holder) = (known.ledger_of(tracked), &tracked.workload, tracked.holder());
         if ledger.cpus.value.is_some() || ledger.cpus.doubt.is_none() {
-            let promised = self.promised_cpus(known, workload);
+            let promised = self.promised_cpus(known, tracked);
             let history = &mut pinning.placement_mut(Resource::Cpus).history;
             let was_resized = || history.current().is_some_and(|range| Some(range) != promised.as_ref());
             let follows_pool = || workload.role.is_placed() && !self.entitled.contains_key(holder);
@@ -88,8 +91,8 @@ impl NodeCpus {
     }
 
     /// `None` also for a workload whose entry has vanished: it is reported, and never moved.
-    fn promised_cpus(&self, known: &Known, workload: &Workload) -> Option<Range> {
-        let Known { ledger, online, .. } = known;
+    fn promised_cpus(&self, known: &Known, tracked: &Tracked) -> Option<Range> {
+        let (ledger, workload, online) = (known.ledger_of(tracked), &tracked.workload, &known.online);
         let cpus = ledger.last_cpus().filter(|_| !ledger.is_off_record(&workload.holder))?;
         match (cpus.exclusive.get(&workload.holder), workload.role) {
             (Some(own), Role::AlsoOnPool) => {
@@ -115,8 +118,9 @@ impl NodeCpus {
         }
     }
 
-    pub(super) fn first_pinning(&mut self, known: &Known, workload: &Workload) -> Pinning {
-        let mut pinning = Pinning::new(self.first_own_cpus(known, workload));
+    pub(super) fn first_pinning(&mut self, known: &Known, tracked: &Tracked) -> Pinning {
+        let workload = &tracked.workload;
+        let mut pinning = Pinning::new(self.first_own_cpus(known, tracked));
         if let Some(home) = &pinning.home {
             self.entitled.entry(workload.holder.clone()).or_insert_with(|| home.clone());
         }
@@ -126,12 +130,13 @@ impl NodeCpus {
             pinning
                 .placement_mut(Resource::Cpus)
                 .history
-                .promise(self.promised_cpus(known, workload), known.now);
+                .promise(self.promised_cpus(known, tracked), known.now);
         }
-        self.update_promises(known, workload, &mut pinning, None);
+        self.update(known, tracked, &mut pinning, None);
         if let Some(initial) = workload.initial_cpus.as_ref().filter(|_| workload.role == Role::Ordinary) {
             let history = &pinning.placement(Resource::Cpus).history;
-            pinning.first_standing = history.standing(initial, &known.ledger.ignored, workload.created_at);
+            pinning.first_standing =
+                history.standing(initial, &known.ledger_of(tracked).ignored, workload.created_at);
         }
         for resource in Resource::BOTH {
             if let Some(initial) = workload.initial(resource) {
@@ -143,11 +148,12 @@ impl NodeCpus {
 
     /// A container that was created on just the CPUs that it asked for had an entry, whether or not this run
     /// has seen it. A pool of that size is no such sign.
-    fn first_own_cpus(&self, known: &Known, workload: &Workload) -> Option<CpuSet> {
+    fn first_own_cpus(&self, known: &Known, tracked: &Tracked) -> Option<CpuSet> {
+        let workload = &tracked.workload;
         let cpus = workload.initial_cpus.as_ref()? - &workload.added_cpus;
         let is_own = workload.whole_cpus == Some(cpus.len())
-            && known.ledger.last_cpus().is_some_and(|cpus| !cpus.pool_is_a_limit)
-            && (known.ledger.own_cpus(&workload.holder).is_some()
+            && known.ledger_of(tracked).last_cpus().is_some_and(|cpus| !cpus.pool_is_a_limit)
+            && (known.ledger_of(tracked).own_cpus(&workload.holder).is_some()
                 || self.pool.open(Time::ZERO).all(|pool| pool.least != cpus));
         is_own.then_some(cpus)
     }

@@ -27,14 +27,14 @@ pub struct PendingWrite {
 impl Case<'_> {
     /// The value that a repair writes.
     pub(super) fn repair_target(self, resource: Resource) -> Option<CpuSet> {
-        let Self { known: Known { ledger, online, .. }, tracked, .. } = self;
+        let Self { ledger, known: Known { online, .. }, tracked, .. } = self;
         let placement = self.pinning.placement(resource);
         let range = placement.history.current()?;
         if resource == Resource::Mems {
             return Some(range.target().clone());
         }
-        if ledger.client().is_some() && !range.is_exact() || tracked.workload.role == Role::InPool {
-            return Some(&self.with_own_shared_cpus(&self.clients_value()?) & online);
+        if ledger.runner().is_some() && !range.is_exact() || tracked.workload.role == Role::InPool {
+            return Some(&self.with_own_shared_cpus(&self.runners_value()?) & online);
         }
         // Its promise is only a limit, and it was placed within that for a reason.
         let placed = (placement.delivered.as_ref()).filter(|placed| {
@@ -43,7 +43,7 @@ impl Case<'_> {
         // So was one with a limit of its own, and no record has that place.
         let limited = ledger.limit_of(tracked.holder()).map(|limit| {
             let kept = placement.delivered.as_ref().map(|delivered| delivered & &limit.most);
-            kept.filter(|kept| !kept.is_empty()).unwrap_or_else(|| limit.usual.clone())
+            kept.filter(|kept| !kept.is_empty()).unwrap_or_else(|| &limit.usual - &self.cpus_in_doubt())
         });
         let target =
             &self.with_own_shared_cpus(placed.or(limited.as_ref()).unwrap_or(range.target())) & online;
@@ -53,13 +53,19 @@ impl Case<'_> {
         })
     }
 
-    /// What the client would write. Of the CPUs that it may be withholding, a workload keeps those that it had.
-    fn clients_value(self) -> Option<CpuSet> {
+    /// Where the groups run whose records cannot be read. Those may be CPUs of their own.
+    fn cpus_in_doubt(self) -> CpuSet {
+        let members = self.ledger.groups_in_doubt().flat_map(|group| self.known.workloads.members(group));
+        CpuSet::union_of(members.filter(|one| one.is_judged()).map(|one| &one.state.cpus.effective))
+    }
+
+    /// What the task runner would write. Of the CPUs that it may be withholding, a workload keeps those that it had.
+    fn runners_value(self) -> Option<CpuSet> {
         if self.tracked.workload.role == Role::InPool {
             // Like the empty value, which is never written, this leaves it to the pool's cgroup.
             return Some(self.known.online.clone());
         }
-        let cpus = self.known.ledger.last_cpus()?;
+        let cpus = self.ledger.last_cpus()?;
         let kept = &cpus.pool - &(&cpus.withheld - self.cpus_before());
         let pool = if kept.is_empty() { &cpus.pool } else { &kept };
         Some(CpuSet::union_of(self.own_cpus().into_iter().chain([pool])))
@@ -82,7 +88,7 @@ impl Case<'_> {
     pub fn needed(self, resource: Resource, value: &CpuSet) -> CpuSet {
         match (resource, self.own_cpus()) {
             (Resource::Mems, _) => value.clone(),
-            (Resource::Cpus, Some(own)) => &(own & value) - &self.known.ledger.ignored,
+            (Resource::Cpus, Some(own)) => &(own & value) - &self.ledger.ignored,
             (Resource::Cpus, None) => CpuSet::default(),
         }
     }
@@ -97,20 +103,22 @@ impl Case<'_> {
 
     /// The pool to write ahead of the orchestrator, or the value that undoes such a write, if either is called for.
     fn early_value(self, verdict: &Verdict) -> Option<CpuSet> {
-        let Self { known: known @ Known { ledger, .. }, tracked, .. } = self;
+        let Self { known, ledger, tracked, .. } = self;
         let (placement, cpus) = (self.pinning.placement(Resource::Cpus), ledger.cpus.usable()?);
         // An API's orchestrator moves shared workloads in ways of its own.
         if tracked.workload.role != Role::Ordinary
             || ledger.api.is_some()
             || matches!(verdict, Verdict::NotJudged)
             || known.now < placement.no_write_before
-            || !ledger.is_sound(Resource::Cpus)
+            || !ledger.is_sound(tracked.holder(), Resource::Cpus)
             || self.is_entitled()
         {
             return None;
         }
         let value = self.value(Resource::Cpus);
-        let repairs = |rule| self.mode_of(rule) >= Mode::Repair && !self.safety.brake.holds(Matter::Cpus);
+        let repairs = |rule| {
+            self.mode_of(rule) >= Mode::Repair && !self.safety.brake.holds((tracked.judge, Matter::Cpus))
+        };
         // A deleted pod's container may be on CPUs that were its own.
         let covers_exclusive = matches!(verdict, Verdict::Behind(_))
             && (value - &ledger.ignored).intersects(&ledger.exclusive)
@@ -136,8 +144,8 @@ impl CaseMut<'_> {
     pub fn follow_pool_early(&mut self, verdict: &Verdict) {
         let Some(value) = self.case().early_value(verdict) else { return };
         // An orchestrator is about to do the same. Behind a ledger file there may be only a typing error.
-        if self.known.ledger.has_own_writers()
-            || self.out.safety.brake.admits(Matter::Cpus, self.tracked.cgroup, self.known.now)
+        if self.ledger.has_own_writers()
+            || self.out.safety.brake.admits(self.part(Resource::Cpus), self.tracked.cgroup, self.known.now)
         {
             self.request_write(Resource::Cpus, PendingWrite { value, faults: Vec::new(), times: 0 });
         }
@@ -162,7 +170,7 @@ impl CaseMut<'_> {
         file: Option<&CpusetFile>,
         obstacle: Option<String>,
     ) {
-        let (ledger, tracked, now) = (&self.known.ledger, self.tracked, self.known.now);
+        let (ledger, tracked, now) = (self.ledger, self.tracked, self.known.now);
         let (cgroup, PendingWrite { value, faults, times }) = (tracked.cgroup, write);
         let (needed, is_entitled) = (self.case().needed(resource, &value), self.case().is_entitled());
         let (is_repair, placement) = (!faults.is_empty(), self.pinning.placement_mut(resource));

@@ -15,14 +15,14 @@ pub fn sandboxs_cpus(known: &Known, tracked: &Tracked) -> CpuSet {
     let group = &tracked.holder().group;
     let stands_in =
         tracked.workload.role == Role::Sandbox && !known.workloads.members(group).any(Tracked::is_judged);
-    let entries = known.ledger.last_cpus().filter(|_| stands_in).into_iter();
+    let entries = known.ledger_of(tracked).last_cpus().filter(|_| stands_in).into_iter();
     let entries = entries.flat_map(|cpus| cpus.exclusive.range(Holder::new(group, "")..));
     CpuSet::union_of(entries.take_while(|(holder, _)| holder.group == *group).map(|(_, cpus)| cpus))
 }
 
 impl CaseMut<'_> {
     pub fn judge_unplaced(&mut self) {
-        if self.known.ledger.is_in_doubt(Resource::Cpus) {
+        if self.case().is_in_doubt(Resource::Cpus) {
             return;
         }
         let Tracked { cgroup, state, .. } = self.tracked;
@@ -39,11 +39,11 @@ impl CaseMut<'_> {
 impl Case<'_> {
     /// Each fault with the time from which it counts. Kata's cgroup follows its containers' updates, so it has their grace.
     fn unplaced_faults(self) -> Vec<(Fault, Time)> {
-        let Self { known: known @ Known { ledger, .. }, tracked, .. } = self;
+        let Self { known, ledger, tracked, .. } = self;
         let (name, effective, own) =
             (tracked.name(), &tracked.state.cpus.effective, sandboxs_cpus(known, tracked));
         let lent = ledger.limit_of(tracked.holder()).map(|limit| limit.most.clone()).unwrap_or_default();
-        let allowed = &(&known.online - &ledger.exclusive) | &own;
+        let allowed = &(&known.online - &known.ledgers.exclusive) | &own;
         let writer = self.pinning.placement(Resource::Cpus).last_writer.as_ref().map(|(writer, _)| writer);
         // A runtime that is about to become the pause process has several threads too.
         let settled = tracked.running_since + SETTLE;

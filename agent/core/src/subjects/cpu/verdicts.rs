@@ -5,6 +5,7 @@ use super::case::{Case, CaseMut};
 use super::history::Standing;
 use super::pinning::Pinning;
 use crate::known::Known;
+use crate::ledger::CurrentLedger;
 use crate::model::{CpuSet, Listing, Resource, Role, WorkloadName};
 use crate::workloads::Tracked;
 
@@ -46,7 +47,7 @@ impl CaseMut<'_> {
         if !self.tracked.is_judged() {
             return;
         }
-        let ignored = self.known.ledger.ignored_for(resource);
+        let ignored = self.ledger.ignored_for(resource);
         self.choose_file(resource, &ignored);
         let (value, at) = (self.case().value(resource).clone(), self.tracked.state.at);
         let is_initial = self.tracked.workload.initial(resource) == Some(&value);
@@ -65,8 +66,7 @@ impl CaseMut<'_> {
 
 impl Case<'_> {
     pub(super) fn verdict(self, resource: Resource) -> Verdict {
-        let (ledger, tracked, placement) =
-            (&self.known.ledger, self.tracked, self.pinning.placement(resource));
+        let (ledger, tracked, placement) = (self.ledger, self.tracked, self.pinning.placement(resource));
         let is_disputed = resource == Resource::Cpus && ledger.is_unsettled(tracked.holder());
         let Some(range) = placement.history.current().filter(|_| tracked.is_judged() && !is_disputed) else {
             return Verdict::NotJudged;
@@ -104,7 +104,9 @@ impl Case<'_> {
             Standing::Current if is_in_effect() || value.is_subset(&ignored) => Verdict::Right,
             Standing::Current => Verdict::Overridden,
             _ if is_all_that_fits() => Verdict::Right,
-            _ if is_left_alone || placement.ours.as_ref() == Some(value) => Verdict::Behind(Reason::Lasting),
+            _ if is_left_alone || (placement.ours.as_ref() == Some(value) && ledger.api.is_none()) => {
+                Verdict::Behind(Reason::Lasting)
+            }
             Standing::Earlier => Verdict::Behind(Reason::EarlierValue),
             Standing::Possible => Verdict::Behind(Reason::PossibleValue),
             Standing::Never => Verdict::Wrong,
@@ -114,16 +116,21 @@ impl Case<'_> {
 
 impl Cpus {
     /// A container that the runtime created on CPUs which the kubelet never gave it.
-    pub fn placed_by_another<'a>(&self, known: &'a Known) -> Option<&'a WorkloadName> {
+    pub fn placed_by_another<'a>(
+        &self,
+        known: &'a Known,
+        ledger: &CurrentLedger,
+    ) -> Option<&'a WorkloadName> {
         let is_placed = |(tracked, pinning): &(&Tracked, &Pinning)| {
             let (value, history) =
                 (&tracked.state.cpus.configured, &pinning.placement(Resource::Cpus).history);
             // An older one may have begun on a pool of long ago, which the kubelet would have replaced.
             let is_still_off = pinning.began_off_ledger()
                 && tracked.workload.initial(Resource::Cpus) == Some(value)
-                && history.standing(value, &known.ledger.ignored, tracked.state.at) != Standing::Current
+                && history.standing(value, &ledger.ignored, tracked.state.at) != Standing::Current
                 && !matches!(tracked.listing, Listing::PodOnly | Listing::Departed);
             tracked.is_judged()
+                && tracked.judge == ledger.authority
                 && (is_still_off || (pinning.first_standing == Standing::Never && tracked.was_seen_created()))
         };
         known

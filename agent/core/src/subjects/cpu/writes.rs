@@ -73,9 +73,9 @@ impl Cpus {
 impl CaseMut<'_> {
     /// Returns whether the write is wrong.
     fn on_applied(&mut self, write: &CpusetWrite) -> bool {
-        let (ledger, tracked, now) = (&self.known.ledger, self.tracked, self.known.now);
+        let (ledger, tracked, now) = (self.ledger, self.tracked, self.known.now);
         // In an unsettled dispute a write is neither right nor wrong.
-        let in_doubt = ledger.is_in_doubt(write.resource)
+        let in_doubt = self.case().is_in_doubt(write.resource)
             || (write.resource == Resource::Cpus && ledger.is_unsettled(tracked.holder()));
         let ignored = ledger.ignored_for(write.resource);
         let is_strangers = write.origin == Origin::Stranger && ledger.has_own_writers();
@@ -112,7 +112,7 @@ impl CaseMut<'_> {
         let standing = if is_too_late { Standing::Never } else { standing };
         let is_right = standing != Standing::Never && !(standing == Standing::Earlier && is_strangers);
         let is_spared = write.origin != Origin::Stranger
-            && (ledger.api.is_some()
+            && (self.known.is_under_an_api(tracked)
                 || write.at < placement.history.unsure_until(ledger.reconciler, ledger.grace, write.at));
         let wrong_write = || WrongWrite {
             at: write.at,
@@ -139,7 +139,7 @@ impl CaseMut<'_> {
                 placement.excused_write = (standing == Standing::Possible && is_judged).then(wrong_write);
             }
             if is_judged && !is_rewrite && placement.delivered.is_some() && ledger.roster.is_some() {
-                self.node.last_update = Some(write.at);
+                self.node.promises.entry(tracked.judge).or_default().last_update = Some(write.at);
             }
             placement.deliver(value, &ignored, write.at);
             placement.restorer = Some(write.actor.clone());
@@ -179,7 +179,7 @@ impl CaseMut<'_> {
 
     /// Returns whether the refusal is a finding.
     fn on_refused(&mut self, write: &CpusetWrite) -> bool {
-        let Known { ledger, online, now, .. } = self.known;
+        let (ledger, Known { online, now, .. }) = (self.ledger, self.known);
         let value = match &write.value {
             Some(value) if !value.is_empty() => value.clone(),
             _ if write.resource == Resource::Cpus && write.text.is_empty() => online.clone(),
@@ -198,7 +198,7 @@ impl CaseMut<'_> {
             .for_each(|fault| self.strike(write.resource, fault.with_action(Action::Refused), 1));
         if write.origin == Origin::Orchestrator {
             self.out.safety.brake.count_refusal(
-                write.resource.into(),
+                self.part(write.resource),
                 write.cgroup,
                 *now,
                 *now + ledger.grace,
@@ -212,7 +212,7 @@ impl CaseMut<'_> {
 
     /// Reports a wrong write whose value was gone again before it could be judged in place.
     pub fn report_passing_write(&mut self, resource: Resource) {
-        let (ledger, placement) = (&self.known.ledger, self.pinning.placement_mut(resource));
+        let (ledger, placement) = (self.ledger, self.pinning.placement_mut(resource));
         let Some(write) = placement.wrong_write.take() else { return };
         // The watch on an API can be behind the orchestrator, whose write the fresh read then bears out.
         let (ignored, is_strangers) = (ledger.ignored_for(resource), write.origin == Origin::Stranger);
@@ -220,13 +220,13 @@ impl CaseMut<'_> {
             true => placement.history.sure_standing(&write.value, &ignored, write.at) == Standing::Current,
             false => placement.history.standing(&write.value, &ignored, write.at) != Standing::Never,
         };
-        if ledger.api.is_some() && (ledger.is_by_client(&write.actor) || is_borne_out()) {
+        if ledger.api.is_some() && (ledger.is_by_runner(&write.actor) || is_borne_out()) {
             placement.fight = Default::default();
             return;
         }
         let case = self.case();
         if write.unreported == 0
-            || ledger.is_in_doubt(resource)
+            || case.is_in_doubt(resource)
             || ledger.api_predates(write.at)
             || (!is_strangers && case.needs_confirmation(resource, &write.value, write.at))
         {

@@ -3,20 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::rules::is_shared;
-use super::{Devices, is_live};
+use super::{Devices, is_in_doubt, is_live};
 use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, Listing, Mode, Rule};
+use crate::model::{
+    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, Listing, Mode, Rule,
+};
 use crate::safety::{Matter, Safety};
 use crate::workloads::Tracked;
 
-/// A node that the authority hands out.
-#[derive(PartialEq)]
+/// A device node that an authority hands out.
+#[derive(Clone, PartialEq)]
 pub struct ManagedDevice {
+    /// The authority that has allocated it, or else one that has it in stock.
+    authority: AuthorityId,
     pub host_path: String,
     resource: String,
-    /// Those that are alive. With none, it is unallocated.
+    /// The holders that are alive. With none, the device is unallocated.
     pub holders: Vec<Holder>,
     divided: bool,
 }
@@ -27,6 +31,10 @@ impl ManagedDevice {
         !self.divided && self.holders.windows(2).all(|pair| pair[0].group == pair[1].group)
     }
 
+    pub(super) fn is_in_doubt(&self, known: &Known) -> bool {
+        known.ledgers.get(self.authority).devices.doubt.is_some()
+    }
+
     pub(super) fn is_refusable(&self, known: &Known) -> bool {
         self.is_exclusive() && (known.settings.refuse_unallocated || !self.holders.is_empty())
     }
@@ -35,8 +43,8 @@ impl ManagedDevice {
 /// What a group's allocations give it, whether or not it runs yet.
 #[derive(Default)]
 pub struct Grants {
-    /// Positions in the ledger.
-    allocations: Vec<usize>,
+    /// Each allocation's ledger, and its position there.
+    allocations: Vec<(AuthorityId, usize)>,
     numbers: BTreeSet<DeviceNumber>,
     /// Resources of which it has more than is known.
     opaque: BTreeSet<String>,
@@ -52,7 +60,10 @@ impl Devices {
     /// Follows every change of the ledger, since it holds positions in it.
     pub(super) fn index_grants(&mut self, known: &Known) {
         self.grants.clear();
-        for (position, allocation) in known.ledger.allocations().iter().enumerate() {
+        let numbered = known.ledgers.iter().flat_map(|ledger| {
+            ledger.allocations().iter().enumerate().map(|(position, one)| ((ledger.authority, position), one))
+        });
+        for (position, allocation) in numbered {
             let grants = self.grants.entry(allocation.holder.group.clone()).or_default();
             grants.allocations.push(position);
             grants.numbers.extend(allocation.nodes.iter().filter_map(owned_number));
@@ -70,33 +81,40 @@ impl Devices {
         exempt.retain(|group| known.workloads.members(group).any(|member| member.name().pod.is_some()));
         let workloads = known.workloads.iter().map(|tracked| &tracked.workload);
         exempt.extend(workloads.filter(|one| one.manages_devices).map(|one| one.holder.group.clone()));
-        let Some(ledger) = known.ledger.devices.usable() else {
-            if known.ledger.devices.doubt.is_none() {
-                self.managed.clear();
-            }
-            return;
-        };
 
-        let mut managed: BTreeMap<DeviceNumber, ManagedDevice> = BTreeMap::new();
-        let live = ledger.allocations.iter().filter(|allocation| is_live(known, allocation));
-        let allocated =
-            live.flat_map(|one| one.nodes.iter().map(move |node| (&one.resource, node, Some(&one.holder))));
-        for (resource, node, holder) in
-            allocated.chain(ledger.stock.iter().map(|(resource, node)| (resource, node, None)))
-        {
+        // What a doubtful ledger last had stays as it was.
+        let kept = self.managed.iter().filter(|(_, device)| device.is_in_doubt(known));
+        let mut managed: BTreeMap<_, _> = kept.map(|(number, device)| (*number, device.clone())).collect();
+        let usable =
+            known.ledgers.iter().filter_map(|ledger| Some((ledger.authority, ledger.devices.usable()?)));
+        let nodes = usable.clone().flat_map(|(authority, ledger)| {
+            let live = ledger.allocations.iter().filter(|allocation| is_live(known, allocation));
+            let allocated = live
+                .flat_map(|one| one.nodes.iter().map(move |node| (&one.resource, node, Some(&one.holder))));
+            let stock = ledger.stock.iter().map(|(resource, node)| (resource, node, None));
+            allocated.chain(stock).map(move |node| (authority, node))
+        });
+        for (authority, (resource, node, holder)) in nodes {
             let Some(number) = owned_number(node) else { continue };
             let device = managed.entry(number).or_insert_with(|| ManagedDevice {
+                authority,
                 host_path: node.host_path.clone(),
                 resource: resource.clone(),
                 holders: Vec::new(),
                 divided: false,
             });
+            if device.is_in_doubt(known) {
+                continue;
+            }
+            device.authority = if holder.is_some() { authority } else { device.authority };
             device.holders.extend(holder.cloned());
             device.divided |= node.divided;
         }
         managed.values_mut().for_each(|device| device.holders.sort());
         // A standing grant ends with its entry, so it is not remembered.
-        for allocation in ledger.allocations.iter().filter(|allocation| !allocation.standing) {
+        for allocation in
+            usable.flat_map(|(_, ledger)| &ledger.allocations).filter(|allocation| !allocation.standing)
+        {
             for member in known.workloads.members(&allocation.holder.group) {
                 let own = self.workloads.entry(member.cgroup).or_default();
                 own.ever_granted.extend(allocation.nodes.iter().filter_map(owned_number));
@@ -113,16 +131,22 @@ impl Devices {
 
     /// The managed devices, and whether a foreign open of each is to be refused.
     pub fn guarded(&self, known: &Known, safety: &Safety) -> BTreeMap<DeviceNumber, bool> {
-        let is_trusted = known.ledger.devices.doubt.is_none() && !safety.brake.holds(Matter::Devices);
+        let is_trusted = |device: &ManagedDevice| {
+            let ledger = known.ledgers.get(device.authority);
+            ledger.devices.doubt.is_none()
+                && !known.ledgers.is_left_behind(ledger)
+                && !safety.brake.holds((device.authority, Matter::Devices))
+        };
         self.managed
             .iter()
-            .map(|(number, device)| (*number, is_trusted && device.is_refusable(known)))
+            .map(|(number, device)| (*number, is_trusted(device) && device.is_refusable(known)))
             .collect()
     }
 
     /// Whether this workload's foreign opens are to be refused.
     pub fn guard(&self, known: &Known, safety: &Safety, tracked: &Tracked) -> DeviceGuard {
         let is_guarded = safety.mode_of(Rule::DeviceForeign, tracked.name()) == Mode::Enforce
+            && !is_in_doubt(known, tracked)
             && !self.may_open_any_device(known, tracked)
             && !may_precede_a_plugin(known, tracked);
         match (is_guarded, tracked.state.running) {
@@ -138,7 +162,8 @@ impl Devices {
         group: &str,
     ) -> impl Iterator<Item = &'a DeviceAllocation> + use<'a> {
         let positions = self.grants.get(group).into_iter().flat_map(|grants| &grants.allocations);
-        positions.filter_map(|position| known.ledger.allocations().get(*position))
+        positions
+            .filter_map(|(authority, position)| known.ledgers.get(*authority).allocations().get(*position))
     }
 
     /// Whether the ledger as it stands gives it the device, or may.
@@ -183,9 +208,9 @@ impl Devices {
         let group = &tracked.holder().group;
         self.exempt.contains(group)
             || tracked.listing == Listing::Departed
-            || known.ledger.awaits_api(&tracked.workload)
-            || known.ledger.is_off_record(tracked.holder())
-            || known.ledger.is_orchestrators_agent(tracked.holder())
+            || known.ledger_of(tracked).awaits_api(&tracked.workload)
+            || known.ledger_of(tracked).is_off_record(tracked.holder())
+            || known.ledgers.is_orchestrators_agent(tracked.holder())
     }
 
     pub(super) fn was_ever_granted(&self, tracked: &Tracked, number: DeviceNumber) -> bool {
@@ -195,7 +220,11 @@ impl Devices {
 
 /// Whether it may be the init container of a device plugin, which only a later container's mounts will show.
 pub fn may_precede_a_plugin(known: &Known, tracked: &Tracked) -> bool {
-    let roster = known.ledger.roster.as_ref().filter(|_| !matches!(tracked.listing, Listing::Listed { .. }));
+    let roster = known
+        .ledger_of(tracked)
+        .roster
+        .as_ref()
+        .filter(|_| !matches!(tracked.listing, Listing::Listed { .. }));
     let (Some(roster), name) = (roster, tracked.name()) else { return false };
     let Some(listed) = roster.containers_of(name) else { return true };
     let exists = |container: &String| {

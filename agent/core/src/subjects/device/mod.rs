@@ -15,8 +15,9 @@ use self::grants::{Grants, ManagedDevice};
 use super::Subject;
 use crate::decisions::Decisions;
 use crate::known::Known;
+use crate::ledger::Change;
 use crate::messages::Effect;
-use crate::model::{Actor, CgroupId, CpuLedger, DeviceAllocation, DeviceNumber, Workload, WorkloadName};
+use crate::model::{Actor, AuthorityId, CgroupId, DeviceAllocation, DeviceNumber, WorkloadName};
 use crate::workloads::Tracked;
 
 #[derive(Default)]
@@ -45,13 +46,16 @@ struct WorkloadDevices {
 }
 
 impl Subject for Devices {
-    fn follow_ledger(&mut self, known: &Known, _earlier: Option<&CpuLedger>) {
+    fn follow_ledgers(&mut self, known: &Known, _changes: &[Change]) {
         self.index_grants(known);
     }
 
     fn track(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
-        let is_unlisted =
-            known.ledger.roster.as_ref().is_some_and(|roster| roster.containers_of(tracked.name()).is_none());
+        let is_unlisted = known
+            .ledger_of(tracked)
+            .roster
+            .as_ref()
+            .is_some_and(|roster| roster.containers_of(tracked.name()).is_none());
         if is_unlisted && !self.managed.is_empty() {
             out.effects.push(Effect::ConfirmLedger);
         }
@@ -61,8 +65,8 @@ impl Subject for Devices {
         self.workloads.remove(&tracked.cgroup);
     }
 
-    fn concerns_others(&self, workload: &Workload) -> bool {
-        workload.manages_devices || self.grants.contains_key(&workload.holder.group)
+    fn concerns_others(&self, tracked: &Tracked) -> bool {
+        tracked.workload.manages_devices || self.grants.contains_key(&tracked.holder().group)
     }
 
     fn judge_node(&mut self, known: &Known, out: &mut Decisions) {
@@ -88,14 +92,24 @@ impl Devices {
 
     /// Whether something awaits a second look.
     pub fn is_suspicious(&self) -> bool {
-        self.health.suspicions.is_waiting()
+        self.health.examined.values().any(|one| one.suspicions.is_waiting())
             || self.workloads.values().any(|own| own.reach.suspicions.is_waiting())
     }
 
     /// The parts of live allocations that cannot be checked, described for people.
     pub fn unchecked(&self) -> impl Iterator<Item = &String> {
-        self.health.unchecked.iter().chain(self.workloads.values().flat_map(|own| &own.reach.unchecked))
+        let of_ledgers = self.health.examined.values().flat_map(|one| &one.unchecked);
+        of_ledgers.chain(self.workloads.values().flat_map(|own| &own.reach.unchecked))
     }
+}
+
+fn is_in_doubt(known: &Known, tracked: &Tracked) -> bool {
+    known.ledger_of(tracked).doubts_devices_of(tracked.holder())
+}
+
+/// The allocations of all authorities, in doubt or not.
+fn all_allocations(known: &Known) -> impl Iterator<Item = (AuthorityId, &DeviceAllocation)> {
+    known.ledgers.iter().flat_map(|ledger| ledger.allocations().iter().map(|one| (ledger.authority, one)))
 }
 
 fn is_live(known: &Known, allocation: &DeviceAllocation) -> bool {

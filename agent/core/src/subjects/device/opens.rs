@@ -1,8 +1,8 @@
 //! Judging who opens a managed device, or has it open.
 
-use super::Devices;
 use super::grants::may_precede_a_plugin;
 use super::rules::access::{Access, foreign};
+use super::{Devices, is_in_doubt};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
@@ -15,7 +15,7 @@ use crate::workloads::Tracked;
 /// drops no entry of a pod that it still lists.
 fn predates_ledger(known: &Known, tracked: &Tracked, open: &DeviceOpen) -> bool {
     open.outcome != Outcome::Refused
-        && known.ledger.devices.value.as_ref().is_some_and(|devices| open.at < devices.changed_at)
+        && known.ledger_of(tracked).devices.value.as_ref().is_some_and(|devices| open.at < devices.changed_at)
         && tracked.listing == Listing::Unknown
 }
 
@@ -33,8 +33,9 @@ impl Devices {
         let has_outstayed = !device.holders.is_empty()
             && !self.is_allocated(tracked, number, device)
             && self.was_ever_granted(tracked, number)
-            && (known.ledger.roster.is_none() || tracked.listing != Listing::Unknown);
-        let in_order = known.ledger.devices.doubt.is_some()
+            && (known.ledger_of(tracked).roster.is_none() || tracked.listing != Listing::Unknown);
+        let in_order = is_in_doubt(known, tracked)
+            || device.is_in_doubt(known)
             || self.may_open_any_device(known, tracked)
             || (is_granted && !has_outstayed);
         let action = match access.1 {
@@ -49,6 +50,10 @@ impl Devices {
         };
         let owner = device.holders.last().map(|holder| known.name_of(holder));
         Some(foreign(tracked.name(), owner.as_ref(), (number, &device.host_path), access).with_action(action))
+    }
+
+    fn is_doubtful(&self, known: &Known, number: DeviceNumber) -> bool {
+        self.managed.get(&number).is_some_and(|device| device.is_in_doubt(known))
     }
 
     pub fn on_open(&mut self, known: &Known, out: &mut Decisions, open: DeviceOpen) {
@@ -91,11 +96,12 @@ impl Devices {
     }
 
     pub(super) fn judge_descriptors(&self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
-        if known.ledger.devices.doubt.is_some() {
-            return;
-        }
         let own = self.workloads.get(&tracked.cgroup).filter(|_| tracked.state.running);
         let held = own.into_iter().flat_map(|own| &own.descriptors);
+        // Under doubt, open findings stay open: unchecked is not clean.
+        if is_in_doubt(known, tracked) || held.clone().any(|(number, _)| self.is_doubtful(known, *number)) {
+            return;
+        }
         let faults = held.filter_map(|(number, actor)| {
             self.foreign_access(known, tracked, *number, (actor, Access::Holds))
         });

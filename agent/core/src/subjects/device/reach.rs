@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Devices;
 use super::rules::access;
 use super::suspicions::{SECOND_LOOK, Suspicions};
+use super::{Devices, is_in_doubt};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
@@ -45,9 +45,8 @@ impl Devices {
             return Vec::new();
         };
         let (holder, asked_for) = (&tracked.workload.holder, &tracked.workload.initial_devices);
-        let sound = self
-            .allocations_of(known, &holder.group)
-            .filter(|one| !self.health.troubled.contains(&one.holder));
+        let sound =
+            self.allocations_of(known, &holder.group).filter(|one| !self.health.is_troubled(&one.holder));
         let was_asked_for = |node: &DeviceNode| node.number.is_some_and(|number| asked_for.contains(&number));
         let own = sound.flat_map(|allocation| {
             // A spec may have gained nodes since the runtime applied it.
@@ -95,8 +94,7 @@ impl Devices {
         cgroup: CgroupId,
         views: Vec<NodeView>,
     ) {
-        let Some(tracked) = known.workloads.get(cgroup).filter(|_| known.ledger.devices.doubt.is_none())
-        else {
+        let Some(tracked) = known.workloads.get(cgroup).filter(|tracked| !is_in_doubt(known, tracked)) else {
             return;
         };
         let (reach, now) = (&mut self.workloads.entry(cgroup).or_default().reach, known.now);
@@ -123,9 +121,9 @@ impl Devices {
             out.safety.brake.agrees(Matter::Devices, cgroup);
         }
         let may_count = wanted && !revoked.is_empty() && !is_fighting && !is_resting;
-        let is_admitted =
-            may_count && (is_borne_out || out.safety.brake.admits(Matter::Devices, cgroup, now));
-        if may_count && !is_admitted && !out.safety.brake.holds(Matter::Devices) {
+        let is_admitted = may_count
+            && (is_borne_out || out.safety.brake.admits((tracked.judge, Matter::Devices), cgroup, now));
+        if may_count && !is_admitted && !out.safety.brake.holds((tracked.judge, Matter::Devices)) {
             return out.effects.push(Effect::Observe(cgroup, now));
         }
         if !wanted {

@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::rules::start;
-use super::{Devices, owner_of};
+use super::{Devices, is_in_doubt, owner_of};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
+use crate::ledger::CurrentLedger;
 use crate::messages::Effect;
 use crate::model::{Action, DeviceAllocation, Fault, Mode, PolicyChange, Rule, Time};
 use crate::safety::Safety;
@@ -22,6 +23,8 @@ pub struct Holds {
     first_attempts: BTreeMap<Arc<str>, Time>,
     /// What the kernel was last told.
     installed: BTreeMap<Arc<str>, Time>,
+    /// The kernel may have other holds than it was told.
+    is_unsure: bool,
 }
 
 /// By resource. Starting too early is a fault for as long as that container runs.
@@ -32,8 +35,8 @@ fn is_waiting(allocation: &DeviceAllocation) -> bool {
 }
 
 /// A hold refuses a pod's first cgroup, which the kubelet tries again. Nomad would count a failed task.
-fn can_hold(known: &Known) -> bool {
-    known.ledger.client().is_none()
+fn can_hold(ledger: &CurrentLedger) -> bool {
+    ledger.runner().is_none()
 }
 
 fn hold_mode(known: &Known, safety: &Safety, allocation: &DeviceAllocation) -> Mode {
@@ -60,18 +63,18 @@ impl Devices {
         &self.holds.first_attempts
     }
 
+    pub fn forget_installed_holds(&mut self) {
+        self.holds.is_unsure = true;
+    }
+
     pub(super) fn judge_holds(&mut self, known: &Known, out: &mut Decisions) {
         let now = known.now;
-        let is_trusted = known.ledger.devices.doubt.is_none();
-        let waiting: Vec<_> = (known.ledger.allocations().iter())
-            .filter(|one| {
-                is_trusted
-                    && can_hold(known)
-                    && is_waiting(one)
-                    && !known.workloads.group_runs(&one.holder.group)
-            })
+        let ledgers = known.ledgers.iter().filter(|ledger| can_hold(ledger) && ledger.base.is_none());
+        let waiting: Vec<_> = (ledgers.clone().filter_map(|ledger| ledger.devices.usable()))
+            .flat_map(|devices| &devices.allocations)
+            .filter(|one| is_waiting(one) && !known.workloads.group_runs(&one.holder.group))
             .collect();
-        if is_trusted {
+        if ledgers.clone().all(|ledger| ledger.devices.doubt.is_none()) {
             let attempts = &mut self.holds.first_attempts;
             attempts.retain(|group, _| waiting.iter().any(|allocation| allocation.holder.group == *group));
         }
@@ -93,7 +96,7 @@ impl Devices {
         }
         ends.into_iter().for_each(|until| out.worklist.add_node_at(until));
         out.findings.set(Scope::Holds, faults, now);
-        if holds != self.holds.installed {
+        if std::mem::take(&mut self.holds.is_unsure) || holds != self.holds.installed {
             self.holds.installed.clone_from(&holds);
             out.effects.push(Effect::Policy(PolicyChange::Holds(holds)));
         }
@@ -105,11 +108,12 @@ impl Devices {
         let (holder, created_at) = (&tracked.workload.holder, tracked.workload.created_at);
         let own = self.allocations_of(known, &holder.group).filter(|allocation| allocation.holder == *holder);
         let (mut verdicts, mut needs_word) = (Verdicts::new(), false);
-        for allocation in own.filter(|_| tracked.is_judged() && known.ledger.devices.doubt.is_none()) {
+        for allocation in own.filter(|_| tracked.is_judged() && !is_in_doubt(known, tracked)) {
             let began = known.workloads.members(&holder.group).map(|member| member.workload.created_at).min();
             let Some(outage) = allocation.outage.filter(|outage| Some(outage.from) < began) else { continue };
-            if Some(created_at) < outage.until.or(known.ledger.read_at) {
-                let would_hold = can_hold(known) && hold_mode(known, &out.safety, allocation) < Mode::Enforce;
+            if Some(created_at) < outage.until.or(known.ledger_of(tracked).confirmation.read_at) {
+                let would_hold = can_hold(known.ledger_of(tracked))
+                    && hold_mode(known, &out.safety, allocation) < Mode::Enforce;
                 let action = if would_hold { Action::WouldHold } else { Action::None };
                 let fault = start::too_early(tracked.name(), allocation, outage.inferred).with_action(action);
                 verdicts.insert(allocation.resource.clone(), fault);

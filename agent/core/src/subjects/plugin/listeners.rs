@@ -184,11 +184,12 @@ fn refusable(known: &Known, listener: &Listener, fault: Fault, party: &Party) ->
 
 /// Reports the socket paths that the ledger gives out twice.
 pub fn foresee_collisions(known: &Known, out: &mut Decisions) {
-    if known.ledger.cpus.doubt.is_some() {
+    let with_tasks = known.ledgers.iter().filter(|ledger| ledger.runner().is_some());
+    if with_tasks.clone().any(|ledger| ledger.cpus.doubt.is_some()) {
         return;
     }
     let (mut first_on, mut faults) = (BTreeMap::new(), Vec::new());
-    for task in known.ledger.client().iter().flat_map(|client| client.tasks.values()) {
+    for task in with_tasks.filter_map(|ledger| ledger.runner()).flat_map(|runner| runner.tasks.values()) {
         if let Some(path) = &task.socket {
             let first = *first_on.entry(path).or_insert(&task.name);
             faults.extend((*first != task.name).then(|| rules::will_share(path, &task.name, first)));

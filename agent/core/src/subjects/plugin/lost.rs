@@ -99,14 +99,14 @@ impl Plugins {
 
 /// Only `info` if it may have come just in time, or if nothing shows that containers are pinned on this node.
 fn started_without(known: &Known, tracked: &Tracked, absence: &Absence) -> Option<Fault> {
-    let (workload, file) = (&tracked.workload, &tracked.state.cpus);
+    let (workload, file, ledger) = (&tracked.workload, &tracked.state.cpus, known.ledger_of(tracked));
     // On cgroup v1 a cpuset is never empty: the runtime copies its parent's.
     let is_unpinned = workload.initial_cpus.is_none()
         && (file.configured.is_empty()
             || known.online.is_subset(&file.configured)
             || !tracked.has_been_pinned);
     let is_sure = absence.missed_at < workload.created_at
-        && (known.ledger.cpus.value.is_some() || known.ledger.why_overruled.is_some());
+        && (ledger.cpus.value.is_some() || ledger.why_overruled.is_some());
     (tracked.is_judged() && absence.last_seen < workload.created_at && is_unpinned).then(|| {
         let fault = rules::started_unpinned(tracked.name(), &file.effective, &absence.last);
         fault.with_severity(if is_sure { Severity::Warning } else { Severity::Info })

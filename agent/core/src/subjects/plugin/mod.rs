@@ -9,14 +9,13 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Subject;
 use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{Holder, MountCheck, Party, Sockets, Time};
+use crate::model::{Party, Sockets, Time};
 use crate::safety::Safety;
 
 /// For how long a plugin whose process has ended is missed. After that it was probably removed on purpose.
@@ -28,8 +27,7 @@ pub struct Plugins {
     listeners: listeners::Listeners,
     duplicates: duplicates::Duplicates,
     absences: Vec<lost::Absence>,
-    /// The last start of each plugin, for as long as it is one without a promised mount.
-    bad_starts: BTreeMap<Holder, MountCheck>,
+    pub starts: mounts::Starts,
     waits: Waits,
 }
 
@@ -64,11 +62,11 @@ impl Waits {
 impl Subject for Plugins {
     fn judge_node(&mut self, known: &Known, out: &mut Decisions) {
         listeners::foresee_collisions(known, out);
-        self.judge_mounts(known, out);
+        self.starts.judge(known, out);
     }
 
     fn undecided(&self, _known: &Known) -> Vec<String> {
-        self.waits.undecided.clone()
+        self.waits.undecided.iter().cloned().chain(self.starts.undecided()).collect()
     }
 }
 

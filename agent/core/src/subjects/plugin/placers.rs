@@ -1,7 +1,6 @@
 //! NRI plugins that choose containers' CPUs themselves, so that the ledger has no say.
 
 use super::Plugins;
-use crate::known::Known;
 use crate::model::Connection;
 
 /// Parts of the names of NRI plugins, or of their programs, that choose CPUs themselves.
@@ -18,14 +17,13 @@ impl Plugins {
         self.present_or_absent().next().is_some()
     }
 
-    /// Describes one that is known by its name.
-    pub fn known_placer(&self, known: &Known) -> Option<String> {
+    /// Describes a placer that is known by its name. koordlet is none if its allocations are read from an API.
+    pub fn known_placer(&self, has_api: bool) -> Option<String> {
         let mut names = self
             .present_or_absent()
             .flat_map(|one| one.plugin.as_deref().into_iter().chain([&*one.holder.actor.executable]));
         let is_placer = |name: &&str| {
-            PLACERS.iter().any(|part| name.contains(part))
-                || (name.contains(KOORDLET) && known.ledger.api.is_none())
+            PLACERS.iter().any(|part| name.contains(part)) || (name.contains(KOORDLET) && !has_api)
         };
         names.find(is_placer).map(|name| format!("the NRI plugin {name} places containers"))
     }

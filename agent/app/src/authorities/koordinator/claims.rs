@@ -1,13 +1,13 @@
-//! Koordinator's CPU ledger, and where the kubelet's differs from it.
+//! Where each class of pod may run.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use allocguard_core::model::{CpuLedger, CpuSet, Dispute, Holder, Limit};
+use allocguard_core::model::{Claim, ClaimedCpus, CpuSet, Rank};
 use serde::Deserialize;
 
 use super::pod::{Allocation, annotation, containers};
-use super::{KOORDINATOR, KUBELET};
-use crate::clients::kubernetes::{Labels, Pod};
+use crate::clients::kubernetes::{Container, Labels, Pod};
 
 pub const POOLS: &str = "node.koordinator.sh/cpu-shared-pools";
 
@@ -48,79 +48,70 @@ impl Report {
         }
     }
 
-    /// `free` are the CPUs that nobody holds.
-    fn shared(&self, allocation: &Allocation, free: &CpuSet) -> Limit {
+    /// A pod that is bound to NUMA nodes also stays off the other nodes' pools.
+    fn latency_sensitive(&self, allocation: &Allocation) -> ClaimedCpus {
         let is_own =
             |pool: &&Pool| allocation.numa_nodes.is_empty() || allocation.numa_nodes.contains(&pool.node);
         let [own, others] = [true, false].map(|wanted| {
             CpuSet::union_of(self.pools.iter().filter(|pool| is_own(pool) == wanted).map(|pool| &pool.cpuset))
         });
-        within(&(free - &self.reserved) - &others, &own)
-    }
-}
-
-fn within(most: CpuSet, usual: &CpuSet) -> Limit {
-    Limit { usual: if usual.intersects(&most) { usual & &most } else { most.clone() }, most }
-}
-
-/// `kubelet` is given under its static policy. Its entries stand for the pods that Koordinator leaves to it.
-pub fn ledger(
-    pods: &[(&Pod, Allocation)],
-    topology: &Labels,
-    online: &CpuSet,
-    kubelet: Option<&CpuLedger>,
-) -> CpuLedger {
-    let is_overridden =
-        |holder: &Holder| pods.iter().any(|(_, one)| one.uid == *holder.group && one.overrides_kubelet());
-    let mut exclusive: BTreeMap<_, _> = kubelet.map(|own| own.exclusive.clone()).unwrap_or_default();
-    exclusive.retain(|holder, _| !is_overridden(holder));
-    let mut lent = CpuSet::default();
-    for (pod, allocation, cpus) in pods.iter().filter_map(|(pod, one)| Some((pod, one, one.cpus.as_ref()?))) {
-        exclusive.extend(
-            containers(pod).map(|container| (Holder::new(&allocation.uid, &container.name), cpus.clone())),
-        );
-        if !allocation.is_of("LSE") {
-            lent = &lent | cpus;
+        ClaimedCpus::Shared {
+            barred: &self.reserved | &others,
+            may_borrow: false,
+            usual: own,
+            avoided: CpuSet::default(),
         }
     }
-    let pool = online - &CpuSet::union_of(exclusive.values());
-    let free = kubelet.map_or(pool.clone(), |own| &pool | &own.returning);
-    let report = Report::read(topology);
-    let limit = |(pod, allocation): &(&Pod, Allocation)| {
-        let limit = match allocation.qos_class.as_deref() {
-            Some("LS") => report.shared(allocation, &free),
-            Some("SYSTEM") => within(free.clone(), &report.system),
-            class if class == Some("BE") || pod.status.qos_class == "BestEffort" => {
-                within(&free | &lent, &(online - &report.reserved))
-            }
-            _ if let Some(kubelet) = kubelet => within(free.clone(), &kubelet.pool),
-            _ => report.shared(allocation, &free),
+
+    fn claim(&self, pod: &Pod, allocation: &Allocation) -> Claim {
+        let none = CpuSet::default;
+        let best_effort = || ClaimedCpus::Shared {
+            barred: none(),
+            may_borrow: true,
+            usual: none(),
+            avoided: self.reserved.clone(),
         };
-        (allocation.uid.as_str().into(), limit)
-    };
-    let has_entry = |uid: &str| exclusive.keys().any(|holder| *holder.group == *uid);
-    let limits = pods.iter().filter(|(_, one)| !has_entry(&one.uid)).map(limit).collect();
-    CpuLedger { pool, pool_is_a_limit: true, exclusive, limits, ..kubelet.cloned().unwrap_or_default() }
+        let (cpus, rank) = match (&allocation.cpus, allocation.qos_class.as_deref()) {
+            (Some(cpus), class) => (
+                ClaimedCpus::Exclusive { cpus: cpus.clone(), is_lent: class != Some("LSE") },
+                Rank::Overrides,
+            ),
+            (None, Some("LS")) => (self.latency_sensitive(allocation), Rank::Overrides),
+            (None, Some("BE")) => (best_effort(), Rank::Overrides),
+            (None, Some("SYSTEM")) => (
+                ClaimedCpus::Shared {
+                    barred: none(),
+                    may_borrow: false,
+                    usual: self.system.clone(),
+                    avoided: none(),
+                },
+                Rank::YieldsToEntry,
+            ),
+            (None, _) if pod.status.qos_class == "BestEffort" => (best_effort(), Rank::YieldsToEntry),
+            (None, _) => (self.latency_sensitive(allocation), Rank::YieldsToLedger),
+        };
+        let name = |container: &Container| container.name.as_str().into();
+        let members: Vec<_> = pod.spec.containers.iter().map(name).collect();
+        Claim {
+            passing_members: containers(pod).skip(members.len()).map(name).collect(),
+            members,
+            cpus,
+            rank,
+        }
+    }
 }
 
-/// At most one for each pod.
-pub fn disputes(pods: &[(&Pod, Allocation)], kubelet: &CpuLedger) -> Vec<Dispute> {
-    let dispute = |(pod, allocation): &(&Pod, Allocation)| {
-        let holders =
-            || pod.spec.containers.iter().map(|container| Holder::new(&allocation.uid, &container.name));
-        let holder = holders().find(|holder| kubelet.exclusive.get(holder) != allocation.cpus.as_ref())?;
-        let cpus = CpuSet::union_of(
-            holders().filter_map(|holder| kubelet.exclusive.get(&holder)).chain(&allocation.cpus),
-        );
-        let claims =
-            [(KOORDINATOR, allocation.cpus.clone()), (KUBELET, kubelet.exclusive.get(&holder).cloned())];
-        Some(Dispute { holder, claims: claims.map(|(who, cpus)| (who.to_owned(), cpus)), cpus })
-    };
-    pods.iter().filter(|(_, allocation)| allocation.overrides_kubelet()).filter_map(dispute).collect()
+/// `topology` has the annotations of the node's NodeResourceTopology object.
+pub fn of(pods: &[(&Pod, Allocation)], topology: Option<&Labels>) -> BTreeMap<Arc<str>, Claim> {
+    let report = Report::read(topology.unwrap_or(&Labels::new()));
+    pods.iter()
+        .map(|(pod, allocation)| (allocation.uid.as_str().into(), report.claim(pod, allocation)))
+        .collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use allocguard_core::model::{CpuLedger, Holder, Ledger, Overlay, Part};
     use serde_json::json;
 
     use super::*;
@@ -133,8 +124,12 @@ mod tests {
             .unwrap()
     }
 
-    fn allocated(pods: &[Pod]) -> Vec<(&Pod, Allocation)> {
-        pods.iter().map(|pod| (pod, Allocation::of(pod))).collect()
+    /// The ledger by which the core judges these pods, on a node with CPUs 0-7.
+    fn joined(pods: &[Pod], topology: Option<&Labels>, kubelets: Option<CpuLedger>) -> Ledger {
+        let pods: Vec<_> = pods.iter().map(|pod| (pod, Allocation::of(pod))).collect();
+        let overlay = Overlay { claims: of(&pods, topology), ..Overlay::default() };
+        let base = Ledger { cpus: Part { value: kubelets, doubt: None }, ..Ledger::default() };
+        overlay.laid_over(&base, &"0-7".parse().unwrap())
     }
 
     #[test]
@@ -156,7 +151,7 @@ mod tests {
                 r#"{"cpuset": "1", "cpusetExclusive": false}"#.into(),
             ),
         ]);
-        let found = ledger(&allocated(&pods), &topology, &"0-7".parse().unwrap(), None);
+        let found = joined(&pods, Some(&topology), None).cpus.value.unwrap();
         let limits: Vec<_> =
             found.limits.iter().map(|(uid, limit)| format!("{uid} {} {}", limit.most, limit.usual)).collect();
         assert_eq!(limits, ["be 0-1,3-7 1,3-7", "ls 1,4-7 1,4-6", "numa 4-7 4-6", "system 0-1,4-7 1"]);
@@ -174,8 +169,9 @@ mod tests {
         ];
         let entries = [("same", "1"), ("other", "3"), ("ls", "4"), ("plain", "5")];
         let exclusive = entries.map(|(uid, cpus)| (Holder::new(uid, "main"), cpus.parse().unwrap())).into();
-        let found = disputes(&allocated(&pods), &CpuLedger { exclusive, ..CpuLedger::default() });
+        let found =
+            joined(&pods, None, Some(CpuLedger { exclusive, ..CpuLedger::default() })).api.unwrap().disputes;
         let found: Vec<_> = found.iter().map(|one| format!("{} {}", one.holder.group, one.cpus)).collect();
-        assert_eq!(found, ["other 2-3", "unpinned 6", "ls 4"]);
+        assert_eq!(found, ["ls 4", "other 2-3", "unpinned 6"]);
     }
 }

@@ -1,4 +1,4 @@
-//! An orchestrator's client on the node, such as Nomad's, which applies what its servers have recorded.
+//! The tasks of an orchestrator whose own daemon on the node, such as Nomad's client, applies what its servers record.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,19 +7,19 @@ use serde::{Deserialize, Serialize};
 
 use super::{Holder, WorkloadName};
 
-/// Its API lists every workload, so one that the API lacks is promised nothing.
+/// The API behind such a daemon lists every workload, so one that the API lacks is promised nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Client {
-    /// How its process name begins. Empty if that is not known, and any writer may then be the client.
+pub struct TaskRunner {
+    /// How the daemon's process name begins. While that is not known it is empty, and any writer may be the daemon.
     pub program: String,
-    /// Those of the live groups.
+    /// The tasks of the live groups.
     pub tasks: BTreeMap<Holder, Task>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub name: Arc<WorkloadName>,
-    /// By the record, which trails the node.
+    /// The servers' record says so. That record trails the node.
     pub is_running: bool,
     /// Its processes were found in a cgroup that is judged.
     pub is_located: bool,

@@ -5,9 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use allocguard_abi::writer::{self, Writer};
+use allocguard_core::engine::Engine;
 use allocguard_core::model::{Actor, Origin, Time};
 
-use super::Monitor;
+use super::Inventory;
 use crate::authorities::bundle::container_id;
 use crate::kernel::KernelEvent;
 
@@ -17,7 +18,7 @@ const SHORT_CALL: Duration = Duration::from_secs(3);
 const LONGEST_CALL: Duration = Duration::from_secs(60);
 const MAX_CALLERS: usize = 64;
 
-/// By the kernel's short names, whole: a script is named after its file, which may begin with one of these.
+/// These are the kernel's short names, and are matched whole: a script is named after its file, which may begin with one.
 const ORCHESTRATORS: [&str; 7] =
     ["kubelet", "kubelite", "k3s-server", "k3s-agent", "rke2", "koordlet", "nomad"];
 const DAEMONS: [&str; 5] = ["containerd", "containerd-shim", "crio", "dockerd", "cri-dockerd"];
@@ -63,15 +64,23 @@ impl Callers {
     }
 }
 
-impl Monitor {
-    pub(super) fn origin_of(&self, event: &KernelEvent) -> Origin {
-        let (actor, workload) = (&event.actor, || self.tree.workload(event.actor_cgroup));
-        let its_own =
-            if self.authority.kind().has_own_writers { Origin::Orchestrator } else { Origin::Runtime };
+impl Callers {
+    /// `event` is a write to a workload.
+    pub fn origin_of(&self, event: &KernelEvent, inventory: &Inventory, engine: &Engine) -> Origin {
+        let (actor, tree) = (&event.actor, &inventory.tree);
+        let workload = || tree.workload(event.actor_cgroup);
+        let its_own = || {
+            let target = tree.workload(event.cgroup).and_then(|id| inventory.workloads.get(&id));
+            if target.is_none_or(|record| record.kind().has_own_writers) {
+                Origin::Orchestrator
+            } else {
+                Origin::Runtime
+            }
+        };
         if ORCHESTRATORS.contains(&&*actor.name)
-            || workload().is_some_and(|own| self.engine.is_orchestrators_agent(own))
+            || workload().is_some_and(|own| engine.is_orchestrators_agent(own))
         {
-            return its_own;
+            return its_own();
         }
         let name = writer::name(&actor.name);
         let writer = Writer {
@@ -92,9 +101,9 @@ impl Monitor {
         }
         // systemd does not say who asked it. The runtime writes the file too, and that counts.
         let is_in_a_container =
-            || self.tree.path(event.actor_cgroup).split('/').any(|name| container_id(name).is_some());
+            || tree.path(event.actor_cgroup).split('/').any(|name| container_id(name).is_some());
         let is_servers = is_server(&actor.name) || (is_server(&actor.parent) && !is_in_a_container());
-        if is_servers && !self.callers.may_have_asked(event.at) { its_own } else { Origin::Runtime }
+        if is_servers && !self.may_have_asked(event.at) { its_own() } else { Origin::Runtime }
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allocguard_core::model::{CgroupId, Time};
+use crate::model::{CgroupId, Time};
 
 #[derive(Default)]
 pub struct Agenda {

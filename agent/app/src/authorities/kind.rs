@@ -1,0 +1,103 @@
+//! How an authority is found, and the terms on which it is followed.
+
+use std::cell::OnceCell;
+
+use allocguard_core::model::{AuthorityId, Workload};
+use anyhow::{Result, bail};
+
+use super::{Authority, KINDS, koordinator};
+use crate::clients::kubernetes::{Api, Server};
+use crate::settings::Settings;
+
+/// Write `..Kind::USUAL` for the fields that do not apply.
+pub struct Kind {
+    /// Its row in `doctor`.
+    pub name: &'static str,
+    /// What a sentence calls it, such as "the kubelet".
+    pub title: &'static str,
+    pub start: fn(&Surroundings) -> Result<Box<dyn Authority>>,
+    /// Whether it is on this node now. Every authority that is gets followed.
+    pub runs_here: fn(&Surroundings) -> bool,
+    /// Whether the settings say to follow it and no other.
+    pub is_chosen: fn(&Settings) -> bool,
+    /// Whether the settings or the environment point at it, though it may not run yet.
+    pub is_hinted: fn(&Settings) -> bool,
+    /// Whether a cgroup of this path may be its own. Such a cgroup has `runs_here` asked again.
+    pub may_own: fn(&str) -> bool,
+    /// Whether this workload of another authority proves that it is on this node.
+    pub is_shown_by: fn(&Surroundings, &Workload) -> bool,
+    /// The name of the authority to whose workloads it makes its promises, if it runs none itself.
+    pub base: Option<&'static str>,
+    /// Why some of its promises may be missed, whether or not it is followed.
+    pub unchecked: fn(&Surroundings, Standing) -> Option<String>,
+    /// Its ledger says which cgroups are workloads, so a new ledger can change that.
+    pub names_by_ledger: bool,
+    /// It applies its ledger itself, or has a runtime do so.
+    pub has_own_writers: bool,
+    /// A start that is refused is tried again, so one can be held until its devices are ready.
+    pub can_hold_starts: bool,
+    /// What has to be so before it vouches for a reading.
+    pub proof: &'static str,
+}
+
+#[derive(Clone, Copy)]
+pub struct Standing {
+    pub is_followed: bool,
+    /// Workloads of its own or of its base have been found.
+    pub has_workloads: bool,
+}
+
+impl Kind {
+    pub const USUAL: Self = Self {
+        name: "",
+        title: "",
+        start: |_| bail!("it cannot be started"),
+        runs_here: |_| false,
+        is_chosen: |_| false,
+        is_hinted: |_| false,
+        may_own: |_| false,
+        is_shown_by: |_, _| false,
+        base: None,
+        unchecked: |_, _| None,
+        names_by_ledger: false,
+        has_own_writers: true,
+        can_hold_starts: false,
+        proof: "it can be read",
+    };
+
+    pub fn id(&self) -> AuthorityId {
+        Self::id_of(self.name)
+    }
+
+    pub fn id_of(name: &str) -> AuthorityId {
+        AuthorityId(KINDS.iter().take_while(|kind| kind.name != name).count() as u8)
+    }
+
+    pub fn of(AuthorityId(place): AuthorityId) -> &'static Self {
+        KINDS.get(usize::from(place)).copied().unwrap_or(&Self::USUAL)
+    }
+}
+
+/// What the authorities are started from, and may share.
+pub struct Surroundings {
+    pub settings: Settings,
+    kubernetes: OnceCell<Option<(Server, Api)>>,
+}
+
+impl Surroundings {
+    pub fn new(settings: &Settings) -> Self {
+        Self { settings: settings.clone(), kubernetes: OnceCell::new() }
+    }
+
+    /// Begins to follow the Kubernetes API, if there is a way to it. One watch serves all who need it.
+    pub fn connect_to_kubernetes(&self) -> Result<Option<&(Server, Api)>> {
+        let server = Server::find(self.settings.kubeconfig.as_deref(), &self.settings.node_name())?;
+        let follow = |server: Server| (server.clone(), Api::follow(server, koordinator::is_read));
+        Ok(self.kubernetes.get_or_init(|| server.map(follow)).as_ref())
+    }
+
+    /// The Kubernetes API, if an authority has connected to it.
+    pub fn kubernetes(&self) -> Option<&(Server, Api)> {
+        self.kubernetes.get()?.as_ref()
+    }
+}

@@ -1,0 +1,296 @@
+//! Hands each step of a round to the part that does it.
+
+use std::collections::BTreeSet;
+
+use allocguard_core::engine::{Effect, Input, Purpose};
+use allocguard_core::model::{AuthorityId, CgroupId, CgroupState, CpuSet, Event, EventKind, Time};
+use allocguard_core::rounds::{Baseline, Batch, LOOK_INTERVAL, Look, Node, Pace, Reading, Rounds};
+use anyhow::Result;
+
+use super::Host;
+use crate::audit::{Body, Status};
+use crate::authorities::Absent;
+use crate::host::{clock, cpusets, switch};
+use crate::kernel::{Capability, Kernel, capability_of};
+use crate::memory;
+use crate::repair::{self, Write};
+use crate::scan::machine::Machine;
+use crate::scan::{self, glance};
+
+/// With no more workloads than this, each look is a scan.
+const FEW_WORKLOADS: usize = 20;
+const HOOKS_FOR_PATROLS: [Capability; 3] =
+    [Capability::CgroupEvents, Capability::TaskMoves, Capability::CpusetWrites];
+
+impl Node for Host {
+    type Error = anyhow::Error;
+
+    fn now(&self) -> Time {
+        clock::now()
+    }
+
+    fn next_due(&self) -> Option<Time> {
+        let has_backlog = self.kernel.as_ref().is_some_and(|kernel| kernel.events.has_backlog());
+        if has_backlog || self.has_late_names { Some(Time::ZERO) } else { self.sockets.due }
+    }
+
+    fn take_losses(&mut self) -> bool {
+        let lost = self.kernel.as_mut().map_or(0, Kernel::take_losses);
+        if lost > 0 {
+            self.output.lost_events += lost;
+            self.unseen.explained_at = clock::now();
+            self.devices.request_all_descriptors();
+            self.sockets.search_all();
+        }
+        lost > 0
+    }
+
+    fn take_events(&mut self, rounds: &mut Rounds, batch: &mut Batch) {
+        let has_late_names = std::mem::take(&mut self.has_late_names);
+        if has_late_names || batch.look == Look::Patrol {
+            self.inventory.name_the_unnamed(&mut self.authorities, batch);
+        }
+        let events = self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default();
+        batch.inputs.reserve(events.len());
+        self.output.records.reserve(events.len());
+        events.into_iter().for_each(|event| self.take_in(rounds, batch, event));
+        let unexplained = self.unseen.take_unexplained(&self.inventory, batch.started);
+        self.output.lost_events += if self.has_proven(Capability::CpusetWrites) { unexplained } else { 0 };
+        if has_late_names || self.authorities.suspects_another() {
+            rounds.request_ledger();
+        }
+    }
+
+    fn allows_patrol(&mut self, rounds: &mut Rounds) -> bool {
+        self.make_up_for_skips(rounds);
+        let before = std::mem::replace(&mut self.machine, Machine::read(&self.inventory.hierarchy));
+        if before.online != self.machine.online {
+            self.unseen.explained_at = clock::now();
+        }
+        before == self.machine
+            && self.inventory.workloads.len() > FEW_WORKLOADS
+            && HOOKS_FOR_PATROLS.into_iter().all(|hook| self.has_proven(hook))
+    }
+
+    fn scan_cgroups(&mut self, batch: &mut Batch) -> Result<BTreeSet<CgroupId>> {
+        for gone in self.inventory.tree.rescan(&self.inventory.hierarchy.root)? {
+            self.remove_cgroup(gone, batch);
+        }
+        self.inventory.name_all(&mut self.authorities, batch);
+        Ok(self.inventory.workloads.keys().copied().collect())
+    }
+
+    fn glance_at(&mut self, rounds: &mut Rounds, workloads: &[CgroupId]) -> BTreeSet<CgroupId> {
+        glance::changed_among(&mut self.inventory, rounds, workloads)
+    }
+
+    fn observe(&mut self, cgroup: CgroupId, is_thorough: bool) -> Option<CgroupState> {
+        scan::cpusets::observe(&mut self.inventory, &mut self.unseen, cgroup, is_thorough)
+    }
+
+    fn read_machine(&mut self, look: Look) -> Vec<Input> {
+        let memory_nodes = (look == Look::Scan).then(cpusets::memory_nodes).flatten();
+        cpusets::online_cpus()
+            .map(Input::Online)
+            .into_iter()
+            .chain(memory_nodes.map(Input::MemoryNodes))
+            .collect()
+    }
+
+    fn names_by_ledger(&self) -> bool {
+        self.authorities.kinds().any(|kind| kind.names_by_ledger)
+    }
+
+    fn has_new_names(&mut self) -> bool {
+        if self.names_by_ledger() {
+            self.authorities.watch.check_routes();
+        }
+        let has_new_names = self.authorities.take_new_names();
+        // An edit of a ledger file can take a workload's right to a device that it already holds.
+        if has_new_names && self.authorities.kinds().any(|kind| !kind.has_own_writers) {
+            self.devices.request_all_descriptors();
+        }
+        has_new_names
+    }
+
+    fn has_ledger_changed(&mut self) -> bool {
+        self.authorities.watch.has_changed()
+    }
+
+    fn finds_ledger_changed(&mut self) -> bool {
+        self.kernel.as_ref().is_some_and(Kernel::finds_ledger_changed)
+    }
+
+    fn take_baseline(&mut self) -> Baseline {
+        let followed = self.authorities.follow_files();
+        let generation = self.kernel.as_mut().map_or(Ok(None), |kernel| kernel.follow_ledger(&followed));
+        self.why_unarmed = generation.as_ref().err().map(|error| format!("{error:#}"));
+        Baseline {
+            authorities: self.authorities.ids().collect(),
+            has_failed: generation.is_err(),
+            generation: generation.ok().flatten(),
+            has_changed: self.authorities.watch.settle(),
+        }
+    }
+
+    fn ask(&mut self, authority: AuthorityId) {
+        self.authorities.get_mut(authority).into_iter().for_each(|authority| authority.ask());
+    }
+
+    fn ask_again(&mut self, authority: AuthorityId) {
+        self.authorities.get_mut(authority).into_iter().for_each(|authority| authority.ask_again());
+    }
+
+    fn is_asking(&mut self, authority: AuthorityId) -> bool {
+        self.authorities.get_mut(authority).is_some_and(|authority| authority.is_asking())
+    }
+
+    fn read(&mut self, authority: AuthorityId, pace: Pace) -> Reading {
+        let reading = self.authorities.read(authority, pace);
+        if let Some(kernel) = &mut self.kernel {
+            kernel
+                .config
+                .follow(&Vec::from_iter(self.authorities.iter().flat_map(|one| one.configuration_files())));
+        }
+        reading
+    }
+
+    fn is_as_last_read(&mut self, authority: AuthorityId) -> bool {
+        self.authorities.get_mut(authority).is_some_and(|authority| authority.is_as_last_read())
+    }
+
+    fn before_verdicts(&mut self, rounds: &mut Rounds, batch: &Batch) {
+        self.replay_inherited(rounds);
+        if batch.look != Look::Events || self.sockets.due.is_some_and(|due| due <= batch.started) {
+            let inputs =
+                self.sockets.look(&self.inventory, &self.authorities, &rounds.engine, self.kernel.as_mut());
+            rounds.feed(self, inputs);
+            self.install_socket_refusals(rounds);
+        }
+        let checks = self.mounts.look(&mut self.inventory, &self.authorities, &batch.touched);
+        rounds.feed(self, checks.into_iter().map(|check| Input::Mounts(check.into())));
+        rounds.feed(self, [Input::Booted(clock::booted())]);
+    }
+
+    fn after_verdicts(&mut self, rounds: &mut Rounds, batch: &Batch) {
+        let inputs = self.devices.look(&mut self.inventory, &rounds.engine, batch, self.kernel.is_some());
+        if !inputs.is_empty() {
+            rounds.feed(self, inputs);
+            rounds.settle(self);
+        }
+        match batch.look {
+            Look::Patrol if batch.started < rounds.ledger_read_at() + 2 * LOOK_INTERVAL => {
+                memory::return_free()
+            }
+            Look::Scan => self.report_absent_entries(),
+            _ => {}
+        }
+        // A file beside the kubelet's own counts as a save for the kernel, which then waits for a new reading.
+        if self.authorities.watch.take_stir() && self.finds_ledger_changed() {
+            rounds.request_ledger();
+        }
+    }
+
+    fn carry_out(&mut self, rounds: &mut Rounds, effect: Effect) -> Option<Input> {
+        let Self { inventory, repairs, output, .. } = self;
+        match effect {
+            Effect::Finding(finding) => output.records.push(Body::Finding { finding, silenced_by: None }),
+            Effect::Event(event) => output.records.push(Body::Event(event)),
+            Effect::ActionLimitReached(what) => {
+                let message = format!(
+                    "Refusals and repairs are suspended for {what}, since the ledger is the likelier fault."
+                );
+                output.records.push(Body::agent(Status::ActionLimitReached, rounds.engine.mode(), message));
+            }
+            Effect::Policy(change) => return self.kernel.as_mut()?.policy.apply(change),
+
+            Effect::Write { cgroup, resource, purpose: Purpose::Repair, .. }
+                if switch::reason_disarmed().is_some() =>
+            {
+                rounds.feed(self, [Input::Disarmed(true)]);
+                return Some(Input::NotWritten(cgroup, resource));
+            }
+            Effect::Write { cgroup, resource, value, purpose } => {
+                let write = Write { cgroup, resource, value, purpose };
+                let (changes, answer) = repairs.write(inventory, &mut self.unseen, &rounds.engine, write);
+                rounds.feed(self, changes);
+                return Some(answer);
+            }
+            Effect::CheckUnit(cgroup, resource) => {
+                repairs.units.check((cgroup, resource), &inventory.hierarchy, &inventory.tree.path(cgroup))
+            }
+            Effect::RestoreAccess(cgroup, nodes) => repairs.restore_access(inventory, cgroup, nodes),
+            Effect::MoveBack { pid, from, to } => {
+                let done = [from, to].iter().all(|id| inventory.tree.live.contains_key(id))
+                    && repair::move_back(pid, &inventory.directory(from), &inventory.directory(to));
+                return Some(Input::MovedBack { pid, done });
+            }
+            Effect::EndConnections { kept, ended } => {
+                self.install_socket_refusals(rounds);
+                let others = ended.iter().filter_map(|id| self.sockets.handle(*id));
+                let ended = self.sockets.handle(kept).map(|kept| repair::end_duplicates(kept, others));
+                return Some(Input::ConnectionsEnded(ended.unwrap_or_default()));
+            }
+
+            Effect::ScanDescriptors => self.devices.request_all_descriptors(),
+            Effect::LookAtSockets(at) => self.sockets.look_at(at),
+            Effect::ReadApi(authority) => self.authorities.get(authority)?.read_afresh(),
+            // The rounds carry these out themselves.
+            Effect::Observe(..) | Effect::ConfirmLedger => {}
+        }
+        None
+    }
+
+    fn has_saved_narrowing(&self, cgroup: CgroupId, cpus: &CpuSet) -> bool {
+        self.repairs.narrowed.get(&cgroup).is_some_and(|saved| saved.cpus == *cpus)
+    }
+
+    fn save_narrowings(&mut self, narrowings: &mut dyn Iterator<Item = (CgroupId, &CpuSet)>) {
+        self.repairs.save_narrowed(&self.inventory, narrowings);
+    }
+}
+
+impl Host {
+    fn has_proven(&self, capability: Capability) -> bool {
+        self.kernel.as_ref().is_some_and(|kernel| kernel.has_proven(capability))
+    }
+
+    fn install_socket_refusals(&mut self, rounds: &Rounds) {
+        if let Some(kernel) = &mut self.kernel {
+            self.sockets.install_refusals(&self.inventory, &rounds.engine, kernel);
+        }
+    }
+
+    /// Looks at whatever a program that the kernel has skipped would have told of.
+    fn make_up_for_skips(&mut self, rounds: &mut Rounds) {
+        let skips = self.kernel.as_mut().map(|kernel| kernel.skips.take_all()).unwrap_or_default();
+        for capability in
+            skips.iter().filter(|(_, count)| *count > 0).filter_map(|(name, _)| capability_of(name))
+        {
+            match capability {
+                Capability::CgroupEvents | Capability::TaskMoves | Capability::DeviceDenials => {
+                    rounds.scan_next()
+                }
+                Capability::CharDeviceOpens | Capability::BlockDeviceOpens | Capability::PassedDevices => {
+                    self.devices.request_all_descriptors()
+                }
+                Capability::LedgerSignal | Capability::ConfigWrites | Capability::DeviceUnbinds => {
+                    rounds.request_ledger()
+                }
+                Capability::SocketEvents | Capability::NriRegistrations => self.sockets.search_all(),
+                _ => {}
+            }
+        }
+        self.output.skips.extend(skips);
+    }
+
+    fn report_absent_entries(&mut self) {
+        for Absent { name, description, is_stopped } in self.inventory.absent_entries(&self.authorities) {
+            if !is_stopped && self.output.absent_entries.insert(name) {
+                let event =
+                    Event::new(EventKind::EntryUnchecked, format!("Not checked: {description}."), None);
+                self.output.records.push(Body::Event(event.into()));
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! CPUs that one authority gives to a workload alone, while another runs its own workloads there.
+
+use super::{CurrentLedger, Ledgers};
+use crate::model::{CpuSet, Role};
+use crate::workloads::{Tracked, Workloads};
+
+pub struct Overlap<'a> {
+    pub owner: &'a Tracked,
+    /// The first of the other authority's workloads that can run on the CPUs.
+    pub other: &'a Tracked,
+    /// The owner's authority, and the other.
+    pub titles: [String; 2],
+    pub cpus: CpuSet,
+}
+
+/// Where a workload can run with its authority's consent. Anywhere else is a fault of that workload alone.
+fn rightful_reach(ledger: &CurrentLedger, tracked: &Tracked) -> CpuSet {
+    let effective = &tracked.state.cpus.effective;
+    match (ledger.own_cpus(tracked.holder()), ledger.last_cpus()) {
+        (Some(own), Some(cpus)) if tracked.workload.role == Role::AlsoOnPool => {
+            effective & &(own | &cpus.pool)
+        }
+        (Some(own), _) => effective & own,
+        (None, Some(cpus)) => effective & &(&cpus.pool | &cpus.returning),
+        // A ledger that has never been read may have promised anything.
+        (None, None) if ledger.cpus.doubt.is_some() => CpuSet::default(),
+        (None, None) => effective.clone(),
+    }
+}
+
+impl Ledgers {
+    /// Whether more than one authority runs workloads of its own.
+    pub fn can_overlap(&self) -> bool {
+        self.iter().filter(|ledger| ledger.base.is_none()).nth(1).is_some()
+    }
+
+    /// Goes by where the workloads can really run, so a limit on one authority's parent cgroup keeps the two apart.
+    pub(super) fn overlaps<'a>(&self, workloads: &'a Workloads) -> Vec<Overlap<'a>> {
+        if !self.can_overlap() {
+            return Vec::new();
+        }
+        let running = || workloads.iter().filter(|tracked| tracked.is_judged());
+        let own_cpus = |tracked: &Tracked| self.get(tracked.judge).own_cpus(tracked.holder());
+        let reaches: Vec<_> = running()
+            .map(|tracked| {
+                (
+                    tracked,
+                    &(&rightful_reach(self.get(tracked.judge), tracked) & &self.exclusive) - &self.ignored,
+                )
+            })
+            .filter(|(_, reach)| !reach.is_empty())
+            .collect();
+        let overlap = |owner: &'a Tracked| {
+            let own = own_cpus(owner)?;
+            // Two owners of one CPU are one overlap, which the earlier of them has.
+            let is_foreign = |other: &Tracked| {
+                other.workload.authority != owner.workload.authority
+                    && (owner.cgroup < other.cgroup
+                        || own_cpus(other).is_none_or(|theirs| !theirs.intersects(own)))
+            };
+            let mut others =
+                reaches.iter().filter(|(other, reach)| reach.intersects(own) && is_foreign(other)).peekable();
+            let other = others.peek()?.0;
+            let cpus = own & &CpuSet::union_of(others.map(|(_, reach)| reach));
+            Some(Overlap {
+                owner,
+                other,
+                titles: [owner, other].map(|one| self.get(one.judge).title.clone()),
+                cpus,
+            })
+        };
+        running().filter_map(overlap).collect()
+    }
+}
