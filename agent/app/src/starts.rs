@@ -1,13 +1,12 @@
 //! What an agent has seen begin, for the next one.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use allocguard_core::model::Time;
+use allocguard_core::model::{GroupId, Time};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::authorities::kubelet::SetupMemory;
+use crate::authorities::kubelet::SetupHistory;
 use crate::host::run_dir;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
@@ -16,10 +15,10 @@ pub struct Starts {
     /// By resource, when its plugin was first seen ready. A later restart of the plugin then misleads nobody.
     pub first_ready: BTreeMap<String, Time>,
     /// By pod UID, so that an agent that keeps restarting cannot hold a pod for ever.
-    pub held_since: BTreeMap<Arc<str>, Time>,
+    pub held_since: BTreeMap<GroupId, Time>,
     /// By socket inode, the names of NRI plugins. They can be seen only as they register.
     pub nri_names: BTreeMap<u64, String>,
-    pub setup: SetupMemory,
+    pub setup: SetupHistory,
 }
 
 const FILE: &str = "starts.json";

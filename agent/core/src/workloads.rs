@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{
-    AuthorityId, CgroupId, CgroupState, Holder, Listing, Role, Roster, Time, Workload, WorkloadName,
+    AuthorityId, CgroupId, CgroupState, GroupId, Holder, Listing, Role, Roster, Time, Workload, WorkloadName,
 };
 
 /// How long a new cgroup may take to get its first value, and hotplug to finish.
@@ -59,7 +59,7 @@ impl Tracked {
 #[derive(Default)]
 pub struct Workloads {
     all: BTreeMap<CgroupId, Tracked>,
-    groups: BTreeMap<Arc<str>, BTreeSet<CgroupId>>,
+    groups: BTreeMap<GroupId, BTreeSet<CgroupId>>,
 }
 
 impl Workloads {

@@ -123,7 +123,7 @@ impl Audit {
         );
     }
 
-    /// As their last records have them.
+    /// Returns the open findings as their last records have them.
     pub fn open_findings(&self) -> Vec<Finding> {
         self.journal
             .open_findings()

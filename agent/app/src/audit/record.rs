@@ -32,7 +32,7 @@ pub struct Record<'a> {
 }
 
 impl Record<'_> {
-    /// With its line end.
+    /// Returns the record as one line of JSON, with its line end.
     pub fn to_line(&self, buffer: &mut Vec<u8>) -> Option<Arc<[u8]>> {
         if !plain_line::write(self, buffer) {
             *buffer = inert_json(serde_json::to_string(self).ok()?).into();

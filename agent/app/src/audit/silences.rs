@@ -129,7 +129,7 @@ impl Silences {
         self.all.extract_if(.., |silence| silence.has_expired()).collect()
     }
 
-    /// On a thread of its own, since a disk can hang.
+    /// Saves on a thread of its own, since a disk can hang.
     pub fn save(&mut self, runtime: &Handle) -> JoinHandle<Result<()>> {
         self.version += 1;
         let (path, version, written) = (self.path.clone(), self.version, self.written.clone());

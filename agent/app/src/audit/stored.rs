@@ -16,7 +16,7 @@ impl Stored {
         serde_json::from_slice(line).ok()
     }
 
-    /// By a dotted path. Empty if there is none.
+    /// Returns the field at a dotted path, or nothing if there is none.
     pub fn text(&self, path: &str) -> &str {
         path.split('.')
             .try_fold(&self.0, |value, key| value.get(key))
@@ -38,7 +38,7 @@ impl Stored {
         )
     }
 
-    /// To the second, in UTC.
+    /// Returns the record's time to the second, in UTC.
     pub fn date(&self) -> String {
         inert(&self.text("time").chars().take(19).collect::<String>().replace('T', " "))
     }

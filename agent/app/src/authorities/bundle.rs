@@ -117,7 +117,7 @@ impl Bundle {
         self.process.env.iter().flatten().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Of the host's files.
+    /// The mounts that bring the host's files into the container.
     pub fn mounted(&self) -> impl Iterator<Item = &Mount> {
         self.mounts.iter().flatten().filter(|mount| mount.source.is_absolute())
     }

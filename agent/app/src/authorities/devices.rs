@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use allocguard_core::model::{DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber, Hardware, Permissions};
+use allocguard_core::model::{
+    DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber, Hardware, Permissions, ResourceName,
+};
 
 use super::cdi;
 use crate::host::devices::nvidia::{self, Gpu, Gpus};
@@ -270,7 +272,7 @@ fn gpu_nodes(gpu: &Gpu, mig: Option<(&str, u32, u32)>, found: &mut DeviceAllocat
 }
 
 /// The nodes that the operator has declared managed. A final `*` matches any ending of the file's name.
-pub fn declared_stock(patterns: &[String]) -> Vec<(String, DeviceNode)> {
+pub fn declared_stock(patterns: &[String]) -> Vec<(ResourceName, DeviceNode)> {
     let expand = |pattern: &String| match pattern.strip_suffix('*').and_then(|start| start.rsplit_once('/')) {
         Some((folder, start)) => {
             let names = names_in(folder).into_iter().filter(|name| name.starts_with(start));
@@ -278,5 +280,9 @@ pub fn declared_stock(patterns: &[String]) -> Vec<(String, DeviceNode)> {
         }
         None => vec![pattern.clone()],
     };
-    patterns.iter().flat_map(expand).map(|path| (String::new(), Nodes::default().look_up(&path))).collect()
+    patterns
+        .iter()
+        .flat_map(expand)
+        .map(|path| (ResourceName::default(), Nodes::default().look_up(&path)))
+        .collect()
 }

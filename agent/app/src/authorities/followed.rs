@@ -10,7 +10,7 @@ use futures_util::future::select_all;
 use super::devices::declared_stock;
 use super::kind::Standing;
 use super::{Authority, KINDS, Kind, News, Pace, Reading, Recognition, Surroundings, kubelet};
-use crate::host::watch::{Followed, Watch};
+use crate::host::watch::{Watch, WatchedPaths};
 use crate::settings::Settings;
 
 pub struct Authorities {
@@ -138,7 +138,7 @@ impl Authorities {
     }
 
     /// Watches the ledgers' files as they are now.
-    pub fn follow_files(&mut self) -> Followed {
+    pub fn follow_files(&mut self) -> WatchedPaths {
         let files = self.locate();
         self.watch.follow_routes(&files)
     }

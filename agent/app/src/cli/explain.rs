@@ -17,7 +17,7 @@ use crate::settings::Settings;
 use crate::text;
 
 const MOST_CHANGES: usize = 10;
-/// Of the journal's events, how much is searched.
+/// How much of the journal's events is searched.
 const RECENT_BYTES: u64 = 16 << 20;
 const WIDTH: usize = 100;
 

@@ -25,7 +25,7 @@ use crate::text;
 const FOLDER: &str = "allocguard-report";
 const RECORDING: &str = "scan.cbor";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// Of each series.
+/// How many records of each series go into a report.
 const MOST_RECORDS: usize = 5000;
 const RECENT_BYTES: u64 = 8 << 20;
 const MAX_UNPACKED_BYTES: u64 = 256 << 20;

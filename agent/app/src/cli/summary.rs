@@ -54,7 +54,7 @@ struct Summary {
     verdict: Verdict,
     actions: Vec<Row>,
     gaps: Vec<String>,
-    /// For the configuration file, in TOML.
+    /// The settings that would exempt what was found, as TOML for the configuration file.
     exemptions: String,
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
-pub trait Known: Default + Send + Sync + 'static {
+pub trait ApiState: Default + Send + Sync + 'static {
     /// Whether the first attempt is over, whatever came of it.
     fn has_been_tried(&self) -> bool;
 }
@@ -23,7 +23,7 @@ impl<T> Clone for Following<T> {
     }
 }
 
-impl<T: Known> Following<T> {
+impl<T: ApiState> Following<T> {
     /// The `follower` is told where to publish, and what asks it for a fresh read.
     pub(super) fn start<Task>(follower: impl FnOnce(watch::Sender<T>, Arc<Notify>) -> Task) -> Self
     where

@@ -65,7 +65,7 @@ pub struct NumaNode {
 }
 
 #[derive(Clone, Message)]
-pub struct Memory {
+pub struct MemoryAmount {
     #[prost(string, tag = "1")]
     pub kind: String,
     #[prost(uint64, tag = "2")]
@@ -76,14 +76,14 @@ pub struct Memory {
 
 #[derive(Clone, Message)]
 pub struct Allocatable {
-    /// Those that their plugins report healthy to this kubelet.
+    /// The devices that their plugins report healthy to this kubelet.
     #[prost(message, repeated, tag = "1")]
     pub devices: Vec<Devices>,
     #[prost(uint64, repeated, tag = "2")]
     pub cpu_ids: Vec<u64>,
-    /// Only under the static memory policy.
+    /// The kubelet lists memory only under the static memory policy.
     #[prost(message, repeated, tag = "3")]
-    pub memory: Vec<Memory>,
+    pub memory: Vec<MemoryAmount>,
 }
 
 /// Whether the kubelet is there, and has turned the call down for its rate limit.

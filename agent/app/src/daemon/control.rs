@@ -34,7 +34,7 @@ pub enum Request {
     Overview {
         with_users: bool,
     },
-    /// With the id of the finding that it is for, if it is for one.
+    /// Adds a silence. The id is given if the silence is for one finding.
     Silence(Silence, Option<String>),
     EndSilence(String),
     Reload,

@@ -25,7 +25,7 @@ pub struct Guard {
     pinned: Option<Pinned>,
     /// Why refusals and repairs are suspended.
     disarmed: Option<String>,
-    /// As last saved.
+    /// What was last saved for the next agent.
     starts: Starts,
     /// The CPUs that the agent was started on, and those of them that it keeps to now.
     allowed_cpus: CpuSet,

@@ -29,7 +29,7 @@ use crate::memory;
 use crate::settings::Settings;
 
 struct Daemon {
-    /// Without the configuration file, which a reload reads again.
+    /// The settings from flags and variables alone. A reload merges the file into them again.
     flags: Settings,
     guard: Guard,
     audit: Audit,

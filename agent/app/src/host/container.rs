@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
 use tokio::sync::oneshot;
 
-/// As much as a process's first thread has.
+/// The new thread gets as much stack as a process's first thread has.
 const STACK_BYTES: usize = 8 << 20;
 
 type Lookup = (String, u16, oneshot::Sender<io::Result<Vec<SocketAddr>>>);
@@ -73,7 +73,7 @@ pub fn own_file(path: &Path) -> PathBuf {
         .join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// By the container's `resolv.conf` and `hosts`, if there is one.
+/// Resolves a name by the container's `resolv.conf` and `hosts`, if the agent has left a container.
 pub async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     let Some(container) = LEFT.get() else {
         return Ok(tokio::net::lookup_host((host, port)).await?.collect());

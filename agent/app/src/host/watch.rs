@@ -22,7 +22,7 @@ pub struct WatchedFile {
 }
 
 /// The ledger's files, and the way to them.
-pub struct Followed {
+pub struct WatchedPaths {
     /// Each file, and each folder and link on the way.
     pub names: Vec<WatchedFile>,
     pub steps: Vec<Step>,
@@ -56,7 +56,7 @@ pub struct Watch {
     inotify: Inotify,
     files: BTreeMap<PathBuf, File>,
     steps: Vec<Step>,
-    /// Of the folders and links among the steps.
+    /// The watches on the folders and links among the steps.
     ways: Vec<WatchDescriptor>,
     changed: bool,
     stirred: bool,
@@ -94,7 +94,7 @@ impl Watch {
     }
 
     /// Watches whatever these absolute paths lead to, and each folder and link on the way.
-    pub fn follow_routes(&mut self, paths: &[PathBuf]) -> Followed {
+    pub fn follow_routes(&mut self, paths: &[PathBuf]) -> WatchedPaths {
         self.files.retain(|path, _| paths.contains(path));
         let mut routes = Routes::default();
         let targets: Vec<_> = paths.iter().map(|path| routes.follow(path)).collect();
@@ -113,7 +113,7 @@ impl Watch {
             self.inotify.add_watch(&step.path, events | ITSELF | AddWatchFlags::IN_DONT_FOLLOW | AS_WELL).ok()
         };
         self.ways = self.steps.iter().filter_map(watch_itself).collect();
-        Followed { names, steps: self.steps.clone() }
+        WatchedPaths { names, steps: self.steps.clone() }
     }
 
     /// Notices what inotify does not tell of, such as a mount.

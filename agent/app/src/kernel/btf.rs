@@ -17,11 +17,11 @@ const RECORD: usize = 12;
 const MAX_NESTING: u32 = 8;
 
 pub struct Types<'a> {
-    /// With the version and the flags.
+    /// These four bytes also hold the version and the flags.
     magic: u32,
     types: &'a [u8],
     strings: &'a [u8],
-    /// By type id, less one.
+    /// Where each type begins. Type ids start at one, so a type's place here is its id less one.
     positions: Vec<usize>,
     structs: HashMap<&'a [u8], usize>,
 }

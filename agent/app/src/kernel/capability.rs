@@ -45,7 +45,7 @@ pub enum Status {
 pub type Coverage = BTreeMap<Capability, Status>;
 
 impl Capability {
-    /// Those whose hooks are attached only on a node with an NRI socket.
+    /// The capabilities whose hooks are attached only on a node with an NRI socket.
     pub(super) const NRI: [Self; 2] = [Self::NriRegistrations, Self::NriRefusal];
 
     /// What the node loses without it.

@@ -24,7 +24,7 @@ const EVERY_CHANGE: u32 = 0x8000_000e;
 
 pub struct ConfigWatch {
     names: Mirrored<FileKey, u32>,
-    /// By device and inode. A mark lasts for as long as its folder is open.
+    /// The watched folders, by device and inode. A mark lasts for as long as its folder is open.
     marks: BTreeMap<(u64, u64), File>,
 }
 

@@ -45,22 +45,22 @@ pub enum Happening {
     /// A descriptor of this device was handed to the actor.
     Received(DeviceNumber),
     Denied(DeviceNumber, Permissions),
-    /// With the device's name.
+    /// The device of this name is being taken from its driver.
     Unbound(String),
-    /// With the name of the pod's cgroup.
+    /// The start of the pod whose cgroup has this name was refused.
     Held(String),
     LedgerTouched,
     RuntimeCalled,
     Socket(SocketHappening),
     BindFailed(FailedBind),
-    /// With the file's name.
+    /// The configuration file of this name was written.
     ConfigWritten(String),
 }
 
 /// A `bind` that found no folder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FailedBind {
-    /// As the process gave it.
+    /// The path is as the process gave it, and may be relative.
     pub path: String,
     /// The fingerprints of what it had mounted.
     pub mounts: Vec<u32>,
@@ -69,9 +69,9 @@ pub struct FailedBind {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum SocketHappening {
-    /// With the path as the process gave it.
+    /// A socket was bound to this path, which is as the process gave it.
     Bound(String),
-    /// With inode numbers.
+    /// A socket's file was removed. The folder and the file are given by their inode numbers.
     Removed {
         folder: u64,
         file: u64,
@@ -88,7 +88,7 @@ pub struct Events {
     decoder: Decoder,
     /// Read during a trial, and not yet handed over.
     backlog: VecDeque<KernelEvent>,
-    /// As the kernel numbers this process, which a PID namespace hides.
+    /// The agent's pid as the kernel has it, which a PID namespace hides.
     pub(super) own_pid: u32,
     pub(super) has_seen_unbind: bool,
     pub(super) map: MapData,

@@ -38,7 +38,7 @@ pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
 use self::witnesses::Witnesses;
 use crate::host::cgroups::Hierarchy;
-use crate::host::watch::Followed;
+use crate::host::watch::WatchedPaths;
 use crate::host::{clock, sockets};
 use crate::memory;
 use crate::settings::Settings;
@@ -55,7 +55,7 @@ pub struct Kernel {
     pub coverage: Coverage,
     /// Events before this were seen only by an earlier agent's programs.
     pub attached_at: Time,
-    /// Only where something is refused by the ledger.
+    /// Witnesses are loaded only where something is refused by the ledger.
     witnesses: Option<Witnesses>,
     hierarchy: Hierarchy,
     links: BTreeMap<&'static str, Link>,
@@ -172,7 +172,7 @@ impl Kernel {
 
     /// Call this before the files are read. Returns the generation for which that reading may be armed, or why
     /// the kernel could not tell when it is out of date.
-    pub fn follow_ledger(&mut self, followed: &Followed) -> Result<Option<u64>> {
+    pub fn follow_ledger(&mut self, followed: &WatchedPaths) -> Result<Option<u64>> {
         self.policy.watch_files(&followed.names);
         if let Some(witnesses) = &self.witnesses {
             // Witnesses of an earlier reading would call for a new one again and again.

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, Masks, fingerprint};
@@ -11,7 +10,7 @@ use allocguard_abi::hold;
 use allocguard_abi::policy::{self, Control, FileKey, Grant, Permit, SetRule, Workload, devices};
 use allocguard_core::engine::Input;
 use allocguard_core::model::{
-    CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, Guard, PolicyChange, SetGuard, Time,
+    CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, GroupId, Guard, PolicyChange, SetGuard, Time,
 };
 use anyhow::{Context, Result};
 use aya::Ebpf;
@@ -258,7 +257,7 @@ impl Policy {
     }
 
     /// A hold that does not fit is left out, and its pod starts.
-    fn set_holds(&mut self, holds: &BTreeMap<Arc<str>, Time>) -> Result<(), MapError> {
+    fn set_holds(&mut self, holds: &BTreeMap<GroupId, Time>) -> Result<(), MapError> {
         let keyed = holds
             .iter()
             .flat_map(|(uid, until)| hold::keys(uid).into_iter().flatten().map(move |key| (key, until)));

@@ -31,7 +31,7 @@ impl Skips {
         self.programs.get(CPUSET_WRITES).map_or(0, |(program, _)| rise(program, &mut self.writes_reported))
     }
 
-    /// By program, the runs since the last call.
+    /// Returns how many runs of each program were skipped since the last call.
     pub fn take_all(&mut self) -> Vec<(&'static str, u64)> {
         self.programs.iter_mut().map(|(name, (program, known))| (*name, rise(program, known))).collect()
     }

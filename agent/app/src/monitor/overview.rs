@@ -28,7 +28,7 @@ pub struct Overview {
     /// By NUMA node, the online CPUs of each core.
     pub cores: BTreeMap<u32, Vec<CpuSet>>,
     pub offline_cpus: CpuSet,
-    /// Also those whose holders do not run.
+    /// This includes the CPUs of holders that do not run.
     pub exclusive_cpus: CpuSet,
     pub workloads: Vec<WorkloadView>,
     pub devices: Vec<Device>,
@@ -37,7 +37,7 @@ pub struct Overview {
     pub findings: Vec<OpenFinding>,
     pub silences: Vec<Silence>,
     pub not_covered: Vec<String>,
-    /// Those of them on which `enforce` would depend.
+    /// The items of `not_covered` on which `enforce` would depend.
     pub unguarded: Vec<String>,
 }
 

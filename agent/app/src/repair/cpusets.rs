@@ -29,7 +29,7 @@ pub struct Change {
 pub struct Writer<'a> {
     hierarchy: &'a Hierarchy,
     resource: Resource,
-    /// Also those that came before a failure.
+    /// Every change that was made, also one that came before a failure.
     pub changes: Vec<Change>,
 }
 

@@ -73,7 +73,7 @@ impl Units {
         }
     }
 
-    /// With `set_first` goes the value that it replaces.
+    /// Asks systemd for its value. `set_first` is a value to set before that, and the value that it replaces.
     fn ask(&mut self, key: Key, unit: Unit, set_first: Option<(CpuSet, CpuSet)>, attempts: u32) {
         self.busy.insert(key, false);
         self.tasks.spawn(async move {

@@ -10,7 +10,7 @@ use allocguard_core::model::{
 };
 
 use crate::authorities::Authorities;
-use crate::host::sockets::{self, Handle, Hints, Known, Places, Survey};
+use crate::host::sockets::{self, Handle, Hints, Places, SeenListener, Survey};
 use crate::host::{clock, processes};
 use crate::kernel::{Capability, GuardedSocket, Kernel, KernelEvent, SocketHappening, Status};
 use crate::settings::Settings;
@@ -73,7 +73,7 @@ fn party(inventory: &Inventory, authorities: &Authorities, actor: Actor, cgroup:
         // The tasks of one allocation share a socket folder, and no socket.
         let group = match &workload.name.task {
             Some(task) => format!("{}/{task}", workload.holder.group).into(),
-            None => workload.holder.group.clone(),
+            None => (*workload.holder.group).into(),
         };
         return Party { actor, name: workload.name.clone(), group, is_workload: true };
     }
@@ -174,7 +174,7 @@ impl SocketScan {
         Some((id, known.cloned().or_else(describe)?))
     }
 
-    fn listener(&self, known: &Known) -> Option<Listener> {
+    fn listener(&self, known: &SeenListener) -> Option<Listener> {
         let survey = &self.survey;
         Some(Listener {
             id: known.handle.inode,
@@ -282,7 +282,7 @@ impl SocketScan {
     }
 
     /// A file's inode number is reused, so a listener that came after the act is not the one that it hit.
-    fn listener_hit(&self, target: &Target, at: Time) -> Option<&Known> {
+    fn listener_hit(&self, target: &Target, at: Time) -> Option<&SeenListener> {
         let listeners = &self.survey.listeners;
         listeners.live.values().find(|known| {
             let is_older =
@@ -299,7 +299,7 @@ impl SocketScan {
 
     pub fn install_refusals(&self, inventory: &Inventory, engine: &Engine, kernel: &mut Kernel) {
         let refusals = engine.socket_refusals();
-        let Self { survey, holders, .. } = &*self;
+        let Self { survey, holders, .. } = self;
         let guard = |id: &u64| {
             let (known, (holder, _)) = (survey.listeners.live.get(id)?, holders.get(id)?);
             let own = holder.name.cgroup.as_deref()?;

@@ -42,10 +42,6 @@ impl StateDir {
     }
 }
 
-fn list_or<T>(list: Vec<T>, other: Vec<T>) -> Vec<T> {
-    if list.is_empty() { other } else { list }
-}
-
 impl Settings {
     pub fn load(self) -> Result<Self> {
         let in_flags = self.mistakes("");
@@ -62,7 +58,7 @@ impl Settings {
         Err(Mistakes(format!("cannot use {file}:{}", mistakes::list(lined))).into())
     }
 
-    /// With as much of the file as can be used.
+    /// Loads the settings with as much of the file as can be used.
     pub fn load_what_is_valid(self) -> Self {
         self.clone().merge_file().map_or(self, |(settings, ..)| settings)
     }
@@ -80,7 +76,7 @@ impl Settings {
         self.config.clone().or_else(|| DEFAULT_FILES.iter().map(PathBuf::from).find(|path| path.exists()))
     }
 
-    /// Also returns the file's mistakes, and its content.
+    /// Merges the file in. Returns the result, the file's mistakes and its content.
     fn merge_file(self) -> Result<(Self, Lined, String)> {
         let Some(path) = self.file() else { return Ok((self, Vec::new(), String::new())) };
         let place = if self.config.is_some() { container::own_file(&path) } else { path.clone() };
@@ -112,7 +108,7 @@ impl Settings {
         file
     }
 
-    /// With their lines in this `content`.
+    /// Returns the mistakes, each with its line in this `content`.
     fn mistakes(&self, content: &str) -> Lined {
         let mut found = Vec::new();
         let line = |key: &str, earlier| mistakes::lines_of(content, key).nth(earlier).unwrap_or(0);
@@ -167,48 +163,10 @@ impl Settings {
         found
     }
 
-    fn over(self, file: Self) -> Self {
-        Self {
-            config: self.config,
-            mode: self.mode.or(file.mode),
-            listen: self.listen.or(file.listen),
-            ledger: self.ledger.or(file.ledger),
-            kubelet_root: self.kubelet_root.or(file.kubelet_root),
-            device_plugin_dir: self.device_plugin_dir.or(file.device_plugin_dir),
-            node_name: self.node_name.or(file.node_name),
-            lease: self.lease.or(file.lease),
-            narrow_early: self.narrow_early.or(file.narrow_early),
-            shared_cpus: self.shared_cpus.or(file.shared_cpus),
-            action_limit: self.action_limit.or(file.action_limit),
-            infrastructure: list_or(self.infrastructure, file.infrastructure),
-            managed_devices: list_or(self.managed_devices, file.managed_devices),
-            refuse_unallocated: self.refuse_unallocated.or(file.refuse_unallocated),
-            longest_hold: self.longest_hold.or(file.longest_hold),
-            cdi_dirs: list_or(self.cdi_dirs, file.cdi_dirs),
-            plugin_grace: self.plugin_grace.or(file.plugin_grace),
-            socket_dirs: list_or(self.socket_dirs, file.socket_dirs),
-            refuse_takeover: self.refuse_takeover.or(file.refuse_takeover),
-            nri_sockets: list_or(self.nri_sockets, file.nri_sockets),
-            watch_nri: self.watch_nri.or(file.watch_nri),
-            end_nri_duplicates: self.end_nri_duplicates.or(file.end_nri_duplicates),
-            kubeconfig: self.kubeconfig.or(file.kubeconfig),
-            kubelet_config: self.kubelet_config.or(file.kubelet_config),
-            report_to_cluster: self.report_to_cluster.or(file.report_to_cluster),
-            disarm_label: self.disarm_label.or(file.disarm_label),
-            topology_period: self.topology_period.or(file.topology_period),
-            koordinator: self.koordinator.or(file.koordinator),
-            authority: self.authority.or(file.authority),
-            nomad: self.nomad.or(file.nomad),
-            nomad_token_file: self.nomad_token_file.or(file.nomad_token_file),
-            state_dir: self.state_dir.or(file.state_dir),
-            journal_size: self.journal_size.or(file.journal_size),
-            journal_age: self.journal_age.or(file.journal_age),
-            otlp_url: self.otlp_url.or(file.otlp_url),
-            webhook_url: self.webhook_url.or(file.webhook_url),
-            sinks: file.sinks,
-            log_level: self.log_level.or(file.log_level),
-            overrides: file.overrides,
-        }
+    /// Flags and variables win over the file.
+    fn over(mut self, file: Self) -> Self {
+        merge::Merge::merge(&mut self, file);
+        self
     }
 }
 

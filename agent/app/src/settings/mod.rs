@@ -26,8 +26,9 @@ const DEFAULT_STATE_DIR: &str = "/var/lib/allocguard";
 const DEFAULT_LISTEN: ([u8; 4], u16) = ([127, 0, 0, 1], 9478);
 
 /// Each of these is a flag, a variable and a key of the configuration file.
-#[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+#[derive(Clone, Debug, Default, clap::Args, Deserialize, merge::Merge)]
 #[serde(default, deny_unknown_fields)]
+#[merge(strategy = merge::option::overwrite_none)]
 pub struct Settings {
     /// Configuration file, TOML or YAML [default: /etc/allocguard/config.toml, if it exists]
     #[arg(long, env = "ALLOCGUARD_CONFIG", value_name = "FILE")]
@@ -88,11 +89,13 @@ pub struct Settings {
 
     /// Pods or jobs that may open any device, as NAMESPACE/NAME with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
     #[arg(long, env = "ALLOCGUARD_INFRASTRUCTURE", value_name = "PATTERN", value_delimiter = ',')]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     infrastructure: Vec<String>,
 
     /// Device nodes that count as managed even while nobody has them; a final * matches any ending
     #[arg(long, env = "ALLOCGUARD_MANAGED_DEVICES", value_name = "PATH", value_delimiter = ',')]
     #[serde(alias = "managed-devices")]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     pub managed_devices: Vec<String>,
 
     /// In enforce, also refuse managed devices that are allocated to nobody [default: false]
@@ -108,6 +111,7 @@ pub struct Settings {
     /// Folders of CDI specs, of which a later one wins [default: /etc/cdi,/var/run/cdi]
     #[arg(long, env = "ALLOCGUARD_CDI_DIRS", value_name = "DIR", value_delimiter = ',')]
     #[serde(alias = "cdi-dirs")]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     cdi_dirs: Vec<PathBuf>,
 
     /// How long a plugin may be away before it counts as lost [default: 10s]
@@ -118,6 +122,7 @@ pub struct Settings {
     /// More folders with plugins' sockets, beside the kubelet's and NRI's
     #[arg(long, env = "ALLOCGUARD_SOCKET_DIRS", value_name = "DIR", value_delimiter = ',')]
     #[serde(alias = "socket-dirs")]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     pub socket_dirs: Vec<PathBuf>,
 
     /// In enforce, refuse to remove or replace another's live socket [default: false]
@@ -128,6 +133,7 @@ pub struct Settings {
     /// NRI sockets that are not named nri.sock
     #[arg(long, env = "ALLOCGUARD_NRI_SOCKETS", value_name = "PATH", value_delimiter = ',')]
     #[serde(alias = "nri-sockets")]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     pub nri_sockets: Vec<PathBuf>,
 
     /// On a node with an NRI socket, hook Unix socket sends to learn plugins' names [default: true]
@@ -208,10 +214,12 @@ pub struct Settings {
 
     #[arg(skip)]
     #[serde(rename = "override", alias = "overrides")]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     overrides: Vec<Override>,
 
     #[arg(skip)]
     #[serde(rename = "sink", alias = "sinks")]
+    #[merge(strategy = merge::vec::overwrite_empty)]
     sinks: Vec<Sink>,
 }
 

@@ -6,9 +6,9 @@ use crate::model::{Fault, Rule, Severity};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Integrity {
     Intact,
-    /// With the gravest finding's rule and message.
+    /// A promise is broken. These are the gravest finding's rule and message.
     Broken(Rule, String),
-    /// With why.
+    /// The node cannot be judged, for this reason.
     Unknown(String),
 }
 

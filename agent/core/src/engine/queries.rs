@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{Engine, SocketRefusals};
 use crate::findings::Scope;
 use crate::model::{
-    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, Mode, Resource, Setup, Sockets,
-    Time, WorkloadName,
+    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, GroupId, Mode, Resource, Setup,
+    Sockets, Time, WorkloadName,
 };
 use crate::safety::Matter;
 
@@ -23,7 +23,7 @@ pub struct WorkloadView {
     /// Where it can run.
     pub cpus: CpuSet,
     pub mems: CpuSet,
-    /// Those of `cpus` that another holds exclusively.
+    /// The part of `cpus` that another workload holds exclusively.
     pub intrudes_on: CpuSet,
 }
 
@@ -249,7 +249,7 @@ impl Engine {
     }
 
     /// When each held pod first tried to start. The next agent carries on from that.
-    pub fn held_since(&self) -> &BTreeMap<Arc<str>, Time> {
+    pub fn held_since(&self) -> &BTreeMap<GroupId, Time> {
         self.subjects.devices.held_since()
     }
 }

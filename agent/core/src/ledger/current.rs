@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
-use std::sync::Arc;
 
 use super::disputes::Contest;
 use super::rules::{Contradiction, contradictions};
 use crate::model::{
-    AuthorityId, CpuLedger, CpuSet, Doubt, Holder, Ledger, Limit, Reconciler, Resource, Time, Workload,
+    AuthorityId, CpuLedger, CpuSet, Doubt, GroupId, Holder, Ledger, Limit, Reconciler, Resource, Time,
+    Workload,
 };
 use crate::workloads::Workloads;
 
@@ -18,7 +18,7 @@ pub struct CurrentLedger {
     /// For an overlay, the authority that runs its workloads.
     pub base: Option<AuthorityId>,
     /// For an overlay, the groups that the base's ledger goes on judging.
-    pub(super) left_to_base: BTreeSet<Arc<str>>,
+    pub(super) left_to_base: BTreeSet<GroupId>,
     pub(super) latest: Ledger,
     /// The last CPU ledger that could be read.
     last_cpus: Option<CpuLedger>,
@@ -33,8 +33,8 @@ pub struct CurrentLedger {
     pub is_contradictory: bool,
     /// Why the ledger has no say over cpusets, if something else places containers.
     pub why_overruled: Option<String>,
-    /// By group, for the disputes over running workloads.
-    pub(super) contests: BTreeMap<Arc<str>, Contest>,
+    /// What has been seen of each dispute whose workload runs, by its group.
+    pub(super) contests: BTreeMap<GroupId, Contest>,
     /// Since when each task has run in no known cgroup, and whether that has been reported.
     pub(super) unlocated: BTreeMap<Holder, (Time, bool)>,
 }
@@ -115,7 +115,7 @@ impl CurrentLedger {
     }
 
     /// The groups whose own record of CPUs cannot be read.
-    pub fn groups_in_doubt(&self) -> impl Iterator<Item = &Arc<str>> {
+    pub fn groups_in_doubt(&self) -> impl Iterator<Item = &GroupId> {
         self.api.iter().flat_map(|api| api.unreadable_cpus.keys())
     }
 

@@ -1,12 +1,11 @@
 //! Joining an overlay's claims with the ledger of the authority that runs the workloads.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use super::{Change, Ledgers};
 use crate::model::{
-    ApiLedger, Claim, ClaimedCpus, CpuLedger, CpuSet, DeviceLedger, Dispute, Holder, Ledger, Limit, Overlay,
-    Part, Precedence, Rank,
+    ApiLedger, Claim, ClaimedCpus, CpuLedger, CpuSet, DeviceLedger, Dispute, GroupId, Holder, Ledger, Limit,
+    Overlay, Part, Precedence, Rank,
 };
 
 impl Ledgers {
@@ -110,7 +109,7 @@ impl Joining<'_> {
         let lent = CpuSet::union_of(unreadable.map(|(_, cpus)| cpus).chain([&lent]));
         let pool = online - &CpuSet::union_of(exclusive.values());
         let free = base.map_or(pool.clone(), |base| &pool | &base.returning);
-        let limit = |(group, claim): (&Arc<str>, &Claim)| {
+        let limit = |(group, claim): (&GroupId, &Claim)| {
             let ClaimedCpus::Shared { barred, may_borrow, usual, avoided } = &claim.cpus else { return None };
             let (most, usual) = match base {
                 Some(base) if claim.rank == Rank::YieldsToLedger => (free.clone(), &base.pool),
@@ -130,9 +129,9 @@ impl Joining<'_> {
         self.own.api.as_ref().is_some_and(|api| api.unreadable_cpus.contains_key(group))
     }
 
-    /// At most one for each group.
+    /// Returns at most one dispute for each group.
     fn disputes(&self, base: &CpuLedger) -> Vec<Dispute> {
-        let dispute = |(group, claim): (&Arc<str>, &Claim)| {
+        let dispute = |(group, claim): (&GroupId, &Claim)| {
             let (holders, own) =
                 (|| claim.members.iter().map(|member| Holder::new(group, member)), exclusive_cpus(claim));
             let holder = holders().find(|holder| base.exclusive.get(holder) != own)?;
@@ -150,7 +149,7 @@ impl Joining<'_> {
     }
 
     /// The groups to which the overlay promises nothing. They keep the base's terms, and stay guarded while the overlay is in doubt.
-    fn left_to_base(&self, base: Option<&CpuLedger>) -> BTreeSet<Arc<str>> {
+    fn left_to_base(&self, base: Option<&CpuLedger>) -> BTreeSet<GroupId> {
         let Self { own, overlay, .. } = *self;
         let cuts_the_pool = |base: &&CpuLedger| {
             overlay.precedence == Some(Precedence::Overlay)
@@ -161,7 +160,7 @@ impl Joining<'_> {
             own.api.iter().flat_map(|api| api.unreadable_cpus.keys().chain(api.unreadable_devices.keys()));
         let kept: BTreeSet<_> =
             own.allocations().iter().map(|one| &one.holder.group).chain(unreadable).collect();
-        let yields = |(group, claim): &(&Arc<str>, &Claim)| match claim.rank {
+        let yields = |(group, claim): &(&GroupId, &Claim)| match claim.rank {
             Rank::Overrides => false,
             Rank::YieldsToEntry => has_entry(&base.exclusive, group),
             Rank::YieldsToLedger => true,

@@ -90,19 +90,19 @@ pub struct Config {
     pub memory_totals: Option<(Quantity, Quantity)>,
     /// No kubelet is known to have started from these files.
     pub is_untried: bool,
-    /// Of the last kubelet that came up.
+    /// The values of the last kubelet that came up.
     pub running: Values,
     pub cpu_checkpoint: Option<SavedPolicy>,
     pub memory_checkpoint: Option<SavedPolicy>,
     /// The policies whose checkpoints are deleted before the next kubelet starts.
     pub discarded: Vec<Key>,
-    /// Those whose checkpoints only a boot deletes, as on OpenShift.
+    /// The policies whose checkpoints only a boot deletes, as on OpenShift.
     #[serde(default)]
     pub discarded_at_boot: Vec<Key>,
     /// OpenShift's workload partitioning keeps the reserved CPUs out of the checkpoint.
     #[serde(default)]
     pub is_partitioned: bool,
-    /// Of a sound checkpoint: its pool, and all of its CPUs.
+    /// The pool and all the CPUs that the checkpoint has, if that is sound.
     pub saved_cpus: Option<(CpuSet, CpuSet)>,
     /// CPUs that it may lack only because the kubelet is between the two saves of one change.
     #[serde(default)]

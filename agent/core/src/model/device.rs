@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Actor, Holder, Time};
+use super::{Actor, Holder, ResourceName, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum DeviceKind {
@@ -35,7 +35,7 @@ pub struct Permissions {
 }
 
 impl Permissions {
-    /// From letters of `rwm`. With none, all are granted.
+    /// Reads letters of `rwm`. With no letter, all are granted.
     pub fn parse(letters: &str) -> Self {
         let has = |letter| letters.is_empty() || letters.contains(letter);
         Self { read: has('r'), write: has('w') }
@@ -108,12 +108,11 @@ pub struct Outage {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceAllocation {
-    /// With no member, it is for the whole group.
+    /// A holder with no member stands for the whole group.
     pub holder: Holder,
     /// The holder's namespace and pod, where they are known without a cgroup.
     pub pod: Option<(String, String)>,
-    /// Such as `nvidia.com/gpu`.
-    pub resource: String,
+    pub resource: ResourceName,
     /// The names that the authority gives to one holder at a time.
     pub ids: Vec<String>,
     /// If it is a part of what `ids` name: how many percent, by each measure.
@@ -140,7 +139,7 @@ impl DeviceAllocation {
 pub struct DeviceLedger {
     pub allocations: Vec<DeviceAllocation>,
     /// The nodes that the authority can hand out, whether or not it has, each with its resource.
-    pub stock: Vec<(String, DeviceNode)>,
+    pub stock: Vec<(ResourceName, DeviceNode)>,
     /// When the allocations last changed.
     pub changed_at: Time,
 }
@@ -166,6 +165,6 @@ pub enum Inside {
 pub enum Passage {
     Unknown,
     Allowed,
-    /// By the filter so described, which is the work of this process.
+    /// The filter of this description denies it. That filter is the work of this process.
     Denied(String, Option<Box<Actor>>),
 }

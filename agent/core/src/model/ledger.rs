@@ -1,12 +1,13 @@
 //! What an authority has promised, and how far that can be trusted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, DeviceAllocation, DeviceLedger, Holder, Overlay, TaskRunner, Time, WorkloadName};
+use super::{
+    CpuSet, DeviceAllocation, DeviceLedger, GroupId, Holder, Overlay, TaskRunner, Time, WorkloadName,
+};
 
 /// Tells the authorities of a node apart. The core gives the number no other meaning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,17 +35,17 @@ pub struct Ledger {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ApiLedger {
     /// The live groups that the API has.
-    pub groups: BTreeSet<Arc<str>>,
+    pub groups: BTreeSet<GroupId>,
     /// The groups that are the orchestrator's own agents, whose writes count as the orchestrator's.
-    pub agents: BTreeSet<Arc<str>>,
+    pub agents: BTreeSet<GroupId>,
     pub disputes: Vec<Dispute>,
     /// The authority that the operator has ranked first, whose word the rest of the ledger then is.
     pub winner: Option<String>,
     pub runner: Option<TaskRunner>,
     /// The groups whose own record of CPUs cannot be read. The other groups stay guarded.
-    pub unreadable_cpus: BTreeMap<Arc<str>, Doubt>,
+    pub unreadable_cpus: BTreeMap<GroupId, Doubt>,
     /// The groups whose own record of devices cannot be read.
-    pub unreadable_devices: BTreeMap<Arc<str>, Doubt>,
+    pub unreadable_devices: BTreeMap<GroupId, Doubt>,
 }
 
 /// Two authorities place one workload differently.
@@ -53,7 +54,7 @@ pub struct Dispute {
     pub holder: Holder,
     /// Each authority, and its CPUs. `None` is its shared pool.
     pub claims: [(String, Option<CpuSet>); 2],
-    /// All that either gives to the workload's group alone.
+    /// All the CPUs that either authority gives to the workload's group alone.
     pub cpus: CpuSet,
 }
 
@@ -122,8 +123,8 @@ pub struct CpuLedger {
     /// A shared workload may run on any part of the pool. The kubelet always gives all of it.
     pub pool_is_a_limit: bool,
     pub exclusive: BTreeMap<Holder, CpuSet>,
-    /// By group, what takes the place of the pool.
-    pub limits: BTreeMap<Arc<str>, Limit>,
+    /// For the groups that are listed here, a limit takes the place of the pool.
+    pub limits: BTreeMap<GroupId, Limit>,
     /// CPUs of departed holders. The pool in the authority's memory may hold them already.
     pub returning: CpuSet,
     /// CPUs of the pool that the authority may still keep out of it.
@@ -168,7 +169,7 @@ pub enum Listing {
 }
 
 impl Roster {
-    /// Those of this workload's pod.
+    /// Returns the containers of this workload's pod.
     pub fn containers_of(&self, name: &WorkloadName) -> Option<&BTreeMap<String, bool>> {
         self.pods.get(&(name.namespace.clone()?, name.pod.clone()?))
     }

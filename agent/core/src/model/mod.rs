@@ -6,6 +6,7 @@ mod device;
 mod finding;
 mod ledger;
 mod mode;
+mod names;
 mod observation;
 mod overlay;
 mod plugin;
@@ -29,6 +30,7 @@ pub use self::ledger::{
     ApiLedger, AuthorityId, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
 };
 pub use self::mode::{Mode, Modes, Override};
+pub use self::names::{GroupId, MemberName, ResourceName};
 pub use self::observation::{
     Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, FileChange, Origin, Outcome, ParentLimit,
     TaskMove,

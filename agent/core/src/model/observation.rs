@@ -40,9 +40,9 @@ impl std::fmt::Display for Actor {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Done,
-    /// By allocguard.
+    /// allocguard has refused the call.
     Refused,
-    /// With this error number, for the kernel's own reasons.
+    /// The call has failed with this error number, for the kernel's own reasons.
     Failed(i32),
 }
 
@@ -79,11 +79,11 @@ pub struct ParentLimit {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CpusetFile {
-    /// In the runtime's leaf, if that has a value. Empty means "as the parent".
+    /// The value in the runtime's leaf if that has one, or else the workload's own. Empty means "as the parent".
     pub configured: CpuSet,
     /// Where the processes can run, with any partition inside the workload.
     pub effective: CpuSet,
-    /// In the workload's own cgroup, if both that and the leaf have a value.
+    /// The value in the workload's own cgroup, if both that and the leaf have one.
     pub outer: Option<CpuSet>,
     /// It is looked for only where it may break a promise.
     pub limit: Option<Arc<ParentLimit>>,
@@ -154,7 +154,7 @@ pub struct CpusetWrite {
     /// The workload that `cgroup` is, or is nested in.
     pub workload: Option<CgroupId>,
     pub resource: Resource,
-    /// As it was written.
+    /// The value as it was written.
     pub text: String,
     /// `None` if the text is invalid or was too long to keep.
     pub value: Option<CpuSet>,

@@ -1,18 +1,17 @@
 //! Claims on workloads that another authority runs, as Koordinator's are on the kubelet's pods.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AuthorityId, CpuSet, Time};
+use super::{AuthorityId, CpuSet, GroupId, MemberName, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overlay {
     /// The authority that runs the workloads.
     pub base: AuthorityId,
     /// Each live group has a claim.
-    pub claims: BTreeMap<Arc<str>, Claim>,
+    pub claims: BTreeMap<GroupId, Claim>,
     /// Whose word the operator wants followed where the two disagree.
     pub precedence: Option<Precedence>,
     /// The pools before this time are not known, so shared workloads may still be on one of them.
@@ -28,9 +27,9 @@ pub enum Precedence {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     /// The containers that run for as long as the group does.
-    pub members: Vec<Arc<str>>,
+    pub members: Vec<MemberName>,
     /// The init and ephemeral containers. The base may place these otherwise without a dispute.
-    pub passing_members: Vec<Arc<str>>,
+    pub passing_members: Vec<MemberName>,
     pub cpus: ClaimedCpus,
     pub rank: Rank,
 }

@@ -12,7 +12,7 @@ use super::{Actor, CgroupId, Holder, Time, WorkloadName};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Party {
     pub actor: Actor,
-    /// For a host process, its cgroup.
+    /// A host process is named after its cgroup.
     pub name: Arc<WorkloadName>,
     /// The same for all processes of one pod, task or service.
     pub group: Arc<str>,
@@ -49,7 +49,7 @@ impl SocketKind {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Listener {
     pub id: u64,
-    /// On the host.
+    /// The socket's path on the host.
     pub path: String,
     pub kind: SocketKind,
     pub holder: Party,

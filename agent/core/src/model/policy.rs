@@ -1,9 +1,8 @@
 //! What the kernel is to watch and refuse.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use super::{CgroupId, CpuSet, DeviceNumber, Time};
+use super::{CgroupId, CpuSet, DeviceNumber, GroupId, Time};
 
 /// Which values one cpuset file accepts. With nothing permitted, it accepts all.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,7 +44,7 @@ pub struct Guard {
 pub struct Masks {
     /// Exclusive CPUs that no shared workload may be given.
     pub protected: CpuSet,
-    /// Those of them that no earlier limit includes either.
+    /// The protected CPUs that no earlier limit includes either.
     pub lenient: CpuSet,
     pub ignored: CpuSet,
 }
@@ -63,7 +62,7 @@ pub enum PolicyChange {
     /// The devices to watch, and whether a foreign open of each is refused.
     Devices(BTreeMap<DeviceNumber, bool>),
     /// The pods that may not start, by UID, and until when. This holds whether or not the policy is armed.
-    Holds(BTreeMap<Arc<str>, Time>),
+    Holds(BTreeMap<GroupId, Time>),
     /// Refuse, for as long as the kernel's generation is this one, and renew the lease.
     Arm(u64),
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Config, Holder, Placed, PolicyShift, Published, Time, TopologyPolicy, WorkloadName, Zones};
+use super::{
+    Config, Holder, Placed, PolicyShift, Published, ResourceName, Time, TopologyPolicy, WorkloadName, Zones,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
@@ -25,7 +27,7 @@ pub struct Setup {
     pub requests: BTreeMap<Holder, Request>,
     /// The oldest comes first.
     pub rejected: Vec<Rejection>,
-    /// By subject, what cannot be done and why.
+    /// What cannot be checked and why, by a short name for it.
     pub unchecked: BTreeMap<String, String>,
 }
 
@@ -35,7 +37,7 @@ pub struct Request {
     /// Under the static policy.
     pub exclusive_cpus: usize,
     /// The resources that device plugins hand out.
-    pub devices: BTreeSet<String>,
+    pub devices: BTreeSet<ResourceName>,
 }
 
 /// A pod that the kubelet has failed at admission.

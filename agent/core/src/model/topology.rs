@@ -58,7 +58,7 @@ pub type Zones = BTreeMap<u32, Zone>;
 pub struct Placed {
     pub cpus: CpuSet,
     pub mems: CpuSet,
-    /// By kind of memory.
+    /// The amount of each kind of memory.
     pub bytes: BTreeMap<String, u64>,
     /// By resource and id, the NUMA nodes that a device is near.
     pub devices: BTreeMap<(String, String), CpuSet>,
@@ -70,7 +70,7 @@ pub struct Placed {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Published {
     pub policy: TopologyPolicy,
-    /// By NUMA node and resource.
+    /// The amounts of each resource on each NUMA node.
     pub zones: BTreeMap<u32, BTreeMap<String, Amounts>>,
 }
 

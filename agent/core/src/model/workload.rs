@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AuthorityId, CpuSet, DeviceNumber, Resource, Time};
+use super::{AuthorityId, CpuSet, DeviceNumber, GroupId, MemberName, Resource, Time};
 
 /// The inode number of a cgroup's directory. The kernel does not reuse it before the next boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -15,10 +15,9 @@ pub struct CgroupId(pub u64);
 /// To whom a ledger makes a promise. It survives a container's restart, unlike the cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Holder {
-    /// The pod UID or the allocation's id. Members of one group are never foreign to each other.
-    pub group: Arc<str>,
-    /// The name of the container or task.
-    pub member: Arc<str>,
+    /// Members of one group are never foreign to each other.
+    pub group: GroupId,
+    pub member: MemberName,
 }
 
 impl Holder {

@@ -26,7 +26,7 @@ const MOST_ATTEMPTS: u32 = 4;
 
 #[derive(Default)]
 pub struct Readings {
-    followed: BTreeMap<AuthorityId, Followed>,
+    followed: BTreeMap<AuthorityId, Progress>,
     pub due: Option<Time>,
     /// When the last reading began, or else ended.
     pub read_at: Time,
@@ -38,7 +38,7 @@ pub struct Readings {
 }
 
 #[derive(Default)]
-struct Followed {
+struct Progress {
     question: Option<Question>,
     /// The engine has the ledger of the files as they are, confirmed or not.
     is_up_to_date: bool,
@@ -73,7 +73,7 @@ impl Readings {
     pub fn are_awaited(&self, node: &mut impl Node, is_patient: bool) -> bool {
         let is_patient = is_patient && self.outdated.is_none_or(|(_, attempts)| attempts <= MOST_ATTEMPTS);
         let is_soon = self.patience_ends().is_some_and(|end| node.now() < end);
-        let is_worth_it = |one: &Followed| is_patient || (is_soon && !one.is_up_to_date && !one.is_slow);
+        let is_worth_it = |one: &Progress| is_patient || (is_soon && !one.is_up_to_date && !one.is_slow);
         let mut asked = self.followed.iter().filter(|(_, one)| one.question.is_some() && is_worth_it(one));
         asked.any(|(authority, _)| node.is_asking(*authority))
     }

@@ -28,7 +28,7 @@ const CONDITION_PACE: Duration = Duration::from_secs(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const LAST_WORD: Duration = Duration::from_secs(5);
 
-/// By what cannot be published, why.
+/// Each thing that cannot be published, with why.
 type Problems = watch::Sender<BTreeMap<&'static str, String>>;
 
 pub struct Cluster {

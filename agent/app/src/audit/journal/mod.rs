@@ -23,7 +23,7 @@ use super::losses::{Losses, Stage};
 use crate::text;
 
 pub const FOLDER: &str = "journal";
-/// Of each series, how much waits in memory before the oldest is lost.
+/// How much of each series waits in memory before the oldest record is lost.
 const QUEUE_BYTES: usize = 2 << 20;
 const FLUSH_LIMIT: Duration = Duration::from_secs(3);
 
@@ -42,7 +42,7 @@ impl Queue {
 }
 
 struct State {
-    /// By series.
+    /// Each series has a queue of its own, so a flood of events cannot push findings out.
     queues: [Queue; 2],
     newest: u64,
     durable: u64,
@@ -141,7 +141,7 @@ pub fn folder(state_dir: &Path) -> PathBuf {
     state_dir.join(FOLDER)
 }
 
-/// For when no agent runs.
+/// Reads the journal from the disk, for when no agent runs.
 pub fn read(state_dir: &Path, series: &[Series], after: u64) -> Result<Reader> {
     let folder = folder(state_dir);
     Series::Findings

@@ -8,7 +8,7 @@ use super::segments::{Entry, Series};
 
 struct Cursor {
     series: Series,
-    /// With its first `seq`.
+    /// The open file, with its first `seq`.
     file: Option<(u64, BufReader<File>)>,
     /// A line that has no end yet.
     partial: Vec<u8>,

@@ -14,7 +14,7 @@ pub const FORMAT: &str = "1";
 /// The findings that were open when a file was last deleted, which may have had their records.
 pub const OPEN_FILE: &str = "open.jsonl";
 
-/// By id.
+/// The last record of each open finding, by the finding's id.
 pub type Open = BTreeMap<String, Entry>;
 
 #[derive(Default)]

@@ -30,7 +30,7 @@ fn secret(prefix: &str, path: &Path) -> Result<HeaderValue> {
     value.with_context(|| format!("{} must hold the secret and nothing else", path.display()))
 }
 
-/// In seconds, or as a date.
+/// Reads a `Retry-After` header, which is in seconds or a date.
 fn retry_after(value: &str) -> Option<Duration> {
     let until =
         || Some(httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).unwrap_or_default());

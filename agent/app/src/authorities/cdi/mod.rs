@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 pub use self::spec::{Device, Node, Spec};
 use crate::text;
 
-/// As runtimes have them. A later one wins.
+/// The folders in which runtimes look for specs. A spec in a later one wins.
 pub const DEFAULT_FOLDERS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
 
 struct SpecFile {

@@ -13,7 +13,7 @@ pub struct Spec {
 
 #[derive(Debug, Serialize)]
 pub struct Device {
-    /// In full, as `vendor/class=name`.
+    /// The device's full name, as in `vendor/class=name`.
     pub name: String,
     /// Its own, and then those that the file gives to all of its devices.
     pub device_nodes: Vec<Node>,

@@ -100,7 +100,7 @@ impl Entry {
         let nodes = paths.into_iter().map(|path| [path, path, ""]).collect();
         DeviceAllocation {
             holder: self.holder(),
-            resource: "ledger file".to_owned(),
+            resource: "ledger file".into(),
             ids: self.devices.iter().filter_map(|device| sysfs::pci_address(device)).collect(),
             standing: true,
             ..resolver.resolve(&Handout { nodes, names, ..Handout::default() })

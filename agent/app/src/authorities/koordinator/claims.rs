@@ -1,9 +1,8 @@
 //! Where each class of pod may run.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use allocguard_core::model::{Claim, ClaimedCpus, CpuSet, Rank};
+use allocguard_core::model::{Claim, ClaimedCpus, CpuSet, GroupId, Rank};
 use serde::Deserialize;
 
 use super::pod::{Allocation, annotation, containers};
@@ -102,7 +101,7 @@ impl Report {
 }
 
 /// `topology` has the annotations of the node's NodeResourceTopology object.
-pub fn of(pods: &[(&Pod, Allocation)], topology: Option<&Labels>) -> BTreeMap<Arc<str>, Claim> {
+pub fn of(pods: &[(&Pod, Allocation)], topology: Option<&Labels>) -> BTreeMap<GroupId, Claim> {
     let report = Report::read(topology.unwrap_or(&Labels::new()));
     pods.iter()
         .map(|(pod, allocation)| (allocation.uid.as_str().into(), report.claim(pod, allocation)))

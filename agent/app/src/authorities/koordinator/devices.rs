@@ -25,7 +25,7 @@ pub fn allocations(pod: &Pod, allocation: &Allocation, resolver: &mut Resolver) 
         all.extend(members.into_iter().map(|member| DeviceAllocation {
             holder: Holder::new(&allocation.uid, member),
             pod: Some((allocation.namespace.clone(), allocation.name.clone())),
-            resource: format!("koordinator.sh/{}", device.r#type),
+            resource: format!("koordinator.sh/{}", device.r#type).into(),
             ..found.clone()
         }));
     }

@@ -28,7 +28,7 @@ pub struct Allocation {
     /// The NUMA nodes to whose shared pools it is bound.
     pub numa_nodes: BTreeSet<u32>,
     pub devices: Vec<Device>,
-    /// For people: each annotation that cannot be read.
+    /// Why an annotation cannot be read, in words for people.
     #[serde(skip)]
     pub cpu_problem: Option<String>,
     #[serde(skip)]
@@ -41,7 +41,7 @@ pub struct Device {
     pub r#type: String,
     pub minor: i64,
     pub id: Option<String>,
-    /// In percent, by measure.
+    /// How many percent of the device the pod has, by each measure.
     pub shares: BTreeMap<String, u32>,
     pub virtual_functions: Vec<String>,
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use allocguard_core::model::{DeviceAllocation, DeviceNode, Holder, Outage, Time};
+use allocguard_core::model::{DeviceAllocation, DeviceNode, Holder, Outage, ResourceName, Time};
 
 use super::checkpoint::{DeviceEntry, DeviceState, DraState};
 use crate::authorities::devices::{Handout, Resolver};
@@ -17,7 +17,7 @@ const STOCK_LIFE: Duration = Duration::from_secs(15);
 pub fn from_plugins(state: &DeviceState, resolver: &mut Resolver) -> Vec<DeviceAllocation> {
     let allocation = |entry: &DeviceEntry| DeviceAllocation {
         holder: Holder::new(&entry.pod_uid, &entry.container),
-        resource: entry.resource.clone(),
+        resource: entry.resource.as_str().into(),
         ids: entry.device_ids.iter().cloned().collect(),
         ..resolver.resolve(&entry.handout())
     };
@@ -45,7 +45,7 @@ pub fn from_claims(state: &DraState, resolver: &mut Resolver) -> Vec<DeviceAlloc
             let found = resolver.resolve(&device.handout());
             let of_pod = |uid: &String| DeviceAllocation {
                 holder: Holder::new(uid, ""),
-                resource: device.driver.clone(),
+                resource: device.driver.as_str().into(),
                 ..found.clone()
             };
             allocations.extend(claim.pod_uids.iter().map(of_pod));
@@ -64,7 +64,7 @@ pub fn cpu_driver(state: &DraState) -> Option<String> {
 /// The nodes of all registered devices, allocated or not.
 #[derive(Default)]
 pub struct Stock {
-    nodes: Vec<(String, DeviceNode)>,
+    nodes: Vec<(ResourceName, DeviceNode)>,
     looked_up: Option<(Time, Time)>,
     /// By resource, what comes before an id to make its host path, where allocations have shown that.
     prefixes: BTreeMap<String, String>,
@@ -77,7 +77,7 @@ impl Stock {
         file_written: Time,
         now: Time,
         resolver: &mut Resolver,
-    ) -> Vec<(String, DeviceNode)> {
+    ) -> Vec<(ResourceName, DeviceNode)> {
         let is_fresh = |(at, written): (Time, Time)| now < at + STOCK_LIFE && written == file_written;
         if !self.looked_up.is_some_and(is_fresh) {
             self.looked_up = Some((now, file_written));
@@ -106,7 +106,11 @@ impl Stock {
             let found =
                 resolver.resolve(&Handout { nodes, names: vec![device], divided, ..Handout::default() });
             self.nodes.extend(
-                found.nodes.into_iter().filter(|node| node.present).map(|node| (resource.clone(), node)),
+                found
+                    .nodes
+                    .into_iter()
+                    .filter(|node| node.present)
+                    .map(|node| (resource.as_str().into(), node)),
             );
         }
     }

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 
 use super::discovery::KubeletProcess;
 use super::naming::{self, ContainerCgroup};
-use super::{Kubelet, SetupMemory};
+use super::{Kubelet, SetupHistory};
 use crate::authorities::{Authority, Kind, News, Pace, Reading, Recognition, bundle};
 use crate::clients::cri;
 use crate::clients::kubernetes::Server;
@@ -164,13 +164,14 @@ impl Authority for Kubelet {
 
     fn recall(&mut self, Starts { first_ready, setup, .. }: &Starts) {
         self.readiness.first_ready.clone_from(first_ready);
-        (self.configuration.memory, self.publications) = (setup.config.clone(), setup.publications.clone());
+        (self.configuration.last_kubelet, self.publications) =
+            (setup.config.clone(), setup.publications.clone());
     }
 
     fn pass_on(&self, starts: &mut Starts) {
         starts.first_ready.clone_from(&self.readiness.first_ready);
-        starts.setup = SetupMemory {
-            config: self.configuration.memory.clone(),
+        starts.setup = SetupHistory {
+            config: self.configuration.last_kubelet.clone(),
             publications: self.publications.clone(),
         };
     }

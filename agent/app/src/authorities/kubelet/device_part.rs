@@ -39,7 +39,7 @@ impl Kubelet {
             (allocations::from_plugins(file, &mut self.resolver), BTreeMap::new());
         for allocation in &mut allocations {
             let ids = registered.entry(allocation.resource.clone()).or_insert_with(|| {
-                file.registered.get(&allocation.resource).into_iter().flatten().cloned().collect()
+                file.registered.get(&*allocation.resource).into_iter().flatten().cloned().collect()
             });
             self.sharing.mark(allocation, ids);
         }

@@ -36,7 +36,7 @@ use self::checkpoint::{Checkpoint, CpuState, DeviceState, DraState, MemoryState}
 pub use self::discovery::DEFAULT_ROOT;
 use self::discovery::{Config, KubeletProcess};
 use self::questions::Heard;
-pub use self::setup::SetupMemory;
+pub use self::setup::SetupHistory;
 use self::state_file::StateFile;
 use super::devices::Resolver;
 use super::{Pace, Reading, Surroundings};
@@ -51,7 +51,7 @@ struct Kubelet {
     /// It does not follow the root directory.
     plugin_dir: PathBuf,
     process: Option<KubeletProcess>,
-    /// Of the last kubelet seen.
+    /// The configuration of the last kubelet that was seen.
     config: Config,
     cpu_file: StateFile<CpuState>,
     memory_file: StateFile<MemoryState>,
@@ -72,9 +72,9 @@ struct Kubelet {
     reconciler: Option<Reconciler>,
     /// Behind the last reading, if that was sound and no container has come or gone since.
     answers: Option<recheck::Answers>,
-    /// By container id.
+    /// The containers that have been named, by their ids.
     containers: BTreeMap<String, Workload>,
-    /// By container id.
+    /// The mounts in each container's bundle, by the container's id.
     mounts: BTreeMap<String, Vec<Mount>>,
     configuration: config::Follower,
     publications: setup::Publications,

@@ -32,7 +32,7 @@ fn requests_of(pod: &Pod, is_from_plugin: impl Fn(&str) -> bool) -> impl Iterato
                 .filter(|_| is_entitled)
                 .and_then(|count| count.try_into().ok())
                 .unwrap_or(0),
-            devices: asked.map(|(name, _)| name.clone()).collect(),
+            devices: asked.map(|(name, _)| name.as_str().into()).collect(),
         };
         (is_guaranteed || !request.devices.is_empty())
             .then(|| (Holder::new(pod.uid_on_node(), &container.name), request))

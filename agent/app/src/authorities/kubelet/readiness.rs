@@ -14,7 +14,7 @@ use crate::host::clock;
 /// The kubelet forgets a plugin that has not come back within this.
 const REGISTRATION_TIME: Duration = Duration::from_secs(300);
 
-/// By resource.
+/// The ids of each resource's healthy devices.
 pub type Healthy = BTreeMap<String, BTreeSet<String>>;
 
 /// The kubelet and its plugins at one moment.
@@ -22,7 +22,7 @@ pub struct Moment<'a> {
     pub at: Time,
     /// `None` while there is none.
     pub kubelet_started: Option<Time>,
-    /// By the kubelet's own word, if it answered.
+    /// What the kubelet calls healthy, if it has answered.
     pub healthy: Option<&'a Healthy>,
     pub file: &'a DeviceState,
     pub file_written: Time,

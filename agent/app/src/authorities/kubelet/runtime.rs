@@ -43,7 +43,7 @@ impl Runtime {
         }
     }
 
-    /// By the last answer that has come.
+    /// Whether the runtime was up at its last answer.
     pub fn is_up(&mut self) -> bool {
         self.is_up = self.probe.take().or(self.is_up);
         self.is_up != Some(false)

@@ -30,8 +30,8 @@ pub struct Publications {
 /// What an agent passes on to the next, and to `check`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct SetupMemory {
-    pub(super) config: config::Memory,
+pub struct SetupHistory {
+    pub(super) config: config::LastKubelet,
     pub(super) publications: Publications,
 }
 
@@ -75,7 +75,7 @@ impl Kubelet {
         let is_published = |snapshot: &Snapshot| {
             snapshot.topology.as_ref().is_some_and(|one| !one.published.zones.is_empty())
         };
-        self.configuration.memory.running.policy().policy.as_deref() == Some("restricted")
+        self.configuration.last_kubelet.running.policy().policy.as_deref() == Some("restricted")
             || self.api.as_ref().is_some_and(|api| is_published(&api.snapshot()))
     }
 
@@ -107,7 +107,7 @@ impl Kubelet {
             files.mems.value.as_ref().map(|state| saved(self.memory_path(), &state.policy));
         let awaits_save = cpus.is_some_and(|state| self.add_saved_cpus(&mut config, state));
         let is_before_first_kubelet =
-            self.process.is_none() && self.configuration.memory.running.started.is_zero();
+            self.process.is_none() && self.configuration.last_kubelet.running.started.is_zero();
         self.configuration.habits.apply(&mut config, |policy| {
             let saved =
                 if policy == Key::CpuPolicy { self.cpu_file.modified } else { self.memory_file.modified };
@@ -116,7 +116,7 @@ impl Kubelet {
         let awaits_runtime = self.leave_driver_to_runtime(&mut config);
         let limited = self.rate_limit.conclude(clock::now());
 
-        let running = &self.configuration.memory.running;
+        let running = &self.configuration.last_kubelet.running;
         let mut setup = Setup {
             config,
             is_settling: self.configuration.is_settling()

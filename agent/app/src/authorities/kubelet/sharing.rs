@@ -35,7 +35,7 @@ impl Sharing {
             if is_named {
                 continue;
             }
-            let verdict = self.verdicts.entry((resource.clone(), node.host_path.clone())).or_default();
+            let verdict = self.verdicts.entry((resource.to_string(), node.host_path.clone())).or_default();
             if !verdict.0 && verdict.1 != registered.len() && node.present {
                 *verdict = (are_replicas || registered.len() > count_alike(node), registered.len());
             }

@@ -34,9 +34,9 @@ pub struct Container {
 
 pub struct Cgroups {
     hierarchy: Hierarchy,
-    /// By path.
+    /// The tasks' cgroups, by their paths.
     pub tasks: BTreeMap<String, TaskCgroup>,
-    /// By path, each with the path of the cgroup that has the reserved cores.
+    /// The path of each pool's cgroup, with that of the cgroup that has the reserved cores.
     pub pools: BTreeMap<String, String>,
     /// Containers that are not Nomad's.
     strangers: BTreeSet<String>,

@@ -14,7 +14,7 @@ const MOUNTING_DRIVERS: [&str; 3] = ["docker", "exec", "java"];
 pub struct Promise<'a> {
     task: &'a Task,
     plugin: &'a CsiPlugin,
-    /// Of all plugins with this type and id.
+    /// The folder that all plugins of this type and id share.
     common: PathBuf,
     own: Option<PathBuf>,
 }
@@ -46,7 +46,7 @@ impl<'a> Promise<'a> {
         MOUNTING_DRIVERS.contains(&&*self.task.driver)
     }
 
-    /// On the host. `None` if the job names a path that only Nomad can work out.
+    /// The socket's path on the host. `None` if the job names a path that only Nomad can work out.
     pub fn socket(&self) -> Option<PathBuf> {
         let folder = self.own.as_ref().unwrap_or(&self.common);
         let Some(endpoint) = &self.task.csi_endpoint else { return Some(folder.join("csi.sock")) };

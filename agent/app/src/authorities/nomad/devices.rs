@@ -19,7 +19,7 @@ pub struct DevicePart {
     resolver: Resolver,
     /// What each task's first container was given. After a client restart a later one can lack it.
     learnt: BTreeMap<Holder, Nodes>,
-    /// By resource and id.
+    /// The latest outage of each device, by its resource and its id.
     outages: BTreeMap<(String, String), Outage>,
     /// The ids that were given out at the last read, and since when.
     last: (Vec<(Holder, Vec<String>)>, Time),
@@ -67,7 +67,7 @@ impl DevicePart {
         let mut stock = Vec::new();
         for instance in &node.devices {
             let found = self.resolve(&[instance], node, Handout::default());
-            stock.extend(found.nodes.into_iter().map(|found| (instance.resource.clone(), found)));
+            stock.extend(found.nodes.into_iter().map(|found| (instance.resource.as_str().into(), found)));
         }
         DeviceLedger { allocations: all, stock, changed_at: self.last.1 }
     }
@@ -124,7 +124,7 @@ impl DevicePart {
         let outage =
             devices.ids.iter().find_map(|id| self.outages.get(&(resource.clone(), id.clone()))).copied();
         let found = self.resolve(&instances.iter().collect::<Vec<_>>(), node, handout);
-        DeviceAllocation { resource, ids: devices.ids.clone(), outage, ..found }
+        DeviceAllocation { resource: resource.into(), ids: devices.ids.clone(), outage, ..found }
     }
 
     fn resolve(&mut self, instances: &[&Instance], node: &Node, handout: Handout) -> DeviceAllocation {

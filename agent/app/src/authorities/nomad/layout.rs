@@ -17,7 +17,7 @@ const UUID_LEN: usize = 36;
 
 #[derive(Debug, PartialEq)]
 pub enum Place<'a> {
-    /// With the path of the cgroup that has the reserved cores.
+    /// A pool's cgroup, with the path of the cgroup that has the reserved cores.
     Pool(String),
     Task(Holder, Role),
     /// One of Docker's, with its id. Only its content says whether it is Nomad's.

@@ -12,7 +12,7 @@ use crate::text::{inert, wrap};
 const WIDTH: usize = 80;
 const MAP_WIDTH: usize = 48;
 const LETTERS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-/// Of each list, on one screen.
+/// How many items of each list fit on one screen.
 const MOST_ITEMS: usize = 6;
 const MOST_FINDINGS: usize = 3;
 const BOLD: &str = "1";

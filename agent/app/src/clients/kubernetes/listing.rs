@@ -39,7 +39,7 @@ struct Line<'a> {
 
 pub struct Listing<'a> {
     connection: &'a Connection,
-    /// With a query.
+    /// The path has a query already, so more is added with `&`.
     path: String,
     version: String,
 }

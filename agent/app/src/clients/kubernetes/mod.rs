@@ -26,7 +26,7 @@ pub use self::pod::{Container, Labels, Pod};
 pub use self::server::{Connection, Refusal, Server, is_name};
 pub use self::topology::Topology;
 use super::backoff::{Backoff, jittered};
-use super::following::{Following, Known};
+use super::following::{ApiState, Following};
 use crate::host::clock;
 
 /// A watch that has gone dead looks like a quiet one, so each is short while a ledger rests on it.
@@ -40,7 +40,7 @@ const LEAST_PAUSE: Duration = Duration::from_millis(500);
 /// What is known. A failure leaves all of it in place.
 #[derive(Default)]
 pub struct Snapshot {
-    /// By UID.
+    /// The node's pods, by their UIDs.
     pub pods: BTreeMap<String, Pod>,
     /// When the last full read of them began.
     pub read_at: Option<Time>,
@@ -52,7 +52,7 @@ pub struct Snapshot {
     is_ledger: AtomicBool,
 }
 
-impl Known for Snapshot {
+impl ApiState for Snapshot {
     fn has_been_tried(&self) -> bool {
         (self.read_at.is_some() || self.problem.is_some())
             && (self.topology.is_some() || self.topology_problem.is_some())

@@ -10,7 +10,7 @@ use super::listing::{Change, Listing};
 use super::pod::Metadata;
 use super::{LEDGER_PAUSE, LONGEST_WATCH, Labels, Server};
 use crate::clients::backoff::{Backoff, jittered};
-use crate::clients::following::{Following, Known};
+use crate::clients::following::{ApiState, Following};
 
 #[derive(Deserialize)]
 struct Node {
@@ -24,7 +24,7 @@ pub struct KnownLabels {
     pub problem: Option<String>,
 }
 
-impl Known for KnownLabels {
+impl ApiState for KnownLabels {
     fn has_been_tried(&self) -> bool {
         self.labels.is_some() || self.problem.is_some()
     }

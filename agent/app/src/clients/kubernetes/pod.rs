@@ -62,7 +62,7 @@ pub struct Spec {
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
     pub ephemeral_containers: Vec<Container>,
-    /// Those of the pod as a whole.
+    /// The resources that are set for the pod as a whole.
     pub resources: Resources,
     volumes: Vec<Volume>,
 }

@@ -47,7 +47,7 @@ impl Variables {
         matches!(self.get("NOMAD_SKIP_VERIFY"), Some("1" | "t" | "T" | "true" | "True" | "TRUE"))
     }
 
-    /// As the `nomad` command sets it up.
+    /// Sets TLS up as the `nomad` command does.
     fn trust(&self) -> Result<Trust<'_>> {
         let path = |name| self.get(name).map(Path::new);
         let (chain, key) = (path("NOMAD_CLIENT_CERT"), path("NOMAD_CLIENT_KEY"));
@@ -82,7 +82,7 @@ pub struct Endpoint {
     place: Place,
     /// What a proxy puts before `/v1`.
     prefix: String,
-    /// As `user:password`.
+    /// The login for basic authentication, as `user:password`.
     login: Option<String>,
     variables: Variables,
 }

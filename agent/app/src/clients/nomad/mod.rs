@@ -26,7 +26,7 @@ pub use self::endpoint::Variables;
 pub use self::local::{LocalClient, PROGRAM};
 use self::node::Agent;
 pub use self::node::{Instance, Node};
-use super::following::{Following, Known};
+use super::following::{ApiState, Following};
 use super::in_time;
 use crate::host::clock;
 
@@ -86,7 +86,7 @@ impl Snapshot {
     }
 }
 
-impl Known for Snapshot {
+impl ApiState for Snapshot {
     fn has_been_tried(&self) -> bool {
         self.read_at.is_some() || self.problem.is_some()
     }

@@ -13,7 +13,7 @@ pub struct Node {
     pub id: String,
     pub hostname: String,
     pub version: String,
-    /// Those that it may give to tasks. Empty if it does not say.
+    /// The cores that the client may give to tasks. Empty if it does not say.
     pub cores: CpuSet,
     pub devices: Vec<Instance>,
 }
@@ -23,7 +23,7 @@ pub struct Instance {
     pub resource: String,
     pub id: String,
     pub is_healthy: bool,
-    /// As the plugin spells it, which need not be a PCI address.
+    /// The plugin's own spelling, which need not be a PCI address.
     pub pci_bus_id: Option<String>,
 }
 
@@ -170,7 +170,7 @@ impl Agent {
         [client.state_dir.clone(), data_dir.join("client")].into_iter().find(|folder| folder.is_absolute())
     }
 
-    /// As a cgroup's path. Only versions before 1.7 use it.
+    /// The client's `cgroup_parent`, as a cgroup's path. Only versions before 1.7 use it.
     pub fn cgroup_parent(&self) -> Option<String> {
         let parent = self.config.client.cgroup_parent.trim_matches('/');
         (!parent.is_empty()).then(|| format!("/{parent}"))

@@ -23,7 +23,7 @@ pub struct Gpu {
 pub struct Gpus {
     /// By PCI address, with the inode and time of its file. Reading that takes a lock in the driver.
     present: BTreeMap<String, ((u64, i64, i64), Gpu)>,
-    /// By UUID, where each was last seen.
+    /// Where each GPU was last seen, by its UUID.
     seen: BTreeMap<String, Gpu>,
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::handle::Handle;
-use super::listeners::Known;
+use super::listeners::SeenListener;
 use super::nri;
 
 /// More than the kernel passes on of one connection.
@@ -22,7 +22,7 @@ pub type Sent = BTreeMap<u64, (i32, Vec<u8>)>;
 
 #[derive(Default)]
 pub struct Connections {
-    /// By socket inode.
+    /// The open connections, by the inodes of their sockets.
     pub open: BTreeMap<u64, Connection>,
     /// The runtimes' sockets that have been looked at.
     examined: BTreeSet<u64>,
@@ -33,7 +33,7 @@ impl Connections {
     /// `known_names` are those that an earlier agent saw.
     pub fn refresh(
         &mut self,
-        runtimes: &[&Known],
+        runtimes: &[&SeenListener],
         sent: Sent,
         search: bool,
         known_names: &BTreeMap<u64, String>,
@@ -77,7 +77,7 @@ impl Connections {
     }
 
     /// The processes at the other end of what the runtimes have accepted since the last search.
-    fn peers_of(&mut self, runtimes: &[&Known]) -> Vec<i32> {
+    fn peers_of(&mut self, runtimes: &[&SeenListener]) -> Vec<i32> {
         let (before, mut peers) = (std::mem::take(&mut self.examined), Vec::new());
         for runtime in runtimes {
             let name = runtime.handle.name();

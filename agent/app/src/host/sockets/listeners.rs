@@ -16,7 +16,7 @@ pub const NRI_NAME: &str = "nri.sock";
 const YOUNG: Duration = Duration::from_secs(1);
 const MAX_FILES: usize = 1024;
 
-pub struct Known {
+pub struct SeenListener {
     pub handle: Handle,
     pub file: FileId,
     pub path: PathBuf,
@@ -27,8 +27,8 @@ pub struct Known {
 #[derive(Default)]
 pub struct Listeners {
     pub folders: BTreeMap<FileId, PathBuf>,
-    /// By socket inode.
-    pub live: BTreeMap<u64, Known>,
+    /// The live listeners, by the inodes of their sockets.
+    pub live: BTreeMap<u64, SeenListener>,
     /// Files without a listener, with their times of change. Such a file never gets one.
     pub dead: BTreeMap<(FileId, i64, i64), PathBuf>,
     /// The host's paths of NRI sockets that were found outside the folders.
@@ -107,7 +107,7 @@ impl Listeners {
     }
 
     /// `None` unless its file is, or was, in a watched folder.
-    fn place(&mut self, handle: Handle) -> Option<Known> {
+    fn place(&mut self, handle: Handle) -> Option<SeenListener> {
         let (file, own_path) = handle.file()?;
         let (own_folder, name) = (own_path.parent()?, own_path.file_name()?);
         if name == NRI_NAME && own_path.metadata().is_ok_and(|here| file_id(&here) == file) {
@@ -123,6 +123,12 @@ impl Listeners {
             .values()
             .find(has_it)
             .or_else(|| self.folders.get(&as_seen_by(handle.pid, own_folder)?))?;
-        Some(Known { handle, file, path: folder.join(name), found_at: clock::now(), is_reachable: true })
+        Some(SeenListener {
+            handle,
+            file,
+            path: folder.join(name),
+            found_at: clock::now(),
+            is_reachable: true,
+        })
     }
 }

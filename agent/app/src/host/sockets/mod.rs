@@ -13,8 +13,8 @@ use allocguard_core::model::SocketKind;
 use self::connections::Connections;
 pub use self::connections::{Connection, Sent};
 pub use self::handle::{Handle, can_look, file_id};
-pub use self::listeners::{Known, as_seen_by};
 use self::listeners::{Listeners, NRI_NAME};
+pub use self::listeners::{SeenListener, as_seen_by};
 use crate::host::files::names_in;
 
 const USUAL_NRI_SOCKETS: [&str; 2] = ["/var/run/nri/nri.sock", "/run/nri/nri.sock"];
@@ -86,7 +86,7 @@ pub struct Survey {
     pub places: Places,
     pub listeners: Listeners,
     pub connections: Connections,
-    /// By device plugin's listener, the kubelet's connection to it.
+    /// The kubelet's connection to each device plugin, by the plugin's listener.
     kubelet_connections: BTreeMap<u64, Handle>,
 }
 
@@ -104,7 +104,7 @@ impl Survey {
         self.follow_kubelet();
     }
 
-    pub fn of_kind(&self, kind: SocketKind) -> impl Iterator<Item = &Known> {
+    pub fn of_kind(&self, kind: SocketKind) -> impl Iterator<Item = &SeenListener> {
         self.listeners
             .live
             .values()
@@ -132,7 +132,7 @@ impl Survey {
         }
     }
 
-    pub fn lacks_kubelet(&self, listener: &Known) -> bool {
+    pub fn lacks_kubelet(&self, listener: &SeenListener) -> bool {
         self.places.kind_of(&listener.path) == SocketKind::DevicePlugin
             && !self.kubelet_connections.contains_key(&listener.handle.inode)
             && self.of_kind(SocketKind::Kubelet).next().is_some()

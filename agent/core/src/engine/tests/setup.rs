@@ -311,7 +311,8 @@ fn only_a_rejection_after_a_change_is_tied_to_it() {
 #[test]
 fn a_spec_entitles_a_container_that_never_had_an_entry() {
     let asking = |pod, exclusive_cpus, devices: &[&str]| {
-        let request = Request { exclusive_cpus, devices: devices.iter().map(ToString::to_string).collect() };
+        let request =
+            Request { exclusive_cpus, devices: devices.iter().map(|name| (*name).into()).collect() };
         judged(&Setup { requests: [(Holder::new(pod, "main"), request)].into(), ..Setup::default() })
     };
     assert_eq!([asking("a", 2, &[]), asking("s", 0, &[]), asking("not-started", 1, &["gpu"])], [[], [], []]);

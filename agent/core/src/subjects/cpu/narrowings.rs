@@ -27,7 +27,7 @@ impl Narrowings {
         &self.all
     }
 
-    /// Those that were added since this was last called.
+    /// Returns the workloads that were added since this was last called.
     pub fn take_fresh(&mut self) -> BTreeSet<CgroupId> {
         std::mem::take(&mut self.fresh)
     }

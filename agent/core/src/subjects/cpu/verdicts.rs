@@ -13,7 +13,7 @@ pub enum Verdict {
     /// There is nothing to compare with, or nothing running.
     NotJudged,
     Right,
-    /// Not what the ledger says now, for a legitimate reason.
+    /// The value is not what the ledger says now, for a legitimate reason.
     Behind(Reason),
     /// The file is right and its effect is not.
     Overridden,

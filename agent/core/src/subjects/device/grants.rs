@@ -8,7 +8,8 @@ use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
 use crate::model::{
-    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, Listing, Mode, Rule,
+    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, Listing, Mode,
+    ResourceName, Rule,
 };
 use crate::safety::{Matter, Safety};
 use crate::workloads::Tracked;
@@ -19,7 +20,7 @@ pub struct ManagedDevice {
     /// The authority that has allocated it, or else one that has it in stock.
     authority: AuthorityId,
     pub host_path: String,
-    resource: String,
+    resource: ResourceName,
     /// The holders that are alive. With none, the device is unallocated.
     pub holders: Vec<Holder>,
     divided: bool,
@@ -47,7 +48,7 @@ pub struct Grants {
     allocations: Vec<(AuthorityId, usize)>,
     numbers: BTreeSet<DeviceNumber>,
     /// Resources of which it has more than is known.
-    opaque: BTreeSet<String>,
+    opaque: BTreeSet<ResourceName>,
     /// What the runtime was asked to allow counts as granted.
     trusts_bundle: bool,
 }

@@ -12,7 +12,7 @@ use crate::known::Known;
 use crate::ledger::CurrentLedger;
 use crate::messages::Effect;
 use crate::model::{
-    Actor, AuthorityId, DeviceAllocation, Event, EventKind, Fault, Holder, Listing, Rule, Time,
+    Actor, AuthorityId, DeviceAllocation, Event, EventKind, Fault, Holder, Listing, ResourceName, Rule, Time,
 };
 
 /// For how long an unbind explains a fault that has yet to show.
@@ -20,7 +20,7 @@ const UNBIND_MEMORY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Health {
-    /// By PCI address. `None` for the kernel's own doing.
+    /// When and by whom each PCI address was last unbound. An actor of `None` is the kernel itself.
     unbinds: BTreeMap<String, (Time, Option<Actor>)>,
     first_drivers: BTreeMap<Holder, BTreeMap<String, String>>,
     /// Holders that have unbound a device of their own, as some DPDK programs do. Its driver is their business.
@@ -112,11 +112,11 @@ impl Devices {
                 && !is_in_doubt(known, tracked)
         });
         listed.flat_map(|tracked| {
-            let is_lost = |resource: &&String| {
+            let is_lost = |resource: &&ResourceName| {
                 self.allocations_of(known, &tracked.holder().group)
                     .all(|allocation| allocation.resource != **resource)
             };
-            static NONE: BTreeSet<String> = BTreeSet::new();
+            static NONE: BTreeSet<ResourceName> = BTreeSet::new();
             let (name, had) =
                 (tracked.name(), self.workloads.get(&tracked.cgroup).map_or(&NONE, |own| &own.resources));
             let asked = known

@@ -17,16 +17,18 @@ use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::ledger::Change;
 use crate::messages::Effect;
-use crate::model::{Actor, AuthorityId, CgroupId, DeviceAllocation, DeviceNumber, WorkloadName};
+use crate::model::{
+    Actor, AuthorityId, CgroupId, DeviceAllocation, DeviceNumber, GroupId, ResourceName, WorkloadName,
+};
 use crate::workloads::Tracked;
 
 #[derive(Default)]
 pub struct Devices {
     managed: BTreeMap<DeviceNumber, ManagedDevice>,
     /// By group.
-    grants: BTreeMap<Arc<str>, Grants>,
+    grants: BTreeMap<GroupId, Grants>,
     /// Groups in which a device plugin or infrastructure has been seen. Its restarts do not end that.
-    exempt: BTreeSet<Arc<str>>,
+    exempt: BTreeSet<GroupId>,
     /// Only the workloads that have had to do with a device.
     workloads: BTreeMap<CgroupId, WorkloadDevices>,
     health: health::Health,
@@ -39,7 +41,7 @@ struct WorkloadDevices {
     /// It keeps these after the ledger drops them: a deleted pod uses its devices until it is killed.
     ever_granted: BTreeSet<DeviceNumber>,
     /// The resources that the ledger has had entries for.
-    resources: BTreeSet<String>,
+    resources: BTreeSet<ResourceName>,
     descriptors: Vec<(DeviceNumber, Actor)>,
     reach: reach::Reach,
     started_early: starts::Verdicts,

@@ -4,7 +4,6 @@
 //! running container has a device that is not ready, and its time begins to run when the start is first tried.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::rules::start;
 use super::{Devices, is_in_doubt, owner_of};
@@ -13,22 +12,22 @@ use crate::findings::Scope;
 use crate::known::Known;
 use crate::ledger::CurrentLedger;
 use crate::messages::Effect;
-use crate::model::{Action, DeviceAllocation, Fault, Mode, PolicyChange, Rule, Time};
+use crate::model::{Action, DeviceAllocation, Fault, GroupId, Mode, PolicyChange, ResourceName, Rule, Time};
 use crate::safety::Safety;
 use crate::workloads::Tracked;
 
 #[derive(Default)]
 pub struct Holds {
     /// By group, when its start was first refused. An entry outlives its hold, which is not given twice.
-    first_attempts: BTreeMap<Arc<str>, Time>,
+    first_attempts: BTreeMap<GroupId, Time>,
     /// What the kernel was last told.
-    installed: BTreeMap<Arc<str>, Time>,
+    installed: BTreeMap<GroupId, Time>,
     /// The kernel may have other holds than it was told.
     is_unsure: bool,
 }
 
 /// By resource. Starting too early is a fault for as long as that container runs.
-pub type Verdicts = BTreeMap<String, Fault>;
+pub type Verdicts = BTreeMap<ResourceName, Fault>;
 
 fn is_waiting(allocation: &DeviceAllocation) -> bool {
     allocation.outage.is_some_and(|outage| outage.until.is_none())
@@ -59,7 +58,7 @@ impl Devices {
     }
 
     /// When each held pod first tried to start. The next agent carries on from that.
-    pub fn held_since(&self) -> &BTreeMap<Arc<str>, Time> {
+    pub fn held_since(&self) -> &BTreeMap<GroupId, Time> {
         &self.holds.first_attempts
     }
 

@@ -17,7 +17,7 @@ use crate::safety::Safety;
 
 /// A surge upgrade overlaps two copies on purpose.
 const OVERLAP: Duration = Duration::from_secs(5);
-/// For a registration to be read, after a scan has found its connection.
+/// How long a registration has to be read, after a scan has found its connection.
 const NAMING: Duration = Duration::from_secs(1);
 /// More endings than this within `ENDINGS_MEMORY` are a fight.
 const MAX_ENDINGS: usize = 3;
@@ -37,7 +37,7 @@ pub struct Duplicates {
     endings: BTreeMap<Key, Vec<Time>>,
     /// Until when each is left alone.
     given_up: BTreeMap<Key, Time>,
-    /// By process id.
+    /// The processes that may not connect again, by their ids.
     bars: BTreeMap<u32, Bar>,
     /// By process id: the names that it has lately registered, and when it last had a connection.
     names: BTreeMap<u32, (BTreeSet<String>, Time)>,
@@ -49,7 +49,7 @@ struct Bar {
     kept: u64,
     window_began: Time,
     retries: u32,
-    /// Those of the first window that had any.
+    /// How many retries there were in the first window that had any.
     first_retries: Option<u32>,
 }
 

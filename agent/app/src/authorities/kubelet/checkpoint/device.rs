@@ -29,12 +29,12 @@ pub struct DeviceEntry {
     pub device_ids: BTreeSet<String>,
     /// Empty where the plugin or the layout gives no topology.
     pub numa_nodes: Vec<i64>,
-    /// By id, the NUMA nodes that it is near.
+    /// The NUMA nodes that each device is near, by its id.
     #[serde(skip)]
     pub near: BTreeMap<String, CpuSet>,
     #[serde(flatten)]
     pub response: AllocateResponse,
-    /// Not in the file as such: `inspect` works them out.
+    /// The file has no plain list of host paths. `inspect` works it out.
     pub host_paths: Vec<String>,
     /// Why `response` is empty, if it could not be decoded.
     #[serde(skip_serializing_if = "Option::is_none")]

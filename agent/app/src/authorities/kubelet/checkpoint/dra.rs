@@ -35,7 +35,7 @@ pub struct ClaimedDevice {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_id: Option<String>,
     pub cdi_devices: Vec<String>,
-    /// Not in the file: `inspect` works them out.
+    /// The file has no host paths. `inspect` looks them up.
     pub host_paths: Vec<String>,
 }
 
@@ -56,7 +56,7 @@ struct StoredClaim {
     #[serde(rename = "PodUIDs")]
     pod_uids: Option<BTreeMap<String, IgnoredAny>>,
     driver_state: Option<BTreeMap<String, DriverState>>,
-    /// By driver, before Kubernetes 1.31.
+    /// Before Kubernetes 1.31, the file listed each driver's CDI devices here.
     #[serde(rename = "CDIDevices")]
     cdi_devices: Option<BTreeMap<String, Option<Vec<String>>>>,
 }

@@ -23,7 +23,7 @@ pub struct MemoryEntry {
     pub container: String,
     /// The container's `cpuset.mems`.
     pub mems: CpuSet,
-    /// By kind: `memory` or a size of huge page.
+    /// The amount of each kind of memory, which is `memory` or a size of huge page.
     pub bytes: BTreeMap<String, u64>,
 }
 

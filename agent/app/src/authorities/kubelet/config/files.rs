@@ -38,7 +38,7 @@ pub struct Files {
 }
 
 impl Files {
-    /// With the mounts of this process.
+    /// Reads files through the mounts of this process, which may be in a container.
     pub fn as_seen_by(pid: i32) -> Self {
         let is_apart = namespace(pid, "mnt").is_some_and(|theirs| Some(theirs) != namespace("self", "mnt"));
         Self::below(if is_apart { format!("/proc/{pid}/root").into() } else { "/".into() })

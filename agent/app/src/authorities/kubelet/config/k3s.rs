@@ -91,7 +91,7 @@ pub fn of_unit(name: &str, files: &mut Files) -> Option<Document> {
     )
 }
 
-/// As if k3s had no options on its command line, which nothing shows.
+/// Reads k3s's usual files. Options on its command line are unknown here, and are taken to be none.
 pub fn of_usual_files(files: &mut Files) -> Option<Document> {
     load(&Options::default(), None, None, files)
 }

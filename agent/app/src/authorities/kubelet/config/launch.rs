@@ -25,7 +25,7 @@ pub enum Launch {
     Guess(PathBuf),
     /// The systemd unit of k3s, by name.
     K3s(String),
-    /// By a k3s whose options no unit shows.
+    /// The kubelet is part of a k3s whose options no unit shows.
     Embedded,
 }
 

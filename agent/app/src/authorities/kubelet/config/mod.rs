@@ -40,11 +40,11 @@ const MAX_WRITES: usize = 64;
 /// What an agent passes on to the next, and to `check`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct LastKubelet {
     launch: Option<Launch>,
     /// The last kubelet's unit, also where that does not explain its flags.
     unit: Option<String>,
-    /// For a file of flags, while no process has them.
+    /// The variables that a file of flags refers to, kept for while no kubelet runs.
     variables: Variables,
     pub running: Running,
 }
@@ -52,14 +52,14 @@ pub struct Memory {
 /// A kubelet that has not come up yet, and may never.
 struct Starting {
     started: Time,
-    /// Those that held for as long as it may have been reading them.
+    /// The values that stayed the same for as long as the kubelet may have been reading them.
     values: Values,
     files: Files,
 }
 
 #[derive(Default)]
 pub struct Follower {
-    pub memory: Memory,
+    pub last_kubelet: LastKubelet,
     /// The operator's word for where the file is, for when no kubelet shows it.
     named_file: Option<PathBuf>,
     seen: Option<Time>,
@@ -69,12 +69,12 @@ pub struct Follower {
     files: Option<Files>,
     changed_at: Time,
     looked_at: Time,
-    /// As last read, until it has settled.
+    /// The files' content as it was last read, while an editor may still be writing them.
     unsettled: Option<Option<Document>>,
-    /// By file name, since the last settled reading.
+    /// Each file that was written since the last settled reading, with its writer.
     writes: Vec<(String, Actor)>,
     on_disk: Config,
-    /// As they were when the files were last read.
+    /// The distribution's habits, as they were when the files were last read.
     pub habits: Habits,
     is_denied: bool,
     is_guess: bool,
@@ -113,12 +113,12 @@ impl Follower {
         }
         if let Some(Ok(answer)) = self.asked.try_join_next() {
             match answer {
-                Ok(own) => self.memory.running.values = values_of(&Document::from_value(own)),
+                Ok(own) => self.last_kubelet.running.values = values_of(&Document::from_value(own)),
                 Err(error) => tracing::debug!("cannot ask the kubelet for its configuration: {error:#}"),
             }
         }
         self.read_files(process, root);
-        let running = &self.memory.running;
+        let running = &self.last_kubelet.running;
         // k3s writes some of the files itself, between its start and its kubelet's.
         let was_read_by_k3s = || {
             self.is_k3s
@@ -132,7 +132,7 @@ impl Follower {
         let on_disk = if is_misread { Config::default() } else { self.on_disk.clone() };
         // Flags that are known only from a process change with it, before it is up.
         let starting =
-            self.starting.as_ref().filter(|_| matches!(self.memory.launch, Some(Launch::Same(..))));
+            self.starting.as_ref().filter(|_| matches!(self.last_kubelet.launch, Some(Launch::Same(..))));
         let mut running = running.values.clone();
         running.extend(starting.into_iter().flat_map(|starting| starting.values.clone()));
         Config { is_untried, running, ..on_disk }
@@ -143,19 +143,19 @@ impl Follower {
         if self.seen.replace(started) != Some(started) {
             self.asked = JoinSet::new();
             self.files = None;
-            self.memory.unit = process.unit();
-            self.memory.variables = process.variables_worth_keeping();
+            self.last_kubelet.unit = process.unit();
+            self.last_kubelet.variables = process.variables_worth_keeping();
             // An earlier agent may have been unable to read the unit of this k3s.
             let is_newly_explained =
-                self.memory.launch == Some(Launch::Embedded) && process.k3s_unit.is_some();
-            if self.memory.running.started != started || is_newly_explained {
+                self.last_kubelet.launch == Some(Launch::Embedded) && process.k3s_unit.is_some();
+            if self.last_kubelet.running.started != started || is_newly_explained {
                 let (document, files) = process.load();
                 let values = match files.changed_at() < started {
                     _ if process.is_embedded => Values::new(),
                     true => values_of(&document),
                     false => flag_values(&document),
                 };
-                self.memory.launch = Some(Self::launch_of(process));
+                self.last_kubelet.launch = Some(Self::launch_of(process));
                 self.starting = Some(Starting { started, values, files });
             }
         }
@@ -176,7 +176,7 @@ impl Follower {
                     values = values_of(&document);
                 }
             }
-            self.memory.running = self.memory.running.followed_by(started, values);
+            self.last_kubelet.running = self.last_kubelet.running.followed_by(started, values);
             if let Some(server) = server.filter(|_| !self.knows_running()) {
                 self.asked.spawn(server.clone().kubelet_config());
             }
@@ -204,34 +204,34 @@ impl Follower {
     }
 
     fn knows_running(&self) -> bool {
-        self.memory.running.values.len() == values::COUNT
+        self.last_kubelet.running.values.len() == values::COUNT
     }
 
     fn read_files(&mut self, process: Option<&KubeletProcess>, root: &Path) {
         let now = clock::now();
         let has_changed = self.files.as_ref().is_some_and(Files::have_changed);
         if has_changed || self.files.is_none() {
-            let launch = self.memory.launch.clone();
+            let launch = self.last_kubelet.launch.clone();
             // A kubelet in a container has files of its own, which go with it.
             let is_own = matches!(launch, Some(Launch::Same(..) | Launch::FlagFile(_)));
             let mut files = Files::as_seen_by(process.filter(|_| is_own).map_or(1, |process| process.pid));
             let launch = launch.or(self.named_file.clone().map(Launch::Guess));
             let launch = launch.unwrap_or_else(|| Launch::without_a_kubelet(root, &mut files));
-            let document =
-                launch.load(process.map_or(&self.memory.variables, |process| &process.variables), &mut files);
-            let unit = launch.unit().or(self.memory.unit.as_deref()).unwrap_or(USUAL_UNIT);
+            let document = launch
+                .load(process.map_or(&self.last_kubelet.variables, |process| &process.variables), &mut files);
+            let unit = launch.unit().or(self.last_kubelet.unit.as_deref()).unwrap_or(USUAL_UNIT);
             self.habits = Habits::read(unit, &mut Files::as_seen_by(1));
             self.is_k3s = matches!(launch, Launch::K3s(_));
             let is_missing = document.as_ref().is_some_and(|document| document.is_missing);
             // Before the first kubelet, the file may have yet to be made.
-            if !(is_missing && process.is_none() && (is_own || self.memory.launch.is_none())) {
+            if !(is_missing && process.is_none() && (is_own || self.last_kubelet.launch.is_none())) {
                 self.unsettled = Some(document);
             }
             // A deletion leaves no date, and a folder that is moved into place has an old one.
             let is_undated = is_missing || (has_changed && files.changed_at() < self.looked_at);
             self.changed_at = if is_undated { now } else { files.changed_at() };
             // Before the first kubelet, some of a unit's flags may have yet to be made.
-            self.is_guess = self.memory.launch.is_none();
+            self.is_guess = self.last_kubelet.launch.is_none();
             self.files = Some(files);
         }
         self.looked_at = now;
@@ -272,7 +272,7 @@ impl Follower {
 
     /// Each with its subject.
     pub fn unchecked(&self) -> impl Iterator<Item = (String, String)> {
-        let on_disk = match &self.memory.launch {
+        let on_disk = match &self.last_kubelet.launch {
             _ if self.is_denied => Some("the kubelet's configuration, which only root can read"),
             Some(Launch::Embedded) => Some(
                 "the kubelet's configuration, since k3s hides its options and no systemd unit shows them",
@@ -281,14 +281,14 @@ impl Follower {
         };
         let running = "what the running kubelet was started with, beyond its flags and checkpoints, since no file is known \
                        to be as it read it; its next restart ends that";
-        let running = match self.memory.launch {
+        let running = match self.last_kubelet.launch {
             Some(Launch::Embedded) => {
                 "the topology policy, since neither k3s's files nor the kubelet's /configz tell it"
             }
             _ => running,
         };
         let is_unknown =
-            !self.memory.running.started.is_zero() && !self.knows_running() && !self.is_settling();
+            !self.last_kubelet.running.started.is_zero() && !self.knows_running() && !self.is_settling();
         [("config-on-disk", on_disk), ("running-config", is_unknown.then_some(running))]
             .into_iter()
             .filter_map(|(subject, why)| Some((subject.to_owned(), why?.to_owned())))

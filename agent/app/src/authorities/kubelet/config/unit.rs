@@ -68,7 +68,7 @@ fn expand(word: &str, file: &str, environment: &BTreeMap<String, Sourced>) -> Ve
 }
 
 pub struct Unit {
-    /// By setting, its lines.
+    /// The lines that each setting of the unit has.
     lists: BTreeMap<String, Vec<Sourced>>,
     environment: BTreeMap<String, Sourced>,
 }

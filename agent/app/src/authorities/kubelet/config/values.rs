@@ -20,7 +20,7 @@ enum Kind {
 }
 
 pub const COUNT: usize = 13;
-/// With the key in a file, and the flag that overrides it.
+/// Each setting that is compared, with its key in a file and the flag that overrides that.
 const SETTINGS: [(Key, &str, &str, Kind); COUNT] = [
     (Key::CpuPolicy, "cpuManagerPolicy", "cpu-manager-policy", Kind::OneOf(&["none", "static"])),
     (Key::CpuOptions, "cpuManagerPolicyOptions", "cpu-manager-policy-options", Kind::Options),
@@ -139,7 +139,7 @@ fn unquoted(value: &Value) -> Option<String> {
 }
 
 impl Document {
-    /// With the key or flag as it is written, and the file.
+    /// Returns a setting's value, the key or flag that gave it, and the file that has that.
     fn written(&self, key: &str, flag: &str, kind: Kind) -> (Value, String, Option<String>) {
         if let Some(text) = self.flags.get(flag) {
             let inner = key.split_once('.').map(|(_, inner)| format!(" {inner}")).unwrap_or_default();
