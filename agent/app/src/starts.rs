@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::authorities::kubelet::SetupHistory;
 use crate::host::run_dir;
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Starts {
     /// By resource, when its plugin was first seen ready. A later restart of the plugin then misleads nobody.

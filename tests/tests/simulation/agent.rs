@@ -31,6 +31,8 @@ struct Readers {
     /// The CPUs that were in partitions at the last look.
     partitions: CpuSet,
     kubelet: KubeletReader,
+    /// The ring buffer wakes its reader once, and not again until that has emptied it.
+    was_woken: bool,
 }
 
 pub struct Agent {
@@ -64,7 +66,7 @@ impl Agent {
         if has_news {
             self.rounds.request_ledger_now();
         }
-        let has_events = !self.rounds.is_waiting() && !world.kernel.ring.is_empty();
+        let has_events = !self.readers.was_woken && !world.kernel.ring.is_empty();
         match world.kubelet.has_answered() || has_events || has_news {
             true => Time::ZERO,
             false => self.rounds.next_round(&mut Host { world, readers: &mut self.readers }),
@@ -72,6 +74,7 @@ impl Agent {
     }
 
     pub fn round(&mut self, world: &mut World) {
+        self.readers.was_woken |= !world.kernel.ring.is_empty();
         let Ok(()) = self.rounds.round(&mut Host { world, readers: &mut self.readers });
         if self.is_starting && !self.rounds.is_waiting() && !world.is_agent_dead {
             (self.is_starting, self.rounds.is_patient) = (false, false);
@@ -154,6 +157,7 @@ impl Node for Host<'_> {
 
     fn take_events(&mut self, _rounds: &mut Rounds, batch: &mut Batch) {
         self.world.interleave();
+        self.readers.was_woken = false;
         std::mem::take(&mut self.world.kernel.ring).into_iter().for_each(|event| self.take_in(event, batch));
     }
 

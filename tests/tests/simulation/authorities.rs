@@ -3,7 +3,7 @@
 use allocguard_core::engine::{Answer, SavedCpus, Saves};
 use allocguard_core::model::{
     AuthorityId, CpuLedger, CpuSet, DeviceAllocation, DeviceLedger, DeviceNode, Doubt, Holder, Ledger, Part,
-    Roster, Time,
+    Roster, Terms, Time,
 };
 use allocguard_core::rounds::Reading;
 
@@ -92,8 +92,15 @@ impl KubeletReader {
         let vouched = listing.is_some();
         kubelet.owes_an_answer &= !vouched;
         self.answer = listing.filter(|_| cpus.doubt.is_none() && devices.doubt.is_none());
-        let ledger =
-            Ledger { cpus, devices, roster: self.roster.clone(), grace: 2 * PERIOD, ..Ledger::default() };
+        let terms = Terms { entries_are_for_life: true, pins_at_creation: true, ..Terms::NONE };
+        let ledger = Ledger {
+            terms,
+            cpus,
+            devices,
+            roster: self.roster.clone(),
+            grace: 2 * PERIOD,
+            ..Ledger::default()
+        };
         Reading { ledger, vouched, ..Reading::default() }
     }
 }

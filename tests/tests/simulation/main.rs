@@ -54,6 +54,8 @@ enum Trial {
     /// A new agent allows for pools that it may have missed.
     AfterARestart,
     WithNoEvent,
+    /// The fault comes while the agent waits for the kubelet's answer to a save.
+    DuringAReading,
     /// The kubelet answers nothing, and Nomad's API is down.
     BesideHungPeers,
     /// The fault is on Nomad's side, while the kubelet hangs and its file is damaged.
@@ -135,6 +137,13 @@ impl Run {
         match trial {
             Trial::Plain | Trial::WithNoEvent => {
                 self.run_quietly(PERIOD);
+                [pods, tasks].concat()
+            }
+            Trial::DuringAReading => {
+                kernel.traits.is_preemptible = false;
+                self.run_quietly(PERIOD);
+                self.world.kernel.touch_ledger();
+                self.agent.round(&mut self.world);
                 [pods, tasks].concat()
             }
             Trial::AfterARestart => {
@@ -232,6 +241,7 @@ fn run(seed: u64, trace: bool) -> [bool; 2] {
         0 | 1 => Trial::AfterARestart,
         2 => Trial::WithNoEvent,
         3 => Trial::BesideHungPeers,
+        6 if settings.modes.default != Mode::Enforce => Trial::DuringAReading,
         4 | 5 if has_nomad => Trial::BesideADamagedKubelet,
         _ => Trial::Plain,
     };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allocguard_core::engine::IN_FLIGHT;
 use allocguard_core::model::{
-    ApiLedger, CgroupId, CpuLedger, CpuSet, Doubt, Holder, Ledger, Part, TaskRunner, Time, Workload,
+    ApiLedger, CgroupId, CpuLedger, CpuSet, Doubt, Holder, Ledger, Part, TaskRunner, Terms, Time, Workload,
     WorkloadName,
 };
 use allocguard_core::rounds::Reading;
@@ -86,7 +86,8 @@ impl Nomad {
                 ..CpuLedger::default()
             }),
         };
-        let ledger = Ledger { cpus, api, grace: IN_FLIGHT, ..Ledger::default() };
+        let terms = Terms { entries_are_for_life: true, ..Terms::NONE };
+        let ledger = Ledger { terms, cpus, api, grace: IN_FLIGHT, ..Ledger::default() };
         Reading { ledger, vouched: true, api_read_at: Some(read_at), ..Reading::default() }
     }
 

@@ -12,6 +12,7 @@ use super::kind::Standing;
 use super::{Authority, KINDS, Kind, News, Pace, Reading, Recognition, Surroundings, kubelet};
 use crate::host::watch::{Watch, WatchedPaths};
 use crate::settings::Settings;
+use crate::starts::Starts;
 
 pub struct Authorities {
     /// The files of all of them.
@@ -26,6 +27,8 @@ pub struct Authorities {
     failures: BTreeMap<AuthorityId, String>,
     /// An authority has been started since [`Self::take_new_names`] was last called.
     has_newcomer: bool,
+    /// What earlier agents have seen, kept for an authority that comes later.
+    recalled: Starts,
 }
 
 /// Choosing whom to follow.
@@ -35,8 +38,16 @@ impl Authorities {
         let chosen = KINDS.into_iter().find(|kind| (kind.is_chosen)(settings));
         let (followed, suspected, failures) = Default::default();
         let (watch, surroundings, is_fixed) = (Watch::new()?, Surroundings::new(settings), chosen.is_some());
-        let mut all =
-            Self { watch, surroundings, followed, is_fixed, suspected, failures, has_newcomer: false };
+        let mut all = Self {
+            watch,
+            surroundings,
+            followed,
+            is_fixed,
+            suspected,
+            failures,
+            has_newcomer: false,
+            recalled: Starts::default(),
+        };
         let mut independent = KINDS.into_iter().filter(|kind| kind.base.is_none());
         let is_first = |kind: &&Kind| (kind.is_hinted)(settings) || (kind.runs_here)(&all.surroundings);
         let first = chosen.or_else(|| independent.find(is_first)).unwrap_or(&kubelet::KIND);
@@ -51,13 +62,28 @@ impl Authorities {
         Ok(all)
     }
 
+    pub fn recall(&mut self, starts: &Starts) {
+        self.iter_mut().for_each(|authority| authority.recall(starts));
+        self.recalled.clone_from(starts);
+    }
+
+    /// What the next agent should know of the authorities.
+    pub fn starts(&self) -> Starts {
+        let mut starts = self.recalled.clone();
+        self.iter().for_each(|authority| authority.pass_on(&mut starts));
+        starts
+    }
+
     /// Starts to follow the authorities that have come. An agent may well start before its orchestrator.
     fn reconsider(&mut self) {
         let is_waiting = self.followed.values().all(|authority| authority.is_absent());
         for kind in KINDS {
             let is_worth_asking = self.suspected.remove(&kind.id()) || is_waiting || kind.base.is_some();
-            if is_worth_asking && self.may_add(kind) && (kind.runs_here)(&self.surroundings) {
-                self.add(kind);
+            if is_worth_asking && self.may_add(kind) {
+                match (kind.runs_here)(&self.surroundings) {
+                    true => self.add(kind),
+                    false => drop(self.failures.remove(&kind.id())),
+                }
             }
         }
     }
@@ -69,7 +95,8 @@ impl Authorities {
 
     fn add(&mut self, kind: &Kind) {
         match (kind.start)(&self.surroundings) {
-            Ok(authority) => {
+            Ok(mut authority) => {
+                authority.recall(&self.recalled);
                 tracing::info!("found {}", kind.title);
                 self.failures.remove(&kind.id());
                 self.followed.insert(kind.id(), authority);
@@ -146,7 +173,7 @@ impl Authorities {
     pub fn read(&mut self, id: AuthorityId, pace: Pace) -> Reading {
         let Some(authority) = self.followed.get_mut(&id) else { return Reading::default() };
         let mut reading = authority.read(&mut self.watch, pace);
-        Kind::of(id).title.clone_into(&mut reading.ledger.title);
+        (reading.ledger.title, reading.ledger.terms) = (Kind::of(id).title.to_owned(), Kind::of(id).terms);
         if let Some(devices) = &mut reading.ledger.devices.value {
             devices.stock.extend(declared_stock(&self.surroundings.settings.managed_devices));
         }

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use allocguard_core::model::{AuthorityId, Workload};
+use allocguard_core::model::{AuthorityId, Terms, Workload};
 use anyhow::{Result, bail};
 
 use super::{Authority, KINDS, koordinator};
@@ -16,13 +16,13 @@ pub struct Kind {
     /// What a sentence calls it, such as "the kubelet".
     pub title: &'static str,
     pub start: fn(&Surroundings) -> Result<Box<dyn Authority>>,
-    /// Whether it is on this node now. Every authority that is gets followed.
+    /// Whether it is on this node now. This is asked at the start, and again whenever `may_own` matches a cgroup.
     pub runs_here: fn(&Surroundings) -> bool,
     /// Whether the settings say to follow it and no other.
     pub is_chosen: fn(&Settings) -> bool,
     /// Whether the settings or the environment point at it, though it may not run yet.
     pub is_hinted: fn(&Settings) -> bool,
-    /// Whether a cgroup of this path may be its own. Such a cgroup has `runs_here` asked again.
+    /// Whether a cgroup of this path may be its own. Without this, it is not found if it comes after another authority.
     pub may_own: fn(&str) -> bool,
     /// Whether this workload of another authority proves that it is on this node.
     pub is_shown_by: fn(&Surroundings, &Workload) -> bool,
@@ -30,10 +30,9 @@ pub struct Kind {
     pub base: Option<&'static str>,
     /// Why some of its promises may be missed, whether or not it is followed.
     pub unchecked: fn(&Surroundings, Standing) -> Option<String>,
-    /// Its ledger says which cgroups are workloads, so a new ledger can change that.
+    /// Its ledger says which cgroups are workloads, so a new ledger can change that. It costs the node its patrols.
     pub names_by_ledger: bool,
-    /// It applies its ledger itself, or has a runtime do so.
-    pub has_own_writers: bool,
+    pub terms: Terms,
     /// A start that is refused is tried again, so one can be held until its devices are ready.
     pub can_hold_starts: bool,
     /// What has to be so before it vouches for a reading.
@@ -60,7 +59,7 @@ impl Kind {
         base: None,
         unchecked: |_, _| None,
         names_by_ledger: false,
-        has_own_writers: true,
+        terms: Terms::NONE,
         can_hold_starts: false,
         proof: "it can be read",
     };

@@ -55,7 +55,7 @@ pub struct Absent {
     pub is_stopped: bool,
 }
 
-/// The first three methods are all that an authority must have.
+/// Every authority has the first three methods. One whose ledger is in files needs `locate` too.
 #[async_trait(?Send)]
 pub trait Authority {
     /// What was found, for people, or else what was looked for.

@@ -88,8 +88,8 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
         }
     }
 
-    let (mut authorities, starts) = (Authorities::start(settings)?, Starts::load());
-    authorities.iter_mut().for_each(|authority| authority.recall(&starts));
+    let mut authorities = Authorities::start(settings)?;
+    authorities.recall(&Starts::load());
     authorities.wait_for_api().await;
     let readings = authorities.read_all().await;
     note("ledger", ledger_status(&authorities, &readings));

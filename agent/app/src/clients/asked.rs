@@ -15,6 +15,7 @@ impl<T> Default for Asked<T> {
 }
 
 impl<T: Send + 'static> Asked<T> {
+    /// The question needs a time limit of its own, such as [`super::in_time`], or a start would wait for ever.
     pub fn new(question: impl Future<Output = T> + Send + 'static) -> Self {
         Self { task: JoinSet::from_iter([question]), answer: None }
     }

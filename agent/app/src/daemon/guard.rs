@@ -184,6 +184,11 @@ impl Guard {
             let _ = starts.save().inspect_err(|error| tracing::warn!("{error:#}"));
             self.starts = starts;
         }
+        if audit.cluster.is_none() && self.settings.report_to_cluster != Some(false) {
+            // A kubelet can come after another authority.
+            audit.cluster =
+                self.monitor.host.authorities.iter().find_map(|one| one.cluster()).map(Cluster::start);
+        }
         if let Some(cluster) = &mut audit.cluster {
             cluster.set_integrity(self.monitor.rounds.engine.integrity());
             let problems = cluster.new_problems().into_iter();

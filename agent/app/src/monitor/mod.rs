@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use allocguard_core::engine::{self, Input};
 use allocguard_core::model::{CpuSet, Time};
-use allocguard_core::rounds::Rounds;
+use allocguard_core::rounds::{Batch, Node, Rounds};
 use anyhow::Result;
 
 use crate::audit::Body;
@@ -51,6 +51,8 @@ pub struct Host {
     pub why_unarmed: Option<String>,
     /// A runtime has answered about a container that had no name.
     has_late_names: bool,
+    /// A scan that was made ahead of the first round, and stands in for that round's own.
+    first_scan: Option<Batch>,
     inherited: Inherited,
 }
 
@@ -96,6 +98,7 @@ impl Monitor {
             output,
             why_unarmed: None,
             has_late_names: false,
+            first_scan: None,
             inherited,
         };
         Ok(Self { rounds: Rounds::new(engine), host, node_name: settings.node_name() })
@@ -110,7 +113,7 @@ impl Monitor {
 
     /// Takes in what earlier agents have seen of the kubelet and of plugins. Call this before the first round.
     pub fn recall(&mut self, starts: &Starts) {
-        self.host.authorities.iter_mut().for_each(|authority| authority.recall(starts));
+        self.host.authorities.recall(starts);
         self.host.sockets.names.clone_from(&starts.nri_names);
         self.host.inherited.holds =
             starts.held_since.iter().map(|(uid, since)| Input::Held(uid.to_string(), *since)).collect();
@@ -119,9 +122,7 @@ impl Monitor {
     pub fn starts(&self) -> Starts {
         let (held_since, nri_names) =
             (self.rounds.engine.held_since().clone(), self.host.sockets.names.clone());
-        let mut starts = Starts { held_since, nri_names, ..Starts::default() };
-        self.host.authorities.iter().for_each(|authority| authority.pass_on(&mut starts));
-        starts
+        Starts { held_since, nri_names, ..self.host.authorities.starts() }
     }
 
     pub fn feed(&mut self, inputs: impl IntoIterator<Item = Input>) {
@@ -137,29 +138,29 @@ impl Monitor {
     pub async fn first_round(&mut self) -> Result<Vec<Body>> {
         // An authority needs its ledger and its peers' answers to name workloads.
         self.host.authorities.read_all().await;
+        // The first verdicts need every name, since what an earlier agent has left is matched with the workloads once.
+        let mut scan = Batch::default();
+        self.host.scan_cgroups(&mut scan)?;
+        while self.host.authorities.iter().any(|authority| authority.is_naming()) {
+            self.host.authorities.news().await;
+        }
+        self.host.inventory.name_the_unnamed(&mut self.host.authorities, &mut scan);
+        self.host.first_scan = Some(scan);
         self.host.sockets.search_all();
         self.patient_round().await
     }
 
-    /// Makes a round that waits for each answer, for when nothing else is going on.
+    /// Makes a round that waits for each authority's answer, for when nothing else is going on.
     pub async fn patient_round(&mut self) -> Result<Vec<Body>> {
         self.rounds.is_patient = true;
-        let mut records = Vec::new();
-        let outcome = loop {
-            match self.round() {
-                Ok(more) => records.extend(more),
-                Err(error) => break Err(error),
-            }
-            let is_naming = self.host.authorities.iter().any(|authority| authority.is_naming());
-            if self.rounds.is_waiting() || is_naming {
-                let news = self.host.authorities.news().await;
-                self.take_in(news);
-            } else if !self.host.has_late_names {
-                break Ok(records);
-            }
-        };
+        let mut outcome = self.rounds.round(&mut self.host);
+        while outcome.is_ok() && self.rounds.is_waiting() {
+            let news = self.host.authorities.news().await;
+            self.take_in(news);
+            outcome = self.rounds.round(&mut self.host);
+        }
         self.rounds.is_patient = false;
-        outcome
+        outcome.map(|()| std::mem::take(&mut self.host.output.records))
     }
 
     fn take_in(&mut self, news: News) {

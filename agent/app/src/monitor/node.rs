@@ -48,7 +48,11 @@ impl Node for Host {
     fn take_events(&mut self, rounds: &mut Rounds, batch: &mut Batch) {
         let has_late_names = std::mem::take(&mut self.has_late_names);
         if has_late_names || batch.look == Look::Patrol {
-            self.inventory.name_the_unnamed(&mut self.authorities, batch);
+            // What these did before they had names was judged as nobody's, so they get a full look.
+            for id in self.inventory.name_the_unnamed(&mut self.authorities, batch) {
+                batch.due.insert(id);
+                self.devices.expect_descriptors(&rounds.engine, Some(id), None, batch.started);
+            }
         }
         let events = self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default();
         batch.inputs.reserve(events.len());
@@ -73,10 +77,14 @@ impl Node for Host {
     }
 
     fn scan_cgroups(&mut self, batch: &mut Batch) -> Result<BTreeSet<CgroupId>> {
-        for gone in self.inventory.tree.rescan(&self.inventory.hierarchy.root)? {
-            self.remove_cgroup(gone, batch);
+        if let Some(scan) = self.first_scan.take() {
+            (batch.inputs, batch.touched) = (scan.inputs, scan.touched);
+        } else {
+            for gone in self.inventory.tree.rescan(&self.inventory.hierarchy.root)? {
+                self.remove_cgroup(gone, batch);
+            }
+            self.inventory.name_all(&mut self.authorities, batch);
         }
-        self.inventory.name_all(&mut self.authorities, batch);
         Ok(self.inventory.workloads.keys().copied().collect())
     }
 
@@ -107,7 +115,7 @@ impl Node for Host {
         }
         let has_new_names = self.authorities.take_new_names();
         // An edit of a ledger file can take a workload's right to a device that it already holds.
-        if has_new_names && self.authorities.kinds().any(|kind| !kind.has_own_writers) {
+        if has_new_names && self.authorities.kinds().any(|kind| kind.terms.is_applied_by_anyone) {
             self.devices.request_all_descriptors();
         }
         has_new_names

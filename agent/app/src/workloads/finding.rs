@@ -19,10 +19,15 @@ impl Inventory {
         }
     }
 
-    pub fn name_the_unnamed(&mut self, authorities: &mut Authorities, batch: &mut Batch) {
-        for cgroup in self.unnamed.clone() {
-            self.classify(cgroup, None, authorities, batch);
-        }
+    /// Returns those that have a name now.
+    pub fn name_the_unnamed(
+        &mut self,
+        authorities: &mut Authorities,
+        batch: &mut Batch,
+    ) -> BTreeSet<CgroupId> {
+        let before = self.unnamed.clone();
+        before.iter().for_each(|cgroup| self.classify(*cgroup, None, authorities, batch));
+        &before - &self.unnamed
     }
 
     pub fn is_unnamed(&self, id: CgroupId) -> bool {

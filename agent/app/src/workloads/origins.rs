@@ -71,7 +71,7 @@ impl Callers {
         let workload = || tree.workload(event.actor_cgroup);
         let its_own = || {
             let target = tree.workload(event.cgroup).and_then(|id| inventory.workloads.get(&id));
-            if target.is_none_or(|record| record.kind().has_own_writers) {
+            if target.is_none_or(|record| !record.kind().terms.is_applied_by_anyone) {
                 Origin::Orchestrator
             } else {
                 Origin::Runtime

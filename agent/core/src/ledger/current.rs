@@ -104,9 +104,9 @@ impl CurrentLedger {
         if resource == Resource::Cpus { self.ignored.clone() } else { CpuSet::default() }
     }
 
-    /// Whether the authority applies its ledger itself. Anyone's script applies a ledger file.
+    /// Whether the authority applies its ledger itself.
     pub fn has_own_writers(&self) -> bool {
-        self.api.is_some() || !self.last_cpus().is_some_and(|cpus| cpus.pool_is_a_limit)
+        !self.terms.is_applied_by_anyone
     }
 
     /// Whether graces stand still, because nothing is there to apply the ledger.
@@ -163,10 +163,10 @@ impl CurrentLedger {
             && self.api_predates(workload.created_at)
     }
 
-    /// Whether something else can take the placing of containers from this authority. A ledger file is the operator's own word.
+    /// Whether something else can take the placing of containers from this authority.
     pub fn can_be_overruled(&self) -> bool {
-        self.api.is_some()
-            || self.cpus.value.as_ref().map_or(self.roster.is_some(), |cpus| !cpus.pool_is_a_limit)
+        self.terms.is_open_to_nri
+            && (self.api.is_some() || self.cpus.value.is_some() || self.roster.is_some())
     }
 
     /// Returns what the ledger gives out twice, and notes whether it can still be acted on.

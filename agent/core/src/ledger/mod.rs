@@ -123,8 +123,9 @@ impl Ledgers {
 
     /// Call this whenever a ledger or the `online` CPUs have changed.
     pub fn sum_up(&mut self, online: &CpuSet, shared_on_purpose: &CpuSet) {
+        // An overlay has those of its base's entries that count, unless it is in doubt and so out of date.
         let is_superseded = |ledger: &CurrentLedger| {
-            self.overlay_on(ledger.authority).is_some_and(|one| one.last_cpus().is_some())
+            self.overlay_on(ledger.authority).is_some_and(|one| one.cpus.value.is_some())
         };
         let counted = self.all.iter().filter(|ledger| !is_superseded(ledger));
         self.exclusive = CpuSet::union_of(counted.map(|ledger| &ledger.exclusive));

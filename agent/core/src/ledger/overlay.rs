@@ -66,6 +66,7 @@ impl Joining<'_> {
             overlay.precedence.map(|first| if first == Precedence::Base { &base.title } else { &own.title });
         Ledger {
             title: own.title.clone(),
+            terms: own.terms,
             cpus: Part { value, doubt },
             mems: base.mems.clone(),
             devices: Part {

@@ -17,12 +17,13 @@ pub struct AuthorityId(pub u8);
 pub struct Ledger {
     /// What a sentence calls the authority, such as "the kubelet".
     pub title: String,
+    pub terms: Terms,
     pub cpus: Part<CpuLedger>,
     pub mems: Part<BTreeMap<Holder, CpuSet>>,
     pub devices: Part<DeviceLedger>,
     pub roster: Option<Roster>,
     pub reconciler: Reconciler,
-    /// How long the authority may take to bring a cgroup in line with a change.
+    /// How long the authority may take to bring a cgroup in line with a change. With none, each change is a fault at first.
     pub grace: Duration,
     /// Given if part of it comes from an API, whose changes the kernel cannot see.
     pub api: Option<ApiLedger>,
@@ -30,6 +31,28 @@ pub struct Ledger {
     pub other_placer: Option<String>,
     /// Given in place of `cpus.value` by an authority that runs no workloads of its own.
     pub overlay: Option<Overlay>,
+}
+
+/// An authority's habits, which decide what counts as legitimate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    /// Anyone's script may apply the ledger. Otherwise only the authority and its runtime do, and a stranger has no grace.
+    pub is_applied_by_anyone: bool,
+    /// A workload keeps its exclusive CPUs for as long as it runs, so an entry that goes is a fault of the ledger.
+    pub entries_are_for_life: bool,
+    /// A workload has its CPUs from its start. Otherwise its first value may take the whole grace.
+    pub pins_at_creation: bool,
+    /// Its containers pass through NRI, where a plugin can place them in its stead.
+    pub is_open_to_nri: bool,
+}
+
+impl Terms {
+    pub const NONE: Self = Self {
+        is_applied_by_anyone: false,
+        entries_are_for_life: false,
+        pins_at_creation: false,
+        is_open_to_nri: false,
+    };
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

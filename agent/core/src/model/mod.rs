@@ -28,6 +28,7 @@ pub use self::finding::{
 };
 pub use self::ledger::{
     ApiLedger, AuthorityId, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
+    Terms,
 };
 pub use self::mode::{Mode, Modes, Override};
 pub use self::names::{GroupId, MemberName, ResourceName};

@@ -37,6 +37,8 @@ pub struct Rounds {
     agenda: Agenda,
     /// A round whose verdicts wait for an authority's answer.
     waiting: Option<Batch>,
+    /// Events may have come while a round waited. The kernel tells of them only once, so another round follows at once.
+    has_waited: bool,
 }
 
 /// What one round has gathered, to be fed after the ledgers.
@@ -68,11 +70,13 @@ impl Rounds {
             readings,
             agenda,
             waiting,
+            has_waited: false,
         }
     }
 
     /// Makes a round, or goes on with the one that waits.
     pub fn round<N: Node>(&mut self, node: &mut N) -> Result<(), N::Error> {
+        self.has_waited = self.waiting.is_some();
         let mut batch = match self.waiting.take() {
             Some(batch) => batch,
             None => self.gather(node, Batch::default())?,
@@ -97,6 +101,9 @@ impl Rounds {
         }
         if self.waiting.is_some() {
             return self.readings.patience_ends().unwrap_or(Time::ZERO);
+        }
+        if self.has_waited {
+            return Time::ZERO;
         }
         let due = [self.engine.next_tick(), self.readings.due, self.agenda.next_due(), node.next_due()];
         due.into_iter().flatten().fold(self.schedule.next_look(), Time::min)

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
-use allocguard_core::model::{CpuSet, Doubt, Ledger, Part, Time, Workload, WorkloadName};
+use allocguard_core::model::{CpuSet, Doubt, Ledger, Part, Terms, Time, Workload, WorkloadName};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 
@@ -27,7 +27,7 @@ pub const KIND: Kind = Kind {
     start: |surroundings| Ok(Box::new(FileAuthority::new(&surroundings.settings)?)),
     is_chosen: |settings| settings.ledger.is_some(),
     names_by_ledger: true,
-    has_own_writers: false,
+    terms: Terms { is_applied_by_anyone: true, pins_at_creation: true, ..Terms::NONE },
     ..Kind::USUAL
 };
 

@@ -7,7 +7,7 @@ mod pod;
 use std::time::Duration;
 
 use allocguard_core::model::{
-    ApiLedger, DeviceLedger, Doubt, Ledger, Overlay, Part, Precedence, Time, Workload,
+    ApiLedger, DeviceLedger, Doubt, Ledger, Overlay, Part, Precedence, Terms, Time, Workload,
 };
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -37,6 +37,7 @@ pub const KIND: Kind = Kind {
             && api_to_search(surroundings).is_some()
     },
     base: Some(BASE),
+    terms: Terms { entries_are_for_life: true, is_open_to_nri: true, ..Terms::NONE },
     unchecked,
     ..Kind::USUAL
 };

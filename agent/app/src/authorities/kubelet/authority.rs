@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use allocguard_core::model::{Actor, CpuSet, Mount, Reconciler, Workload};
+use allocguard_core::model::{Actor, CpuSet, Mount, Reconciler, Terms, Workload};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 
@@ -23,6 +23,7 @@ pub const KIND: Kind = Kind {
     runs_here: |_| KubeletProcess::find().is_some(),
     is_hinted: |settings| settings.kubelet_root.is_some(),
     may_own: |path| path.contains("kubepods"),
+    terms: Terms { entries_are_for_life: true, pins_at_creation: true, is_open_to_nri: true, ..Terms::NONE },
     can_hold_starts: true,
     proof: "its PodResources API answers",
     ..Kind::USUAL

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use allocguard_core::model::{Holder, Mount, Role, Time, Workload, WorkloadName};
+use allocguard_core::model::{Holder, Mount, Role, Terms, Time, Workload, WorkloadName};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 
@@ -22,6 +22,7 @@ pub const KIND: Kind = Kind {
     is_hinted: |settings| settings.nomad.is_none() && Variables::of_process(None).get("NOMAD_ADDR").is_some(),
     may_own: super::layout::may_be_nomads,
     names_by_ledger: true,
+    terms: Terms { entries_are_for_life: true, ..Terms::NONE },
     proof: "its client is found among the processes",
     ..Kind::USUAL
 };

@@ -23,7 +23,7 @@ fn beside(mode: Mode, cpus: &str) -> (Node, Ledger) {
     node.feed(Input::Online(set("0-5")));
     let exclusive = [(Holder::new("task", "main"), set(cpus))].into();
     let cpu_ledger = CpuLedger { pool: set("5"), exclusive, ..CpuLedger::default() };
-    let ledger = Ledger { cpus: Part::trusted(cpu_ledger), ..Ledger::default() };
+    let ledger = Ledger { cpus: Part::trusted(cpu_ledger), grace: IN_FLIGHT, ..Ledger::default() };
     node.read_second(&ledger);
     let workload = Workload { authority: SECOND, ..node.workload("task", "main", cpus) };
     node.feed(Input::Workload(OTHER, workload.into()));
@@ -46,7 +46,7 @@ fn overlay(pods: &[(&str, Rank, &str)]) -> Ledger {
     };
     let overlay = Overlay { base: FIRST, claims: pods.iter().map(claim).collect(), ..Overlay::default() };
     let api = ApiLedger { groups: overlay.claims.keys().cloned().collect(), ..ApiLedger::default() };
-    Ledger { api: Some(api), overlay: Some(overlay), ..Ledger::default() }
+    Ledger { terms: API_TERMS, api: Some(api), overlay: Some(overlay), ..Ledger::default() }
 }
 
 #[test]
@@ -101,6 +101,21 @@ fn an_overlay_in_doubt_leaves_the_bases_own_pods_guarded() {
     ledger.cpus.doubt = Some(Doubt::new("record", "no answer"));
     node.read_second(&ledger);
     assert_eq!([A, S].map(|cgroup| node.guards_cpus_of(cgroup)), [true, false]);
+    node.allocate("0", &[("a", "2-3"), ("new", "1")], &["a", "s", "new"]);
+    assert_eq!(*node.engine.exclusive_cpus(), set("1-3"));
+}
+
+#[test]
+fn an_authority_that_moves_running_workloads_is_followed_in_that() {
+    let (mut node, mut ledger) = beside(Mode::Repair, "4");
+    for (pool, own) in [("4", Some("5")), ("4-5", None)] {
+        let exclusive = own.iter().map(|own| (Holder::new("task", "main"), set(own))).collect();
+        ledger.cpus = Part::trusted(CpuLedger { pool: set(pool), exclusive, ..CpuLedger::default() });
+        node.read_second(&ledger);
+        node.write(OTHER, own.unwrap_or(pool));
+        node.wait(60);
+    }
+    assert_eq!((node.opened(), node.has_written()), (vec![], false));
 }
 
 #[test]

@@ -12,7 +12,13 @@ fn nomad(mode: Mode) -> Node {
     let runner = TaskRunner { program: "nomad".into(), tasks: Default::default() };
     let api =
         ApiLedger { groups: ["a".into(), "s".into()].into(), runner: Some(runner), ..Default::default() };
-    node.ledger = Ledger { api: Some(api), cpus: node.ledger.cpus, grace: IN_FLIGHT, ..Default::default() };
+    node.ledger = Ledger {
+        terms: API_TERMS,
+        api: Some(api),
+        cpus: node.ledger.cpus,
+        grace: IN_FLIGHT,
+        ..Default::default()
+    };
     node.read(0);
     node.read(30);
     node

@@ -218,6 +218,7 @@ fn a_guaranteed_container_that_was_only_ever_seen_on_the_pool_is_pointed_out() {
 #[test]
 fn an_api_ledger_is_read_again_before_each_repair() {
     let mut node = Node::new(Mode::Enforce);
+    node.ledger.terms = API_TERMS;
     node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
     node.feed(Input::ApiRead(FIRST, node.now));
     node.wait(1);
@@ -266,6 +267,7 @@ fn a_write_that_a_scan_sees_first_still_has_its_writer() {
 #[test]
 fn a_write_that_is_ahead_of_the_watch_on_an_api_is_no_fault() {
     let mut node = Node::new(Mode::Enforce);
+    node.ledger.terms = API_TERMS;
     node.ledger.api = Some(ApiLedger { groups: ["a".into(), "s".into()].into(), ..Default::default() });
     node.wait(1);
     node.write(A, "3");

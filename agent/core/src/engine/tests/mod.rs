@@ -12,6 +12,9 @@ use super::*;
 use crate::model::*;
 
 const FIRST: AuthorityId = AuthorityId(0);
+const KUBELETS_TERMS: Terms =
+    Terms { entries_are_for_life: true, pins_at_creation: true, is_open_to_nri: true, ..Terms::NONE };
+const API_TERMS: Terms = Terms { pins_at_creation: false, ..KUBELETS_TERMS };
 const A: CgroupId = CgroupId(1);
 const S: CgroupId = CgroupId(2);
 const OTHER: CgroupId = CgroupId(3);
@@ -36,7 +39,7 @@ impl Node {
             narrow_early: false,
             ..Settings::default()
         };
-        let ledger = Ledger { grace: Duration::from_secs(20), ..Ledger::default() };
+        let ledger = Ledger { terms: KUBELETS_TERMS, grace: Duration::from_secs(20), ..Ledger::default() };
         let mut node =
             Self { engine: Engine::new(settings), ledger, now: Time::from_secs(100), effects: Vec::new() };
         node.feed(Input::Online(set("0-3")));

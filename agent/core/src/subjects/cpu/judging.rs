@@ -224,13 +224,14 @@ impl<'a> Case<'a> {
             && (target & &self.known.ledgers.contested).is_subset(&self.tracked.state.cpus.effective)
     }
 
-    /// Until when a new workload may be without its first value. Without its NRI plugin, an API's orchestrator
+    /// Until when a new workload may be without its first value. Without its NRI plugin, Koordinator
     /// pins a container only after its start.
     fn first_value_due(self, resource: Resource) -> Time {
         let Self { known, tracked, .. } = self;
         let created_at = tracked.workload.created_at;
         let has_missed_a_plugin = known.plugin_away_since.is_some_and(|since| since < created_at);
-        let is_pinned_later = resource == Resource::Cpus && self.ledger.api.is_some() && !has_missed_a_plugin;
+        let is_pinned_later =
+            resource == Resource::Cpus && !self.ledger.terms.pins_at_creation && !has_missed_a_plugin;
         let pinned_by = is_pinned_later.then(|| created_at + self.ledger.grace);
         pinned_by.max(tracked.was_seen_created().then(|| tracked.running_since + SETTLE)).unwrap_or_default()
     }

@@ -14,7 +14,7 @@ use crate::workloads::Tracked;
 
 /// The kubelet gives a running container other CPUs only when it has lost its state.
 fn keeps_owners_in_place(ledger: &CurrentLedger) -> bool {
-    ledger.api.is_none() && ledger.has_own_writers()
+    ledger.api.is_none() && ledger.terms.entries_are_for_life
 }
 
 /// Returns the CPUs that a workload still runs on, though they are no longer its own.

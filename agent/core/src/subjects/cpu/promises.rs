@@ -58,8 +58,8 @@ impl Promises {
             );
         }
         self.pool.promise(Some(pool_range(cpus)), *now);
-        if !ledger.has_own_writers() {
-            // Whoever edits such a ledger means it when an entry goes.
+        if !ledger.terms.entries_are_for_life {
+            // Such an authority means it when an entry goes.
             self.entitled.clear();
         }
         self.entitled.extend(cpus.exclusive.iter().map(|(holder, set)| (holder.clone(), set.clone())));
