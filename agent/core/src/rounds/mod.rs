@@ -76,7 +76,6 @@ impl Rounds {
 
     /// Makes a round, or goes on with the one that waits.
     pub fn round<N: Node>(&mut self, node: &mut N) -> Result<(), N::Error> {
-        self.has_waited = self.waiting.is_some();
         let mut batch = match self.waiting.take() {
             Some(batch) => batch,
             None => self.gather(node, Batch::default())?,
@@ -88,7 +87,7 @@ impl Rounds {
             self.begin_due_reading(node);
         }
         match self.readings.are_awaited(node, self.is_patient) {
-            true => self.waiting = Some(batch),
+            true => (self.waiting, self.has_waited) = (Some(batch), true),
             false => self.judge(node, batch),
         }
         Ok(())
@@ -110,7 +109,7 @@ impl Rounds {
     }
 
     fn gather<N: Node>(&mut self, node: &mut N, mut batch: Batch) -> Result<Batch, N::Error> {
-        batch.started = node.now();
+        (batch.started, self.has_waited) = (node.now(), false);
         // Events are taken in by the names of the newest ledger.
         if node.names_by_ledger() && node.has_ledger_changed() {
             self.begin_reading(node);
