@@ -51,12 +51,15 @@ impl Host {
             Happening::Write { resource, value, .. } if event.outcome == Outcome::Done => {
                 batch.touched.extend(workload);
                 let outer = if workload == Some(cgroup) { cgroup } else { inventory.outer_of(cgroup) };
-                if let Some(record) = inventory.workloads.get_mut(&outer) {
-                    record.written_at[*resource as usize] = event.at;
-                    record.last_writes.insert(*resource, (event.at, value.clone()));
-                }
+                let may_restrict = match inventory.workloads.get_mut(&outer) {
+                    Some(record) => {
+                        record.written_at[*resource as usize] = event.at;
+                        record.last_writes.insert(*resource, (event.at, value.clone()));
+                        record.kind().names_by_ledger
+                    }
+                    None => workload.is_none_or(|id| inventory.may_have_workloads_inside(id)),
+                };
                 // An empty value takes nothing away, and systemd writes many of those.
-                let may_restrict = workload.is_none_or(|id| inventory.may_have_workloads_inside(id));
                 if may_restrict && value.as_ref().is_none_or(|value| !value.is_empty()) {
                     for below in inventory.workloads_below(cgroup) {
                         batch.inputs.push(Input::AncestorWritten(

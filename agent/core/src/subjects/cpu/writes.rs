@@ -111,16 +111,19 @@ impl CaseMut<'_> {
             && placement.history.is_past_gap(value, &ignored, write.at, ledger);
         let standing = if is_too_late { Standing::Never } else { standing };
         let is_right = standing != Standing::Never && !(standing == Standing::Earlier && is_strangers);
-        let is_spared = write.origin != Origin::Stranger
-            && (self.known.is_under_an_api(tracked)
-                || write.at < placement.history.unsure_until(ledger.reconciler, ledger.grace, write.at));
+        let is_spared = || {
+            write.origin != Origin::Stranger
+                && (self.known.is_under_an_api(tracked)
+                    || write.at < placement.history.unsure_until(ledger.reconciler, ledger.grace, write.at))
+        };
+        let is_refusable = standing == Standing::Never && !unchanged && !is_spared();
         let wrong_write = || WrongWrite {
             at: write.at,
             value: value.clone(),
             actor: write.actor.clone(),
             origin: write.origin,
             is_outer: write.is_outer,
-            is_refusable: standing == Standing::Never && !unchanged && !is_spared,
+            is_refusable,
             unreported: 1,
         };
         let was_right = placement.last_writer.as_ref().is_none_or(|(_, right)| *right);
