@@ -168,6 +168,11 @@ impl Agent {
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
+    /// How many repairs it has verified.
+    pub fn repairs(&self) -> usize {
+        self.metric(r#"allocguard_actions_total{action="repaired"}"#).unwrap_or(0)
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(LOG).unwrap()
     }

@@ -103,13 +103,11 @@ fn crios_low_latency_containers_over_real_crun() {
     let pid = plain.start();
     agent.expect_silence();
     for wrong in ["1,3", "0-2"] {
+        let before = agent.repairs();
         plain.update(wrong);
-        agent.resolution(&agent.record(&[
-            ("rule", "cpu-drift"),
-            ("observed", wrong),
-            ("action", "repaired"),
-            ("state", "open"),
-        ]));
+        // systemd and crun each write once. A read-back that meets crun's write is no repair yet, and the next one is.
+        agent.resolution(&agent.record(&[("rule", "cpu-drift"), ("observed", wrong), ("state", "open")]));
+        assert!(agent.repairs() > before);
         assert_eq!((affinity(pid), check("").0), ("1-2".to_owned(), 0));
     }
     plain.remove();

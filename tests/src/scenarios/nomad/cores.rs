@@ -107,20 +107,19 @@ fn a_widened_pool_is_reported_repaired_and_refused() {
     container.cgroup.wait_for_cpus(&right);
     let own = db.cgroup.cpus();
     // A cgroup v1 cpuset cannot leave its parent's.
-    let repairs = || agent.metric(r#"allocguard_actions_total{action="repaired"}"#);
     agent.catch_up();
-    let before = repairs();
+    let before = agent.repairs();
     if db.cgroup.set_cpus(&right).is_ok() {
         agent.finding("cpu-drift", &db.name).expect(&[("expected", &own)]);
         // Nomad 1.6 rewrites a Docker task's cpuset each second, and may be the first to.
         for _ in 0..if Nomad::is_old() { 3 } else { 0 } {
             agent.catch_up();
-            if repairs() == before {
+            if agent.repairs() == before {
                 db.cgroup.set_cpus(&right).unwrap();
                 db.cgroup.wait_for_cpus(&own);
             }
         }
-        wait_until("a repair of the agent's own", || repairs() > before);
+        wait_until("a repair of the agent's own", || agent.repairs() > before);
         assert_eq!(db.cgroup.cpus(), own);
     }
     if pool.path != web.cgroup.path {
