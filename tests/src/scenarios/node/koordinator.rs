@@ -103,6 +103,9 @@ fn a_disagreement_with_the_kubelet_is_one_conflict() {
     let own = app.cgroup.cpus();
     assert_ne!(own, "3");
     let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    // No koordlet pod runs here, so only the API's first answer shows that Koordinator is in use.
+    wait_until("Koordinator to be found", || agent.log().contains("found Koordinator"));
+    agent.catch_up();
     for _ in 0..3 {
         write_as("koordlet", &app, "3");
         write_as("runc", &app, &own);
