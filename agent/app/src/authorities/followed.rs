@@ -10,6 +10,7 @@ use futures_util::future::select_all;
 use super::devices::declared_stock;
 use super::kind::Standing;
 use super::{Authority, KINDS, Kind, News, Pace, Reading, Recognition, Surroundings, kubelet};
+use crate::clients::kubernetes::Server;
 use crate::host::watch::{Watch, WatchedPaths};
 use crate::settings::Settings;
 use crate::starts::Starts;
@@ -281,6 +282,11 @@ impl Authorities {
             .iter()
             .filter(|path| path.extension().is_none_or(|extension| extension != "sock"))
             .any(is_denied)
+    }
+
+    /// The Kubernetes API server that findings can be reported to.
+    pub fn cluster(&self) -> Option<Server> {
+        self.iter().find_map(|authority| authority.cluster())
     }
 
     /// The kubelet's root, and its folder for device plugins. A kubelet that is not followed may have plugins too.

@@ -77,7 +77,7 @@ impl Guard {
             audit.lose(Stage::Kernel, taken_over);
             guard.pinned.as_ref().map(Pinned::remove);
         })?;
-        let server = guard.monitor.host.authorities.iter().find_map(|authority| authority.cluster());
+        let server = guard.monitor.host.authorities.cluster();
         // The Events that wait are kept, unless the way to the server has changed.
         let kept = audit
             .cluster
@@ -186,8 +186,7 @@ impl Guard {
         }
         if audit.cluster.is_none() && self.settings.report_to_cluster != Some(false) {
             // A kubelet can come after another authority.
-            audit.cluster =
-                self.monitor.host.authorities.iter().find_map(|one| one.cluster()).map(Cluster::start);
+            audit.cluster = self.monitor.host.authorities.cluster().map(Cluster::start);
         }
         if let Some(cluster) = &mut audit.cluster {
             cluster.set_integrity(self.monitor.rounds.engine.integrity());

@@ -88,10 +88,11 @@ impl Engine {
         let before = std::mem::replace(&mut tracked.state, state);
         out.worklist.add(cgroup);
         out.worklist.add_node_if(before.is_at_work != tracked.state.is_at_work);
-        let may_overlap =
-            |cpus: &CpuSet| known.ledgers.can_overlap() && cpus.intersects(&known.ledgers.exclusive);
         let (earlier, present) = (&before.cpus.effective, &tracked.state.cpus.effective);
-        out.worklist.add_node_if(earlier != present && (may_overlap(earlier) || may_overlap(present)));
+        out.worklist.add_node_if(
+            earlier != present
+                && (known.ledgers.may_overlap_on(earlier) || known.ledgers.may_overlap_on(present)),
+        );
         if before.running != tracked.state.running {
             tracked.running_since = known.now;
             self.judge_others_of(cgroup);
@@ -115,8 +116,7 @@ impl Engine {
         let Some(tracked) = known.workloads.get(cgroup) else { return };
         out.worklist.add_node_if(
             known.ledger_of(tracked).is_disputed(tracked.holder())
-                || (known.ledgers.can_overlap()
-                    && tracked.state.cpus.effective.intersects(&known.ledgers.exclusive))
+                || known.ledgers.may_overlap_on(&tracked.state.cpus.effective)
                 || subjects.iter().any(|subject| subject.concerns_others(tracked)),
         );
     }

@@ -30,8 +30,13 @@ fn rightful_reach(ledger: &CurrentLedger, tracked: &Tracked) -> CpuSet {
 
 impl Ledgers {
     /// Whether more than one authority runs workloads of its own.
-    pub fn can_overlap(&self) -> bool {
+    fn can_overlap(&self) -> bool {
         self.iter().filter(|ledger| ledger.base.is_none()).nth(1).is_some()
+    }
+
+    /// Whether a workload that comes onto these CPUs, or leaves them, can begin or end an overlap.
+    pub fn may_overlap_on(&self, cpus: &CpuSet) -> bool {
+        self.can_overlap() && cpus.intersects(&self.exclusive)
     }
 
     /// Goes by where the workloads can really run, so a limit on one authority's parent cgroup keeps the two apart.

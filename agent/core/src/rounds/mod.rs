@@ -15,7 +15,6 @@ use self::agenda::Agenda;
 pub use self::node::{Baseline, Node, Pace, Reading};
 use self::patrols::Schedule;
 pub use self::patrols::{LOOK_INTERVAL, Look};
-pub use self::readings::PATIENCE;
 use self::readings::Readings;
 use crate::engine::{Effect, Engine, Input, Purpose, Settings};
 use crate::model::{CgroupId, Time};
@@ -120,7 +119,7 @@ impl Rounds {
         }
         let look = self.choose_look(node, batch.started);
         batch.has_losses |= has_losses;
-        batch.look = if look > batch.look { look } else { batch.look };
+        batch.look = batch.look.max(look);
 
         // Events speak of cgroups by their ids, so at first those have to be known. Later, a scan corrects the events.
         let first_scan = self.is_first.then(|| node.scan_cgroups(&mut batch)).transpose()?;

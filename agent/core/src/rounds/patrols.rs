@@ -12,7 +12,7 @@ use crate::model::{CgroupId, Time};
 pub const LOOK_INTERVAL: Duration = Duration::from_secs(5);
 const SCAN_INTERVAL: Duration = Duration::from_secs(3600);
 
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Look {
     /// Only what events have touched is looked at.
     #[default]

@@ -20,7 +20,7 @@ const RETRY_UNVOUCHED: Duration = Duration::from_secs(1);
 /// A reading also looks the allocated devices up on the host.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// How long verdicts wait for an authority whose files have changed.
-pub const PATIENCE: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_millis(250);
 /// How often a reading starts again because a file has changed in the middle of it.
 const MOST_ATTEMPTS: u32 = 4;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::rules::health::{self, Examination};
 use super::suspicions::Suspicions;
-use super::{Devices, all_allocations, is_in_doubt, is_live, owner_of};
+use super::{Devices, is_in_doubt, is_live, owner_of};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
@@ -44,10 +44,12 @@ impl Devices {
             let mut members = known.workloads.members(&holder.group);
             members.any(|member| actor.as_ref().is_some_and(|actor| member.name().encloses(&actor.cgroup)))
         };
-        let owners =
-            all_allocations(known).filter(|(_, one)| one.hardware.iter().any(|own| own.id == address));
-        let owners: Vec<_> =
-            owners.map(|(_, allocation)| allocation.holder.clone()).filter(is_inside).collect();
+        let owners = known
+            .ledgers
+            .iter()
+            .flat_map(|ledger| ledger.allocations())
+            .filter(|one| one.hardware.iter().any(|own| own.id == address));
+        let owners: Vec<_> = owners.map(|allocation| allocation.holder.clone()).filter(is_inside).collect();
         self.health.self_managed.extend(owners);
         self.health.unbinds.insert(address, (known.now, actor));
     }

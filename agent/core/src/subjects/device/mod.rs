@@ -17,9 +17,7 @@ use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::ledger::Change;
 use crate::messages::Effect;
-use crate::model::{
-    Actor, AuthorityId, CgroupId, DeviceAllocation, DeviceNumber, GroupId, ResourceName, WorkloadName,
-};
+use crate::model::{Actor, CgroupId, DeviceAllocation, DeviceNumber, GroupId, ResourceName, WorkloadName};
 use crate::workloads::Tracked;
 
 #[derive(Default)]
@@ -107,11 +105,6 @@ impl Devices {
 
 fn is_in_doubt(known: &Known, tracked: &Tracked) -> bool {
     known.ledger_of(tracked).doubts_devices_of(tracked.holder())
-}
-
-/// The allocations of all authorities, in doubt or not.
-fn all_allocations(known: &Known) -> impl Iterator<Item = (AuthorityId, &DeviceAllocation)> {
-    known.ledgers.iter().flat_map(|ledger| ledger.allocations().iter().map(|one| (ledger.authority, one)))
 }
 
 fn is_live(known: &Known, allocation: &DeviceAllocation) -> bool {
