@@ -7,6 +7,7 @@ use crate::messages::Effect;
 use crate::model::{CgroupId, Event, Time};
 use crate::safety::Safety;
 use crate::settings::Settings;
+use crate::workloads::Tracked;
 
 pub struct Decisions {
     pub findings: Findings,
@@ -35,7 +36,9 @@ impl Decisions {
 #[derive(Default)]
 pub struct Worklist {
     workloads: BTreeSet<CgroupId>,
-    /// The node as a whole, and then each workload.
+    /// The workloads that are judged whenever the node is. The others are at rest until something of their own changes.
+    restless: BTreeSet<CgroupId>,
+    /// The rules about the node as a whole.
     has_node: bool,
     /// A timer without a cgroup is for the node.
     timers: BTreeSet<(Time, Option<CgroupId>)>,
@@ -44,6 +47,10 @@ pub struct Worklist {
 impl Worklist {
     pub fn add(&mut self, cgroup: CgroupId) {
         self.workloads.insert(cgroup);
+    }
+
+    pub fn add_each<'a>(&mut self, workloads: impl IntoIterator<Item = &'a Tracked>) {
+        self.workloads.extend(workloads.into_iter().map(|tracked| tracked.cgroup));
     }
 
     pub fn add_at(&mut self, at: Time, cgroup: CgroupId) {
@@ -81,7 +88,23 @@ impl Worklist {
         std::mem::take(&mut self.has_node)
     }
 
-    pub fn take_workloads(&mut self) -> BTreeSet<CgroupId> {
+    /// The workloads that are not at rest.
+    pub fn awake(&self) -> impl Iterator<Item = CgroupId> {
+        self.workloads.union(&self.restless).copied()
+    }
+
+    pub fn take_workloads(&mut self, with_node: bool) -> BTreeSet<CgroupId> {
+        if with_node {
+            self.workloads.append(&mut self.restless);
+        }
         std::mem::take(&mut self.workloads)
+    }
+
+    pub fn set_resting(&mut self, cgroup: CgroupId, is_resting: bool) {
+        if is_resting {
+            self.restless.remove(&cgroup);
+        } else {
+            self.restless.insert(cgroup);
+        }
     }
 }

@@ -49,9 +49,8 @@ impl Known {
         self.ledgers.get(tracked.judge)
     }
 
-    /// Whether an API can promise this workload something new at any time, which the kernel would not see.
     pub fn is_under_an_api(&self, tracked: &Tracked) -> bool {
-        self.ledger_of(tracked).api.is_some() || self.ledgers.overlay_on(tracked.judge).is_some()
+        self.ledgers.is_under_an_api(self.ledger_of(tracked))
     }
 
     /// Names a holder, also when it has no cgroup yet.

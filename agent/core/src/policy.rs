@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{CgroupId, DeviceNumber, Guard, Masks, Mode, PolicyChange, Time};
+use crate::model::{CgroupId, DeviceNumber, Guard, Masks, Mode, PolicyChange, PoolId, SetGuard, Time};
 use crate::safety::Safety;
 use crate::subjects::Subjects;
 use crate::workloads::Tracked;
@@ -18,6 +18,7 @@ const RETRY: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Installed {
     pub guards: BTreeMap<CgroupId, Guard>,
+    pub pools: BTreeMap<PoolId, SetGuard>,
     masks: Masks,
     devices: BTreeMap<DeviceNumber, bool>,
     armed_for: Option<u64>,
@@ -44,7 +45,7 @@ impl Installed {
         out.worklist.add_at(next, cgroup);
     }
 
-    /// Returns whether the kernel has been told to forget its policy. The whole node has to be judged next.
+    /// Returns whether the kernel has been told to forget its policy. Every workload has to be judged next.
     pub fn reset_if_due(&mut self, out: &mut Decisions, now: Time) -> bool {
         let is_due = self.reset_at.is_some_and(|at| at <= now);
         if is_due {
@@ -62,14 +63,14 @@ impl Installed {
         }
     }
 
-    /// Follows the verdicts on the workloads that were `judged`, which are all of them if `is_whole_node`.
+    /// Follows the verdicts on the workloads that were `judged`, and on the node too if `with_node`.
     pub fn update(
         &mut self,
         known: &Known,
         subjects: &Subjects,
         out: &mut Decisions,
         judged: &[&Tracked],
-        is_whole_node: bool,
+        with_node: bool,
     ) {
         let (safety, mut changes) = (&out.safety, Vec::new());
         let generation = known.ledgers.generation().filter(|_| safety.mode() == Mode::Enforce);
@@ -79,13 +80,13 @@ impl Installed {
         {
             changes.push(PolicyChange::Disarm);
         }
-        let masks = subjects.cpus.masks(known, (!is_whole_node).then_some(&self.masks), judged);
+        let masks = subjects.cpus.masks(known, (!with_node).then_some(&self.masks), judged);
         if masks != self.masks {
             self.masks = masks.clone();
             changes.push(PolicyChange::Masks(masks));
         }
         // A device is unguarded before its grants go, and guarded after they come.
-        let devices = is_whole_node.then(|| subjects.devices.guarded(known, safety));
+        let devices = with_node.then(|| subjects.devices.guarded(known, safety));
         let devices = devices.filter(|devices| *devices != self.devices);
         if let Some(devices) = &devices {
             let kept = |(number, guarded): (&DeviceNumber, &bool)| {
@@ -93,8 +94,22 @@ impl Installed {
             };
             changes.extend(self.set_devices(self.devices.iter().map(kept).collect()));
         }
+        let pools = || subjects.cpus.pools(known).filter(|_| safety.mode() == Mode::Enforce);
+        for (id, deputy) in pools() {
+            if with_node || !self.pools.contains_key(&id) {
+                let guard = subjects.cpus.pool_guard(known, safety, deputy);
+                if self.pools.insert(id, guard.clone()).as_ref() != Some(&guard) {
+                    changes.push(PolicyChange::Pool(id, Some(guard)));
+                }
+            }
+        }
         for tracked in judged {
             changes.extend(self.set_guard(tracked.cgroup, guard_of(known, subjects, safety, tracked)));
+        }
+        if with_node {
+            let live: BTreeSet<_> = pools().map(|(id, _)| id).collect();
+            let unused = self.pools.extract_if(.., |id, _| !live.contains(id));
+            changes.extend(unused.map(|(id, _)| PolicyChange::Pool(id, None)));
         }
         changes.extend(devices.and_then(|devices| self.set_devices(devices)));
         if let Some(generation) = generation.filter(|_| self.armed_for != generation || self.is_lease_due) {
@@ -133,7 +148,7 @@ fn guard_of(known: &Known, subjects: &Subjects, safety: &Safety, tracked: &Track
     {
         return None;
     }
-    let [cpus, mems] = subjects.cpus.guards(known, safety, tracked);
+    let (cpus, mems) = subjects.cpus.guards(known, safety, tracked);
     Some(Guard {
         cpus,
         mems,

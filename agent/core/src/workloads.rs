@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{
-    AuthorityId, CgroupId, CgroupState, GroupId, Holder, Listing, Role, Roster, Time, Workload, WorkloadName,
+    AuthorityId, CgroupId, CgroupState, GroupId, Holder, Listing, PodName, Role, Roster, Time, Workload,
+    WorkloadName,
 };
 
 /// How long a new cgroup may take to get its first value, and hotplug to finish.
@@ -60,6 +61,10 @@ impl Tracked {
 pub struct Workloads {
     all: BTreeMap<CgroupId, Tracked>,
     groups: BTreeMap<GroupId, BTreeSet<CgroupId>>,
+    /// Those with a pod's name. A roster has no UIDs, so it goes by this.
+    pods: BTreeMap<PodName, BTreeSet<CgroupId>>,
+    /// The pods of which a roster may say something other than their workloads' listings.
+    to_look_up: BTreeSet<PodName>,
 }
 
 impl Workloads {
@@ -82,15 +87,37 @@ impl Workloads {
 
     pub fn insert(&mut self, tracked: Tracked) {
         self.groups.entry(tracked.holder().group.clone()).or_default().insert(tracked.cgroup);
+        if let Some(pod) = tracked.name().pod_name() {
+            self.pods.entry(pod.clone()).or_default().insert(tracked.cgroup);
+            self.to_look_up.insert(pod);
+        }
         self.all.insert(tracked.cgroup, tracked);
     }
 
-    pub fn remove(&mut self, cgroup: CgroupId) {
-        let Some(tracked) = self.all.remove(&cgroup) else { return };
-        let group = &tracked.holder().group;
-        if self.groups.get_mut(group).is_some_and(|members| members.remove(&cgroup) && members.is_empty()) {
-            self.groups.remove(group);
+    pub fn remove(&mut self, cgroup: CgroupId) -> Option<Tracked> {
+        let tracked = self.all.remove(&cgroup)?;
+        remove_from(&mut self.groups, &tracked.holder().group, cgroup);
+        if let Some(pod) = tracked.name().pod_name() {
+            remove_from(&mut self.pods, &pod, cgroup);
+            self.to_look_up.remove(&pod);
+            self.look_up_again([&pod]);
         }
+        Some(tracked)
+    }
+
+    pub fn describe_anew(&mut self, cgroup: CgroupId, workload: Workload) {
+        if let Some(tracked) = self.remove(cgroup) {
+            self.insert(Tracked { workload, ..tracked });
+        }
+    }
+
+    /// A roster's entries for these pods have changed.
+    pub fn look_up_again<'a>(&mut self, pods: impl IntoIterator<Item = &'a PodName>) {
+        self.to_look_up.extend(pods.into_iter().filter(|pod| self.pods.contains_key(pod)).cloned());
+    }
+
+    pub fn look_up_all_again(&mut self) {
+        self.to_look_up.extend(self.pods.keys().cloned());
     }
 
     pub fn members(&self, group: &str) -> impl Iterator<Item = &Tracked> {
@@ -113,22 +140,38 @@ impl Workloads {
     }
 
     /// Notes what a roster that was read `at` this time says of each of its authority's workloads that existed by then.
-    pub fn follow_roster(&mut self, authority: AuthorityId, roster: &Roster, at: Time) {
-        // The roster has no UIDs. Of two pods with one name, it means the later.
-        fn pod_name(tracked: &Tracked) -> (Option<&str>, Option<&str>) {
-            (tracked.name().pod.as_deref(), tracked.name().namespace.as_deref())
-        }
-        let sandboxes = self.iter().filter(|tracked| tracked.workload.role == Role::Sandbox);
-        let latest: BTreeMap<_, _> =
-            sandboxes.map(|tracked| (pod_name(tracked), &tracked.holder().group)).collect();
-        let listing = |tracked: &Tracked| match latest.get(&pod_name(tracked)) {
-            _ if tracked.workload.created_at > at || tracked.workload.authority != authority => {
-                tracked.listing
+    /// Returns those of which it says something new.
+    pub fn follow_roster(&mut self, authority: AuthorityId, roster: &Roster, at: Time) -> Vec<CgroupId> {
+        let Self { all, pods, to_look_up, .. } = self;
+        let mut changed = Vec::new();
+        to_look_up.retain(|pod| {
+            let cgroups = pods.get(pod).into_iter().flatten();
+            // Of two pods with one name, the roster means the later.
+            let mut sandboxes =
+                cgroups.clone().filter_map(|id| all.get(id)).filter(|one| one.workload.role == Role::Sandbox);
+            let latest = sandboxes.next_back().map(|sandbox| sandbox.holder().group.clone());
+            let mut is_unanswered = false;
+            for cgroup in cgroups {
+                let Some(tracked) = all.get_mut(cgroup) else { continue };
+                let listing = match &latest {
+                    _ if tracked.workload.created_at > at || tracked.workload.authority != authority => {
+                        is_unanswered = true;
+                        continue;
+                    }
+                    Some(group) if *group != tracked.holder().group => Listing::Departed,
+                    _ => roster.listing(tracked.name()),
+                };
+                changed
+                    .extend((std::mem::replace(&mut tracked.listing, listing) != listing).then_some(*cgroup));
             }
-            Some(group) if **group != tracked.holder().group => Listing::Departed,
-            _ => roster.listing(tracked.name()),
-        };
-        let listings: Vec<_> = self.iter().map(listing).collect();
-        self.all.values_mut().zip(listings).for_each(|(tracked, listing)| tracked.listing = listing);
+            is_unanswered
+        });
+        changed
+    }
+}
+
+fn remove_from<K: Ord>(index: &mut BTreeMap<K, BTreeSet<CgroupId>>, key: &K, cgroup: CgroupId) {
+    if index.get_mut(key).is_some_and(|members| members.remove(&cgroup) && members.is_empty()) {
+        index.remove(key);
     }
 }

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::cpulist::Summary;
 
 pub const MAX_WORKLOADS: u32 = 8192;
+pub const MAX_POOLS: u32 = 512;
 pub const MAX_DEVICES: u32 = 4096;
 pub const MAX_GRANTS: u32 = 32768;
 pub const MAX_PERMITTED: usize = 16;
@@ -32,6 +33,8 @@ impl Control {
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 pub struct Workload {
     pub cpus: SetRule,
+    /// If not 0, the key in the `POOLS` map of the rule that takes the place of `cpus`.
+    pub pool: u64,
     pub mems: SetRule,
     /// One of [`devices`].
     pub devices: u64,

@@ -2,15 +2,21 @@
 
 use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
 use allocguard_abi::event::kind;
-use allocguard_abi::policy::SetRule;
+use allocguard_abi::policy::{MAX_POOLS, SetRule};
 use allocguard_abi::writer::{self, Writer};
-use aya_ebpf::macros::{fexit, lsm};
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::macros::{fexit, lsm, map};
+use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{FExitContext, LsmContext};
 use aya_log_ebpf::debug;
 
 use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent, now_ns};
 use crate::written_value::Buffer;
 use crate::{events, ledger, maps};
+
+/// The rule for the CPUs of all shared workloads that hold one pool.
+#[map]
+static POOLS: HashMap<u64, SetRule> = HashMap::with_max_entries(MAX_POOLS, BPF_F_NO_PREALLOC);
 
 const MAY_WRITE: u64 = 2;
 const ALLOW: i32 = 0;
@@ -139,6 +145,11 @@ pub extern "C" fn writer_is_authoritys() -> u64 {
 
 #[inline(always)]
 fn rule(cgroup: u64, kind: u32) -> Option<&'static SetRule> {
-    maps::workload(cgroup)
-        .map(|workload| if kind == kind::CPUS_WRITE { &workload.cpus } else { &workload.mems })
+    let workload = maps::workload(cgroup)?;
+    match (kind, workload.pool) {
+        (kind::CPUS_WRITE, 0) => Some(&workload.cpus),
+        // SAFETY: the memory stays mapped while the program runs, and any bits are a valid `SetRule`.
+        (kind::CPUS_WRITE, pool) => unsafe { POOLS.get(pool) },
+        _ => Some(&workload.mems),
+    }
 }

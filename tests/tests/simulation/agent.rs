@@ -33,6 +33,8 @@ struct Readers {
     kubelet: KubeletReader,
     /// The ring buffer wakes its reader once, and not again until that has emptied it.
     was_woken: bool,
+    /// Nothing else happens between its system calls.
+    is_alone: bool,
 }
 
 pub struct Agent {
@@ -84,6 +86,26 @@ impl Agent {
 }
 
 impl Host<'_> {
+    /// Judging the workloads that are at rest must change nothing.
+    fn expect_no_verdict_was_left_out(&mut self, rounds: &mut Rounds) {
+        self.readers.is_alone = true;
+        let all: Vec<_> =
+            self.readers.workloads.keys().map(|id| Input::Descriptors(*id, Vec::new())).collect();
+        let mut outcome_of = |inputs: Vec<Input>| {
+            rounds.feed(self, inputs);
+            (0..8).for_each(|_| rounds.feed(self, [Input::Tick]));
+            let World { kernel, disk, .. } = &self.world;
+            let guards = kernel.programs.last().map(Programs::guards);
+            let cpus: Vec<_> = kernel.cgroups.values().map(|cgroup| cgroup.cpus.clone()).collect();
+            (guards, cpus, disk.findings.len(), rounds.engine.undecided())
+        };
+        // This has the node judged, and the second has each workload judged.
+        let before = outcome_of(vec![Input::Disarmed(false)]);
+        let after = outcome_of([all, vec![Input::Disarmed(false)]].concat());
+        assert_eq!(before, after, "seed {}: a workload at rest needed a verdict", self.world.kernel.seed);
+        self.readers.is_alone = false;
+    }
+
     fn add(&mut self, id: CgroupId, batch: &mut Batch) {
         if let Some(cgroup) =
             self.world.kernel.cgroups.get(&id).filter(|_| !self.readers.workloads.contains_key(&id))
@@ -264,11 +286,16 @@ impl Node for Host<'_> {
         self.world.interleave();
     }
 
-    fn after_verdicts(&mut self, _rounds: &mut Rounds, _batch: &Batch) {}
+    fn after_verdicts(&mut self, rounds: &mut Rounds, _batch: &Batch) {
+        // This ends every rest, so most schedules go without it.
+        if self.world.kernel.seed.is_multiple_of(4) && self.world.dice.below(4) == 0 {
+            self.expect_no_verdict_was_left_out(rounds);
+        }
+    }
 
     fn carry_out(&mut self, _rounds: &mut Rounds, effect: Effect) -> Option<Input> {
         // The ledger was checked just before a write, and can still change under it.
-        if matches!(effect, Effect::Policy(_) | Effect::Write { .. }) {
+        if matches!(effect, Effect::Policy(_) | Effect::Write { .. }) && !self.readers.is_alone {
             self.world.interleave();
         }
         let World { kernel, nomad, disk, is_agent_dead: false, .. } = self.world else { return None };

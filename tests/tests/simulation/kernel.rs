@@ -7,8 +7,8 @@ use allocguard_abi::cpulist::{Masks, Parser, fingerprint};
 use allocguard_abi::policy::{Control, Permit, SetRule};
 use allocguard_core::engine::Input;
 use allocguard_core::model::{
-    CgroupId, CpuSet, CpusetFile, DeviceGuard, DeviceNumber, Guard, Outcome, PolicyChange, SetGuard, Time,
-    Workload,
+    CgroupId, CpuGuard, CpuSet, CpusetFile, DeviceGuard, DeviceNumber, Guard, Outcome, PolicyChange, PoolId,
+    SetGuard, Time, Workload,
 };
 use bytemuck::Zeroable;
 
@@ -51,7 +51,8 @@ pub struct Programs {
     lenient_masks: Masks,
     /// The version of the ledger's folder that the witnesses were shown.
     pub witnessed: u64,
-    guards: BTreeMap<CgroupId, (SetRule, Guard)>,
+    guards: BTreeMap<CgroupId, Guard>,
+    pools: BTreeMap<PoolId, SetGuard>,
     devices: BTreeMap<DeviceNumber, bool>,
     /// An update has failed, and the maps have not been reset since.
     is_broken: bool,
@@ -65,6 +66,7 @@ impl Programs {
             lenient_masks: Masks::zeroed(),
             witnessed: 0,
             guards: BTreeMap::new(),
+            pools: BTreeMap::new(),
             devices: BTreeMap::new(),
             is_broken: false,
         }
@@ -86,9 +88,9 @@ impl Programs {
                 self.lenient_masks.protected[0] = masks.lenient.words().first().copied().unwrap_or(0);
             }
             PolicyChange::Workload(cgroup, None) => drop(self.guards.remove(&cgroup)),
-            PolicyChange::Workload(cgroup, Some(guard)) => {
-                drop(self.guards.insert(cgroup, (rule(&guard.cpus), guard)))
-            }
+            PolicyChange::Workload(cgroup, Some(guard)) => drop(self.guards.insert(cgroup, guard)),
+            PolicyChange::Pool(id, None) => drop(self.pools.remove(&id)),
+            PolicyChange::Pool(id, Some(guard)) => drop(self.pools.insert(id, guard)),
             PolicyChange::Devices(devices) => self.devices = devices,
             PolicyChange::Holds(_) => {}
         }
@@ -102,12 +104,28 @@ impl Programs {
             let is_authoritys = matches!(writer, Writer::Systemd | Writer::Runtime | Writer::Nomad);
             rule.refuses(value, now) && !(is_authoritys && rule.spares_orchestrator(value, now))
         };
-        self.is_current(kernel) && self.guards.get(&cgroup).is_some_and(|(rule, _)| by_rule(rule))
+        self.is_current(kernel) && self.cpu_guard(cgroup).is_some_and(|guard| by_rule(&rule(guard)))
+    }
+
+    /// Each workload's guard, with its pool's in place of a reference to that.
+    pub fn guards(&self) -> Vec<Guard> {
+        let whole = |(cgroup, guard): (&CgroupId, &Guard)| Guard {
+            cpus: CpuGuard::Own(self.cpu_guard(*cgroup).cloned().unwrap_or_default()),
+            ..guard.clone()
+        };
+        self.guards.iter().filter(|_| !self.is_broken).map(whole).collect()
+    }
+
+    fn cpu_guard(&self, cgroup: CgroupId) -> Option<&SetGuard> {
+        match &self.guards.get(&cgroup)?.cpus {
+            CpuGuard::Own(guard) => Some(guard),
+            CpuGuard::Pool(id) => self.pools.get(id),
+        }
     }
 
     fn refuses_open(&self, cgroup: CgroupId, device: DeviceNumber, kernel: &Kernel) -> bool {
         let is_foreign =
-            |(_, guard): &(_, Guard)| guard.devices != DeviceGuard::Off && !guard.granted.contains(&device);
+            |guard: &Guard| guard.devices != DeviceGuard::Off && !guard.granted.contains(&device);
         self.is_current(kernel)
             && self.devices.get(&device) == Some(&true)
             && self.guards.get(&cgroup).is_some_and(is_foreign)

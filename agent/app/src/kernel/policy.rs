@@ -10,7 +10,8 @@ use allocguard_abi::hold;
 use allocguard_abi::policy::{self, Control, FileKey, Grant, Permit, SetRule, Workload, devices};
 use allocguard_core::engine::Input;
 use allocguard_core::model::{
-    CgroupId, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, GroupId, Guard, PolicyChange, SetGuard, Time,
+    CgroupId, CpuGuard, CpuSet, DeviceGuard, DeviceKind, DeviceNumber, GroupId, Guard, PolicyChange,
+    SetGuard, Time,
 };
 use anyhow::{Context, Result};
 use aya::Ebpf;
@@ -34,6 +35,7 @@ pub struct Policy {
     pub(super) counters: Array<MapData, u64>,
     masks: Array<MapData, Plain<Masks>>,
     workloads: HashMap<MapData, u64, Plain<Workload>>,
+    pools: HashMap<MapData, u64, Plain<SetRule>>,
     devices: HashMap<MapData, u64, u32>,
     grants: HashMap<MapData, Plain<Grant>, u32>,
     ledger_files: Mirrored<FileKey, u32>,
@@ -87,6 +89,7 @@ impl Policy {
             counters: take(ebpf, "COUNTERS")?,
             masks: take(ebpf, "MASKS")?,
             workloads: take(ebpf, "WORKLOADS")?,
+            pools: take(ebpf, "POOLS")?,
             devices: take(ebpf, "DEVICES")?,
             grants: take(ebpf, "GRANTS")?,
             ledger_files: Mirrored::new(ebpf, "LEDGER_FILES")?,
@@ -149,6 +152,8 @@ impl Policy {
             PolicyChange::Masks(masks) => self
                 .set_masks(CPU_MASKS, &masks.protected, &masks.ignored)
                 .and_then(|()| self.set_masks(LENIENT_CPU_MASKS, &masks.lenient, &masks.ignored)),
+            PolicyChange::Pool(id, Some(guard)) => self.pools.insert(id.0, Plain(rule(&guard)), 0),
+            PolicyChange::Pool(id, None) => self.pools.remove(&id.0),
             PolicyChange::Workload(cgroup, guard) => self.set_workload(cgroup, guard).map(|()| {
                 left_out = self.left_out.contains(&cgroup).then_some(Input::GuardLeftOut(cgroup));
             }),
@@ -173,6 +178,7 @@ impl Policy {
     fn reset(&mut self) -> Result<(), MapError> {
         self.set_control(|control| control.lease_end_ns = 0)?;
         clear(&mut self.workloads)?;
+        clear(&mut self.pools)?;
         clear(&mut self.grants)?;
         clear(&mut self.devices)?;
         (self.installed_devices, self.installed_grants) = Default::default();
@@ -202,7 +208,8 @@ impl Policy {
         let wanted = granted.len();
         granted.retain(|device| before.contains(device) || self.grants.insert(grant(device), 0, 0).is_ok());
         let entry = guard.as_ref().filter(|_| granted.len() == wanted).map(|guard| Workload {
-            cpus: rule(&guard.cpus),
+            cpus: if let CpuGuard::Own(own) = &guard.cpus { rule(own) } else { SetRule::zeroed() },
+            pool: if let CpuGuard::Pool(id) = guard.cpus { id.0 } else { 0 },
             mems: rule(&guard.mems),
             devices: match guard.devices {
                 DeviceGuard::Off => devices::NEVER,

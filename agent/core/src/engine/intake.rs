@@ -36,7 +36,7 @@ impl Engine {
     }
 
     fn hand_on(&mut self, changes: &[Change]) {
-        let known = &mut self.known;
+        let Self { known, subjects, out, .. } = self;
         known.ledgers.sum_up(&known.online, &known.settings.shared_cpus);
         if known.ledgers.iter().any(|ledger| ledger.base.is_some()) {
             known
@@ -44,10 +44,22 @@ impl Engine {
                 .iter_mut()
                 .for_each(|tracked| tracked.judge = known.ledgers.judge_of(&tracked.workload));
         }
-        if !changes.is_empty() {
-            self.subjects.iter_mut().for_each(|subject| subject.follow_ledgers(known, changes));
+        for change in changes {
+            match &change.pods {
+                Some(pods) => known.workloads.look_up_again(pods),
+                None => known.workloads.look_up_all_again(),
+            }
+            match &change.groups {
+                Some(groups) => {
+                    out.worklist.add_each(groups.iter().flat_map(|group| known.workloads.members(group)))
+                }
+                None => out.worklist.add_each(known.workloads.iter()),
+            }
         }
-        self.out.worklist.add_node();
+        if !changes.is_empty() {
+            subjects.iter_mut().for_each(|subject| subject.follow_ledgers(known, out, changes));
+        }
+        out.worklist.add_node();
     }
 
     pub(super) fn follow_rosters(&mut self) {
@@ -55,15 +67,18 @@ impl Engine {
             self.known.ledgers.iter().filter(|one| one.base.is_none() && one.confirmation.is_current)
         {
             if let (Some(roster), Some(at)) = (&ledger.roster, ledger.confirmation.confirmed_at) {
-                self.known.workloads.follow_roster(ledger.authority, roster, at);
+                let changed = self.known.workloads.follow_roster(ledger.authority, roster, at);
+                changed.into_iter().for_each(|cgroup| self.out.worklist.add(cgroup));
             }
         }
     }
 
     pub(super) fn track(&mut self, cgroup: CgroupId, workload: Workload) {
-        match self.known.workloads.get_mut(cgroup) {
+        match self.known.workloads.get(cgroup) {
             Some(tracked) if tracked.workload == workload => return,
-            Some(tracked) if tracked.workload.holder == workload.holder => tracked.workload = workload,
+            Some(tracked) if tracked.workload.holder == workload.holder => {
+                self.known.workloads.describe_anew(cgroup, workload)
+            }
             _ => {
                 self.forget(cgroup);
                 let Self { known, subjects, out, .. } = self;
@@ -76,7 +91,6 @@ impl Engine {
                 known.workloads.insert(tracked);
             }
         }
-        self.out.worklist.add(cgroup);
         self.judge_others_of(cgroup);
     }
 
@@ -106,14 +120,16 @@ impl Engine {
         subjects.iter_mut().for_each(|subject| subject.forget(known, out, tracked));
         known.workloads.remove(cgroup);
         out.safety.brake.forget(cgroup);
+        out.worklist.set_resting(cgroup, true);
         Scope::all_of(cgroup).into_iter().for_each(|scope| out.findings.close(scope));
         policy.forget(out, cgroup);
     }
 
-    /// Has the node judged, if this workload's coming or going can change the verdict on others.
+    /// Has its group judged, and the node too if this workload's coming or going can change the verdict on others.
     fn judge_others_of(&mut self, cgroup: CgroupId) {
         let Self { known, subjects, out, .. } = self;
         let Some(tracked) = known.workloads.get(cgroup) else { return };
+        out.worklist.add_each(known.workloads.members(&tracked.holder().group));
         out.worklist.add_node_if(
             known.ledger_of(tracked).is_disputed(tracked.holder())
                 || known.ledgers.may_overlap_on(&tracked.state.cpus.effective)

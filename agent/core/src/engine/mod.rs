@@ -2,6 +2,7 @@
 //!
 //! Inputs only take note of things, and [`Input::Tick`] does the judging. [`crate::rounds`] feeds them in the right order.
 
+mod circumstances;
 mod intake;
 mod integrity;
 mod queries;
@@ -10,13 +11,14 @@ mod tests;
 
 use std::time::Duration;
 
+use self::circumstances::Circumstances;
 pub use self::integrity::Integrity;
 pub use self::queries::WorkloadView;
 use crate::decisions::Decisions;
 use crate::findings::earliest;
 use crate::known::Known;
-use crate::ledger::CurrentLedger;
 pub use crate::ledger::{Answer, SavedCpus, Saves};
+use crate::ledger::{CurrentLedger, differences};
 pub use crate::messages::{Effect, Input, Purpose};
 use crate::model::{Resource, Time};
 use crate::policy::Installed;
@@ -34,6 +36,8 @@ pub struct Engine {
     subjects: Subjects,
     out: Decisions,
     policy: Installed,
+    /// As they were when the node was last judged.
+    circumstances: Option<Circumstances>,
     /// When the findings of an earlier run that were not found again are resolved.
     carried_until: Option<Time>,
 }
@@ -45,6 +49,7 @@ impl Engine {
             known: Known::new(settings),
             subjects: Subjects::default(),
             policy: Installed::default(),
+            circumstances: None,
             carried_until: None,
         }
     }
@@ -62,6 +67,9 @@ impl Engine {
             Input::CaughtUp(at) => known.caught_up = at,
             Input::Setup(authority, setup) => {
                 config.on_setup(known, out, &setup);
+                for holder in differences(&known.setup.requests, &setup.requests) {
+                    out.worklist.add_each(known.workloads.members(&holder.group));
+                }
                 (known.setup_by, known.setup) = (authority, *setup);
             }
 
@@ -150,22 +158,19 @@ impl Engine {
 
     fn tick(&mut self) {
         let now = self.known.now;
-        let is_whole_node = self.out.worklist.take_node(now);
-        if is_whole_node && self.policy.reset_if_due(&mut self.out, now) {
-            self.subjects.devices.forget_installed_holds();
-        }
-        if is_whole_node {
-            self.judge_ledgers();
+        let with_node = self.out.worklist.take_node(now);
+        if with_node {
+            self.judge_node();
         }
         let Self { known, subjects, out, policy, .. } = self;
-        subjects.iter_mut().filter(|_| is_whole_node).for_each(|subject| subject.judge_node(known, out));
-        let due = out.worklist.take_workloads();
-        let judged: Vec<_> = match is_whole_node {
-            true => known.workloads.iter().collect(),
-            false => due.into_iter().filter_map(|cgroup| known.workloads.get(cgroup)).collect(),
-        };
+        let due = out.worklist.take_workloads(with_node);
+        let judged: Vec<_> = due.into_iter().filter_map(|cgroup| known.workloads.get(cgroup)).collect();
         for tracked in &judged {
             subjects.iter_mut().for_each(|subject| subject.judge_workload(known, out, tracked));
+            // An API can change its word on any workload, and does not say on which.
+            let is_resting = !known.is_under_an_api(tracked)
+                && subjects.iter().all(|subject| subject.is_at_rest(known, tracked));
+            out.worklist.set_resting(tracked.cgroup, is_resting);
         }
         Brake::judge(out, known.settings.action_limit, now, |(authority, matter)| match matter {
             Matter::Cpus => subjects.cpus.is_settled(known, authority, Resource::Cpus),
@@ -174,10 +179,24 @@ impl Engine {
                 known.ledgers.get(authority).devices.doubt.is_none() && !subjects.devices.is_suspicious()
             }
         });
-        policy.update(known, subjects, out, &judged, is_whole_node);
+        policy.update(known, subjects, out, &judged, with_node);
         self.judge_carried();
         let changes = self.out.findings.take_changes(now);
         self.out.effects.extend(changes.into_iter().map(Box::new).map(Effect::Finding));
+    }
+
+    fn judge_node(&mut self) {
+        if self.policy.reset_if_due(&mut self.out, self.known.now) {
+            self.subjects.devices.forget_installed_holds();
+            self.circumstances = None;
+        }
+        self.judge_ledgers();
+        let Self { known, subjects, out, circumstances, .. } = self;
+        let earlier = circumstances.replace(Circumstances::of(known, &out.safety));
+        if earlier != *circumstances {
+            out.worklist.add_each(known.workloads.iter());
+        }
+        subjects.iter_mut().for_each(|subject| subject.judge_node(known, out));
     }
 
     /// Works out how far each ledger can be believed, before any subject relies on it.
@@ -186,7 +205,7 @@ impl Engine {
         let Self { known, subjects: Subjects { cpus, plugins, .. }, out, .. } = self;
         known.ledgers.judge(&known.workloads, &known.settings.shared_cpus, out, known.now);
         let placer = |ledger: &CurrentLedger| {
-            let has_api = ledger.api.is_some() || known.ledgers.overlay_on(ledger.authority).is_some();
+            let has_api = known.ledgers.is_under_an_api(ledger);
             let by_evidence = || {
                 let may_be_placed = plugins.has_nri_plugins() && !has_api;
                 let placed = may_be_placed.then(|| cpus.placed_by_another(known, ledger)).flatten()?;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 
+use super::change::{Change, changed_groups, changed_pods};
 use super::disputes::Contest;
 use super::rules::{Contradiction, contradictions};
 use crate::model::{
@@ -78,14 +79,16 @@ impl CurrentLedger {
         Self { authority, ..Self::default() }
     }
 
-    /// Returns the CPU ledger that this replaces, if any.
-    pub(super) fn replace(&mut self, ledger: Ledger) -> Option<CpuLedger> {
+    pub(super) fn replace(&mut self, ledger: Ledger) -> Change {
+        let (groups, pods) = (changed_groups(&self.latest, &ledger), changed_pods(&self.latest, &ledger));
         self.latest = ledger;
-        if self.cpus.value.is_none() && self.cpus.doubt.is_some() {
-            return None;
+        let mut earlier = None;
+        if self.cpus.value.is_some() || self.cpus.doubt.is_none() {
+            let entries = self.cpus.value.iter().flat_map(|cpus| cpus.exclusive.values());
+            self.exclusive = CpuSet::union_of(entries);
+            earlier = std::mem::replace(&mut self.last_cpus, self.latest.cpus.value.clone());
         }
-        self.exclusive = CpuSet::union_of(self.cpus.value.iter().flat_map(|cpus| cpus.exclusive.values()));
-        std::mem::replace(&mut self.last_cpus, self.latest.cpus.value.clone())
+        Change { authority: self.authority, earlier, groups, pods }
     }
 
     pub fn last_cpus(&self) -> Option<&CpuLedger> {

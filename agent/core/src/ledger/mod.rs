@@ -2,6 +2,7 @@
 //!
 //! Each workload is judged by one ledger, so a doubt about one authority leaves the others' workloads guarded.
 
+mod change;
 mod current;
 mod disputes;
 mod overlaps;
@@ -13,6 +14,7 @@ mod tasks;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use self::change::{Change, differences};
 pub use self::current::{Confirmation, CurrentLedger};
 use self::rules::unusable;
 pub use self::saves::{Answer, SavedCpus, Saves};
@@ -20,7 +22,7 @@ pub use self::tasks::PASSING;
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::model::{
-    AuthorityId, CpuLedger, CpuSet, Event, EventKind, Fault, Holder, Ledger, Time, Workload, WorkloadName,
+    AuthorityId, CpuSet, Event, EventKind, Fault, Holder, Ledger, Time, Workload, WorkloadName,
 };
 use crate::workloads::Workloads;
 
@@ -40,13 +42,6 @@ pub struct Ledgers {
     pub contested: CpuSet,
     /// By file: since when it has been in doubt, and whether that has been reported.
     doubts: BTreeMap<String, (Time, bool)>,
-}
-
-/// A ledger that is no longer what it was.
-pub struct Change {
-    pub authority: AuthorityId,
-    /// The CPU ledger that has been replaced, if any.
-    pub earlier: Option<CpuLedger>,
 }
 
 impl Ledgers {
@@ -71,6 +66,11 @@ impl Ledgers {
         self.all.iter().find(|ledger| ledger.base == Some(base))
     }
 
+    /// Whether an API can promise this ledger's workloads something new at any time, which the kernel would not see.
+    pub fn is_under_an_api(&self, ledger: &CurrentLedger) -> bool {
+        ledger.api.is_some() || self.overlay_on(ledger.authority).is_some()
+    }
+
     /// The authority by whose ledger this workload is judged.
     pub fn judge_of(&self, workload: &Workload) -> AuthorityId {
         let overlay = self.overlay_on(workload.authority);
@@ -88,14 +88,17 @@ impl Ledgers {
             // The base's own ledger is the same, but it may judge other workloads than before.
             let earlier = self.get(base).last_cpus().cloned();
             let joined = self.join_overlays(online);
-            return [Change { authority: base, earlier }].into_iter().chain(joined).collect();
+            return [Change { authority: base, earlier, groups: None, pods: Some(Vec::new()) }]
+                .into_iter()
+                .chain(joined)
+                .collect();
         }
         let current = self.get_mut(authority);
         if ledger == **current {
             return Vec::new();
         }
         current.confirmation.withdraw();
-        let change = Change { authority, earlier: current.replace(ledger) };
+        let change = current.replace(ledger);
         [change].into_iter().chain(self.join_overlays(online)).collect()
     }
 

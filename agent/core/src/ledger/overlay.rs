@@ -21,7 +21,7 @@ impl Ledgers {
             let current = self.get_mut(*authority);
             (current.base, current.left_to_base) = (Some(overlay.base), left_to_base);
             current.confirmation = confirmation;
-            changes.push(Change { authority: *authority, earlier: current.replace(ledger) });
+            changes.push(current.replace(ledger));
         }
         self.overlays = overlays;
         changes

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CpuSet, DeviceAllocation, DeviceLedger, GroupId, Holder, Overlay, TaskRunner, Time, WorkloadName,
+    CpuSet, DeviceAllocation, DeviceLedger, GroupId, Holder, Overlay, PodName, TaskRunner, Time, WorkloadName,
 };
 
 /// Tells the authorities of a node apart. The core gives the number no other meaning.
@@ -174,7 +174,7 @@ impl Default for Reconciler {
 /// The containers that the authority looks after, by namespace and pod, and whether each has CPUs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
-    pub pods: BTreeMap<(String, String), BTreeMap<String, bool>>,
+    pub pods: BTreeMap<PodName, BTreeMap<String, bool>>,
 }
 
 /// What a roster says about one container.
@@ -194,7 +194,7 @@ pub enum Listing {
 impl Roster {
     /// Returns the containers of this workload's pod.
     pub fn containers_of(&self, name: &WorkloadName) -> Option<&BTreeMap<String, bool>> {
-        self.pods.get(&(name.namespace.clone()?, name.pod.clone()?))
+        self.pods.get(&name.pod_name()?)
     }
 
     pub fn listing(&self, name: &WorkloadName) -> Listing {

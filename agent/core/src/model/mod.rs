@@ -38,12 +38,12 @@ pub use self::observation::{
 };
 pub use self::overlay::{Claim, ClaimedCpus, Overlay, Precedence, Rank};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
-pub use self::policy::{DeviceGuard, Guard, Masks, PolicyChange, SetGuard};
+pub use self::policy::{CpuGuard, DeviceGuard, Guard, Masks, PolicyChange, PoolId, SetGuard};
 pub use self::quantity::{Quantity, QuantityError};
 pub use self::setup::{Rejection, RejectionCause, Request, Setup};
 pub use self::tasks::{Task, TaskRunner};
 pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};
-pub use self::workload::{CgroupId, Holder, Role, Workload, WorkloadName};
+pub use self::workload::{CgroupId, Holder, PodName, Role, Workload, WorkloadName};
 
 /// A moment, as the time since boot. The kernel stamps its events with the same clock.
 pub type Time = std::time::Duration;

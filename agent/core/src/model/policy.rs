@@ -19,6 +19,23 @@ pub struct SetGuard {
     pub spared_until: Time,
 }
 
+/// Names a pool entry. No number is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PoolId(pub u64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CpuGuard {
+    Own(SetGuard),
+    /// The guard of this pool entry, which can change without the workload's.
+    Pool(PoolId),
+}
+
+impl Default for CpuGuard {
+    fn default() -> Self {
+        Self::Own(SetGuard::default())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum DeviceGuard {
     #[default]
@@ -30,7 +47,7 @@ pub enum DeviceGuard {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Guard {
-    pub cpus: SetGuard,
+    pub cpus: CpuGuard,
     pub mems: SetGuard,
     pub devices: DeviceGuard,
     pub granted: BTreeSet<DeviceNumber>,
@@ -52,11 +69,13 @@ pub struct Masks {
 /// Applied in the order given, these never pass through a state that refuses something legitimate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PolicyChange {
-    /// Stop refusing, and forget all workloads and devices. The whole policy follows.
+    /// Stop refusing, and forget all workloads, pools and devices. The whole policy follows.
     Reset,
     /// Stop refusing.
     Disarm,
     Masks(Masks),
+    /// `None` forgets the entry, after which any workload that refers to it is refused no CPUs.
+    Pool(PoolId, Option<SetGuard>),
     /// `None` forgets the cgroup.
     Workload(CgroupId, Option<Guard>),
     /// The devices to watch, and whether a foreign open of each is refused.

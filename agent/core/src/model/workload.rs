@@ -53,6 +53,9 @@ pub struct WorkloadName {
     pub cgroup: Option<String>,
 }
 
+/// A pod's namespace and name.
+pub type PodName = (String, String);
+
 impl WorkloadName {
     /// For a holder that has no cgroup to be named from.
     pub fn of_pod(namespace: &str, pod: &str, holder: &Holder) -> Self {
@@ -65,6 +68,10 @@ impl WorkloadName {
             pod_uid: Some(holder.group.to_string()),
             ..Self::default()
         }
+    }
+
+    pub fn pod_name(&self) -> Option<PodName> {
+        self.namespace.clone().zip(self.pod.clone())
     }
 
     /// Whether `cgroup` is this workload's, or nested in it.

@@ -25,7 +25,7 @@ pub enum Matter {
 }
 
 impl Matter {
-    const ALL: [Self; 3] = [Self::Cpus, Self::Mems, Self::Devices];
+    pub const ALL: [Self; 3] = [Self::Cpus, Self::Mems, Self::Devices];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -13,8 +13,8 @@ use crate::workloads::Tracked;
 
 /// What the engine tells every subject. An input that concerns only one goes to a method of that one.
 pub trait Subject {
-    /// These ledgers have changed.
-    fn follow_ledgers(&mut self, _known: &Known, _changes: &[Change]) {}
+    /// These ledgers have changed. The workloads whose own entries have are on the worklist.
+    fn follow_ledgers(&mut self, _known: &Known, _out: &mut Decisions, _changes: &[Change]) {}
 
     /// This workload is about to be added to those that are known.
     fn track(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
@@ -30,10 +30,16 @@ pub trait Subject {
         false
     }
 
-    /// Says what is wrong with the node as a whole. Each workload is judged after this.
+    /// Says what is wrong with the node as a whole. Each workload that is not at rest is judged after this.
     fn judge_node(&mut self, known: &Known, out: &mut Decisions);
 
     fn judge_workload(&mut self, _known: &Known, _out: &mut Decisions, _tracked: &Tracked) {}
+
+    /// Whether the verdict just given holds until something changes of the workload's own: its state, its group's members
+    /// or entries, its listing or its requests. A change of the mode, the machine or a ledger's trust ends every rest.
+    fn is_at_rest(&self, _known: &Known, _tracked: &Tracked) -> bool {
+        true
+    }
 
     /// What looks wrong but may yet turn out to be in order, described for people.
     fn undecided(&self, _known: &Known) -> Vec<String> {

@@ -13,7 +13,7 @@ impl Node {
     }
 
     fn guards_cpus_of(&self, cgroup: CgroupId) -> bool {
-        self.engine.policy.guards.get(&cgroup).is_some_and(|guard| !guard.cpus.permitted.is_empty())
+        self.cpu_guard(cgroup).is_some_and(|guard| !guard.permitted.is_empty())
     }
 }
 

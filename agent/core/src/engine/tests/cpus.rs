@@ -228,8 +228,7 @@ fn an_api_ledger_is_read_again_before_each_repair() {
     node.wait(0);
     assert_eq!(node.obey(), ["0-1"]);
 
-    let guard =
-        |node: &Node| node.engine.policy.guards.get(&OTHER).map(|guard| guard.cpus.spared_until == Time::MAX);
+    let guard = |node: &Node| node.cpu_guard(OTHER).map(|guard| guard.spared_until == Time::MAX);
     node.start(OTHER, "unheard-of", "main", "0-1");
     assert_eq!(guard(&node), None);
     node.feed(Input::ApiRead(FIRST, node.now));

@@ -4,6 +4,7 @@ mod authorities;
 mod client;
 mod cpus;
 mod devices;
+mod pools;
 mod setup;
 
 use std::time::Duration;
@@ -219,6 +220,13 @@ impl Node {
             self.wait(0);
         }
         values
+    }
+
+    fn cpu_guard(&self, cgroup: CgroupId) -> Option<&SetGuard> {
+        match &self.engine.policy.guards.get(&cgroup)?.cpus {
+            CpuGuard::Own(guard) => Some(guard),
+            CpuGuard::Pool(id) => self.engine.policy.pools.get(id),
+        }
     }
 
     fn refuses_devices(&self, cgroup: CgroupId) -> bool {

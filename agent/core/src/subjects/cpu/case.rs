@@ -1,5 +1,6 @@
 //! One workload, together with all that a verdict on it rests on. Most of this subject is methods of these two.
 
+use super::history::History;
 use super::pinning::Pinning;
 use super::{Cpus, NodeCpus};
 use crate::decisions::Decisions;
@@ -57,14 +58,11 @@ impl Cpus {
         out: &'a mut Decisions,
         tracked: &'a Tracked,
     ) -> Option<CaseMut<'a>> {
-        Some(CaseMut {
-            known,
-            ledger: known.ledger_of(tracked),
-            out,
-            node: &mut self.node,
-            tracked,
-            pinning: self.pinnings.get_mut(&tracked.cgroup)?,
-        })
+        let pinning = self.pinnings.get_mut(&tracked.cgroup)?;
+        if self.node.pools.release(tracked.cgroup, pinning) {
+            out.worklist.add(tracked.cgroup);
+        }
+        Some(CaseMut { known, ledger: known.ledger_of(tracked), out, node: &mut self.node, tracked, pinning })
     }
 }
 
@@ -77,6 +75,10 @@ impl<'a> Case<'a> {
             _ if file.configured.is_empty() => &file.effective,
             _ => &file.configured,
         }
+    }
+
+    pub(super) fn history(self, resource: Resource) -> &'a History {
+        self.node.history(self.pinning, resource)
     }
 
     pub(super) fn own_cpus(self) -> Option<&'a CpuSet> {

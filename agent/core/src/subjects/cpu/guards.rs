@@ -6,21 +6,27 @@ use super::history::Standing;
 use super::rules::Range;
 use crate::known::Known;
 use crate::ledger::Ledgers;
-use crate::model::{CpuSet, Masks, Mode, Resource, Role, Rule, SetGuard, Time};
+use crate::model::{CpuGuard, CpuSet, Masks, Mode, PoolId, Resource, Role, Rule, SetGuard, Time};
 use crate::safety::Safety;
 use crate::workloads::Tracked;
 
 impl Cpus {
-    /// The CPUs that no shared workload may take. Unless all workloads were `judged`, these only shrink from the `installed` ones.
+    /// The CPUs that no shared workload may take. Unless the node was judged too, these only shrink from the `installed` ones.
     pub fn masks(&self, known: &Known, installed: Option<&Masks>, judged: &[&Tracked]) -> Masks {
         let Ledgers { exclusive, ignored, .. } = &known.ledgers;
         let (protected, lenient) =
             installed.map_or((exclusive, exclusive), |masks| (&masks.protected, &masks.lenient));
         let mut masks =
             Masks { protected: protected.clone(), lenient: lenient.clone(), ignored: ignored.clone() };
-        for tracked in judged.iter().filter(|one| one.is_judged() && one.workload.role != Role::InPool) {
+        let deputies = self.node.pools.iter(known).map(|(_, deputy)| deputy).filter(|_| installed.is_none());
+        for tracked in judged
+            .iter()
+            .copied()
+            .chain(deputies)
+            .filter(|one| one.is_judged() && one.workload.role != Role::InPool)
+        {
             let Some(pinning) = self.pinnings.get(&tracked.cgroup) else { continue };
-            let history = &pinning.placement(Resource::Cpus).history;
+            let history = self.node.history(pinning, Resource::Cpus);
             let current = history.current().and_then(limit_in);
             if current.is_some() && !is_shared(known, tracked) {
                 continue;
@@ -36,9 +42,21 @@ impl Cpus {
     }
 
     /// The guards of this workload's CPUs and of its memory nodes.
-    pub fn guards(&self, known: &Known, safety: &Safety, tracked: &Tracked) -> [SetGuard; 2] {
+    pub fn guards(&self, known: &Known, safety: &Safety, tracked: &Tracked) -> (CpuGuard, SetGuard) {
         let case = self.case_of(known, safety, tracked);
-        Resource::BOTH.map(|resource| case.and_then(|case| case.guard(resource)).unwrap_or_default())
+        let guard = |resource| case.and_then(|case| case.guard(resource)).unwrap_or_default();
+        let pool = case.and_then(|case| case.pinning.pool);
+        (pool.map_or_else(|| CpuGuard::Own(guard(Resource::Cpus)), CpuGuard::Pool), guard(Resource::Mems))
+    }
+
+    /// The pool entries to which workloads refer.
+    pub fn pools<'a>(&'a self, known: &'a Known) -> impl Iterator<Item = (PoolId, &'a Tracked)> {
+        self.node.pools.iter(known)
+    }
+
+    /// The guard of the pool entry for which this member stands.
+    pub fn pool_guard(&self, known: &Known, safety: &Safety, deputy: &Tracked) -> SetGuard {
+        self.case_of(known, safety, deputy).and_then(|case| case.guard(Resource::Cpus)).unwrap_or_default()
     }
 }
 
@@ -51,9 +69,8 @@ fn is_shared(known: &Known, tracked: &Tracked) -> bool {
 impl Case<'_> {
     fn guard(self, resource: Resource) -> Option<SetGuard> {
         let Self { known, ledger, tracked, .. } = self;
-        let (placement, now) = (self.pinning.placement(resource), known.now);
-        let current =
-            placement.history.current().filter(|_| tracked.is_judged() && self.may_act_on(resource))?;
+        let (placement, history, now) = (self.pinning.placement(resource), self.history(resource), known.now);
+        let current = history.current().filter(|_| tracked.is_judged() && self.may_act_on(resource))?;
         let enforces = |rule| self.mode_of(rule) == Mode::Enforce;
         let drift = if resource == Resource::Cpus { Rule::CpuDrift } else { Rule::MemsDrift };
         let only_protected = !enforces(drift) || limit_in(current).is_some();
@@ -75,7 +92,7 @@ impl Case<'_> {
             spared_until: if known.is_under_an_api(tracked) {
                 Time::MAX
             } else {
-                placement.history.unsure_until(reconciler, grace, now)
+                history.unsure_until(reconciler, grace, now)
             },
             ..SetGuard::default()
         };
@@ -88,11 +105,11 @@ impl Case<'_> {
         let own = placement.write_pending.as_ref().map(|write| &write.value);
         // An earlier value is soon replaced, and must not outlast its grace if the agent does not live to see that.
         let is_passing = |value: &&CpuSet| {
-            stored == Some(*value) && placement.history.standing(value, &ignored, now) == Standing::Earlier
+            stored == Some(*value) && history.standing(value, &ignored, now) == Standing::Earlier
         };
         let present = [&file.configured].into_iter().chain(&file.outer).filter(|value| !is_passing(value));
         present.chain(own).for_each(|value| permit(value, Time::MAX));
-        for (range, until) in placement.history.graces(reconciler, grace, now).chain([(current, Time::MAX)]) {
+        for (range, until) in history.graces(reconciler, grace, now).chain([(current, Time::MAX)]) {
             if !range.least.is_empty() {
                 permit(&range.least, until);
             }

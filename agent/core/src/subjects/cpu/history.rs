@@ -58,6 +58,11 @@ impl History {
         self.current.as_ref()
     }
 
+    /// Whether no earlier value is remembered.
+    pub fn is_steady(&self) -> bool {
+        self.earlier.is_empty()
+    }
+
     pub fn promise(&mut self, range: Option<Range>, now: Time) {
         if self.current != range
             && let Some(range) = std::mem::replace(&mut self.current, range)

@@ -209,7 +209,7 @@ impl<'a> Case<'a> {
     }
 
     /// When the kubelet's pass over the containers is over, if one is going on.
-    fn pass_ends(self) -> Option<Time> {
+    pub(super) fn pass_ends(self) -> Option<Time> {
         Some(self.node.promises.get(&self.tracked.judge)?.last_update? + PASS_PAUSE)
             .filter(|end| self.known_until() < *end)
     }
@@ -294,7 +294,7 @@ impl<'a> Case<'a> {
         cause: Cause,
     ) -> Vec<Fault> {
         let Self { known, tracked, .. } = self;
-        let Some(range) = self.pinning.placement(resource).history.current() else { return Vec::new() };
+        let Some(range) = self.history(resource).current() else { return Vec::new() };
         // The leaf keeps its processes to what it has in common with the cgroup above, if anything.
         let common =
             Some(observed & &tracked.state.cpus.configured).filter(|common| is_outer && !common.is_empty());

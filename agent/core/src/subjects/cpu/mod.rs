@@ -8,8 +8,10 @@ mod moves;
 mod narrowings;
 mod owners;
 mod pinning;
+mod pools;
 mod promises;
 mod repairs;
+mod rest;
 mod rules;
 mod unplaced;
 mod verdicts;
@@ -18,10 +20,13 @@ mod writes;
 
 use std::collections::BTreeMap;
 
+use self::case::CaseMut;
 use self::history::History;
 pub use self::history::IN_FLIGHT;
 use self::narrowings::Narrowings;
 use self::pinning::Pinning;
+use self::pools::Pools;
+use self::rest::Rest;
 use self::windows::Windows;
 use super::Subject;
 use crate::decisions::Decisions;
@@ -59,6 +64,7 @@ struct NodeCpus {
     are_owners_stale: bool,
     /// CPUs that the ledger has taken from an owner who still runs on them.
     vacating: CpuSet,
+    pools: Pools,
     windows: Windows,
     narrowed: Narrowings,
 }
@@ -72,6 +78,12 @@ fn with_pinnings<'a>(
 }
 
 impl NodeCpus {
+    /// A workload's own history, or that of the pool entry to which it refers.
+    fn history<'a>(&'a self, pinning: &'a Pinning, resource: Resource) -> &'a History {
+        let pool = pinning.pool.filter(|_| resource == Resource::Cpus);
+        pool.and_then(|id| self.pools.history(id)).unwrap_or(&pinning.placement(resource).history)
+    }
+
     /// The exclusive CPUs that this workload was last given, even if its entry has gone since.
     fn entitlement_of(&self, tracked: &Tracked) -> Option<&CpuSet> {
         self.promises.get(&tracked.judge)?.entitled.get(tracked.holder())
@@ -79,15 +91,21 @@ impl NodeCpus {
 }
 
 impl Subject for Cpus {
-    fn follow_ledgers(&mut self, known: &Known, changes: &[Change]) {
-        for Change { authority, earlier } in changes {
-            let (ledger, promises) =
-                (known.ledgers.get(*authority), self.node.promises.entry(*authority).or_default());
-            let gap = promises.follow_pool(known, ledger, earlier.as_ref());
-            for (tracked, pinning) in
-                with_pinnings(known, &mut self.pinnings).filter(|(one, _)| one.judge == *authority)
-            {
-                promises.update(known, tracked, pinning, gap.as_ref());
+    fn follow_ledgers(&mut self, known: &Known, out: &mut Decisions, changes: &[Change]) {
+        let NodeCpus { promises, pools, .. } = &mut self.node;
+        for Change { authority, earlier, .. } in changes {
+            let promises = promises.entry(*authority).or_default();
+            let gap = promises.follow_pool(known, known.ledgers.get(*authority), earlier.as_ref());
+            let awake = out.worklist.awake().filter_map(|cgroup| known.workloads.get(cgroup));
+            for tracked in awake {
+                let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { continue };
+                pools.release(tracked.cgroup, pinning);
+                if tracked.judge == *authority {
+                    promises.update(known, tracked, pinning, gap.as_ref());
+                }
+            }
+            for (deputy, history) in pools.histories_mut(known).filter(|(one, _)| one.judge == *authority) {
+                promises.update_cpus(known, deputy, history, gap.as_ref());
             }
         }
         // Events that follow in this round are judged by the new owners.
@@ -103,6 +121,7 @@ impl Subject for Cpus {
         let has_started_or_stopped = state.running != tracked.state.running;
         self.node.are_owners_stale |= has_started_or_stopped && self.concerns_others(tracked);
         let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { return };
+        self.node.pools.release(tracked.cgroup, pinning);
         pinning.observe(tracked, state, known.now);
         let may_have_vacated =
             pinning.held.intersects(&self.node.vacating) && state.cpus != tracked.state.cpus;
@@ -136,19 +155,34 @@ impl Subject for Cpus {
         }
         self.index_owners(known);
         self.forget_vacated(known);
+        self.judge_pools(known, out);
     }
 
     fn judge_workload(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
-        let Some(mut case) = self.case_mut(known, out, tracked) else { return };
+        let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { return };
+        self.node.pools.release(tracked.cgroup, pinning);
+        let mut case =
+            CaseMut { known, ledger: known.ledger_of(tracked), out, node: &mut self.node, tracked, pinning };
         if tracked.workload.role.is_placed() {
             case.judge_cpusets();
             case.judge_entitlement();
         } else {
             case.judge_unplaced();
         }
-        if case.pinning.placement(Resource::Cpus).ours.is_none() {
+        let rest = case.case().rest();
+        if pinning.placement(Resource::Cpus).ours.is_none() {
             self.node.narrowed.remove(tracked.cgroup);
         }
+        pinning.rests_alone = rest == Rest::Alone;
+        if rest == Rest::WithPool {
+            self.node.pools.admit(&out.safety, tracked, pinning);
+        }
+    }
+
+    fn is_at_rest(&self, _known: &Known, tracked: &Tracked) -> bool {
+        self.pinnings
+            .get(&tracked.cgroup)
+            .is_some_and(|pinning| pinning.rests_alone || pinning.pool.is_some())
     }
 
     fn undecided(&self, known: &Known) -> Vec<String> {
@@ -175,7 +209,7 @@ impl Cpus {
     }
 
     pub fn has_promise(&self, cgroup: CgroupId, resource: Resource) -> bool {
-        self.pinnings.get(&cgroup).is_some_and(|one| one.placement(resource).history.current().is_some())
+        self.pinnings.get(&cgroup).is_some_and(|one| self.node.history(one, resource).current().is_some())
     }
 
     pub fn narrowed(&self) -> impl Iterator<Item = (CgroupId, &CpuSet)> {

@@ -36,7 +36,7 @@ impl Cpus {
         let mut add =
             |cpus: &CpuSet, owner| cpus.iter().for_each(|cpu| owners.entry(cpu).or_default().push(owner));
         for (tracked, pinning) in with_pinnings(known, &mut self.pinnings) {
-            if tracked.is_judged() {
+            if tracked.is_judged() && (pinning.pool.is_none() || !pinning.held.is_empty()) {
                 let own = known.ledger_of(tracked).own_cpus(tracked.holder());
                 own.into_iter().for_each(|own| add(own, tracked.cgroup));
                 if (own.is_some() || !pinning.held.is_empty())

@@ -1,7 +1,7 @@
 //! What is remembered about one workload's two cpuset files.
 
 use super::history::{History, Standing};
-use crate::model::{Actor, CgroupState, CpuSet, Origin, Resource, Time};
+use crate::model::{Actor, CgroupState, CpuSet, Origin, PoolId, Resource, Time};
 use crate::safety::Fight;
 use crate::workloads::Tracked;
 
@@ -22,6 +22,7 @@ pub struct WrongWrite {
 /// All that is remembered about one cpuset file.
 #[derive(Default)]
 pub struct Placement {
+    /// For the CPUs of a pool entry's member, this is empty and the entry has it.
     pub history: History,
     /// The last right value that came from others. The runtime and systemd keep it and may write it again.
     pub delivered: Option<CpuSet>,
@@ -84,6 +85,10 @@ pub struct Pinning {
     pub home: Option<CpuSet>,
     /// The CPUs that have been its own, as far as it has not left them since.
     pub held: CpuSet,
+    /// The pool entry of which it is a member.
+    pub pool: Option<PoolId>,
+    /// Its verdict rests on nothing but its own entry.
+    pub rests_alone: bool,
     /// Boxed, since a map keeps room for up to twice the values that it has.
     placements: Box<[Placement; 2]>,
 }
@@ -91,7 +96,14 @@ pub struct Pinning {
 impl Pinning {
     pub fn new(home: Option<CpuSet>) -> Self {
         let held = home.clone().unwrap_or_default();
-        Self { first_standing: Standing::Current, home, held, placements: Box::default() }
+        Self {
+            first_standing: Standing::Current,
+            home,
+            held,
+            pool: None,
+            rests_alone: false,
+            placements: Box::default(),
+        }
     }
 
     pub fn placement(&self, resource: Resource) -> &Placement {

@@ -1,6 +1,7 @@
 //! Following the ledger into what each workload is promised.
 
 use super::Promises;
+use super::history::History;
 use super::pinning::Pinning;
 use super::rules::Range;
 use crate::known::Known;
@@ -73,20 +74,30 @@ impl Promises {
         pinning: &mut Pinning,
         gap: Option<&(Range, Time)>,
     ) {
-        let (ledger, workload, holder) = (known.ledger_of(tracked), &tracked.workload, tracked.holder());
+        self.update_cpus(known, tracked, &mut pinning.placement_mut(Resource::Cpus).history, gap);
+        let (ledger, holder) = (known.ledger_of(tracked), tracked.holder());
+        if ledger.mems.value.is_some() || ledger.mems.doubt.is_none() {
+            let promised = ledger.mems.value.as_ref().and_then(|mems| mems.get(holder)).map(Range::exactly);
+            pinning.placement_mut(Resource::Mems).history.promise(promised, known.now);
+        }
+    }
+
+    pub(super) fn update_cpus(
+        &self,
+        known: &Known,
+        tracked: &Tracked,
+        history: &mut History,
+        gap: Option<&(Range, Time)>,
+    ) {
+        let (ledger, workload) = (known.ledger_of(tracked), &tracked.workload);
         if ledger.cpus.value.is_some() || ledger.cpus.doubt.is_none() {
             let promised = self.promised_cpus(known, tracked);
-            let history = &mut pinning.placement_mut(Resource::Cpus).history;
             let was_resized = || history.current().is_some_and(|range| Some(range) != promised.as_ref());
-            let follows_pool = || workload.role.is_placed() && !self.entitled.contains_key(holder);
+            let follows_pool = || workload.role.is_placed() && !self.entitled.contains_key(&workload.holder);
             if let Some((range, ended)) = gap.filter(|_| follows_pool() || was_resized()) {
                 history.gap(range.clone(), *ended, known.now);
             }
             history.promise(promised, known.now);
-        }
-        if ledger.mems.value.is_some() || ledger.mems.doubt.is_none() {
-            let promised = ledger.mems.value.as_ref().and_then(|mems| mems.get(holder)).map(Range::exactly);
-            pinning.placement_mut(Resource::Mems).history.promise(promised, known.now);
         }
     }
 

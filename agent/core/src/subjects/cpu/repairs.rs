@@ -29,7 +29,7 @@ impl Case<'_> {
     pub(super) fn repair_target(self, resource: Resource) -> Option<CpuSet> {
         let Self { ledger, known: Known { online, .. }, tracked, .. } = self;
         let placement = self.pinning.placement(resource);
-        let range = placement.history.current()?;
+        let range = self.history(resource).current()?;
         if resource == Resource::Mems {
             return Some(range.target().clone());
         }
@@ -95,14 +95,14 @@ impl Case<'_> {
 
     /// The values that systemd may hold for this cgroup, the one to set first. `None` if it is to be left alone.
     pub fn unit_values(self, resource: Resource, now: Time) -> Option<Vec<CpuSet>> {
-        let promised = self.pinning.placement(resource).history.open(now).map(|range| range.target().clone());
+        let promised = self.history(resource).open(now).map(|range| range.target().clone());
         let target = self.repair_target(resource).filter(|target| !target.is_empty());
         (self.may_act_on(resource) && !self.safety.is_disarmed)
             .then(|| target.into_iter().chain(promised).collect())
     }
 
     /// The pool to write ahead of the orchestrator, or the value that undoes such a write, if either is called for.
-    fn early_value(self, verdict: &Verdict) -> Option<CpuSet> {
+    pub(super) fn early_value(self, verdict: &Verdict) -> Option<CpuSet> {
         let Self { known, ledger, tracked, .. } = self;
         let (placement, cpus) = (self.pinning.placement(Resource::Cpus), ledger.cpus.usable()?);
         // An API's orchestrator moves shared workloads in ways of its own.

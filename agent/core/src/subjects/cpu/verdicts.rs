@@ -68,7 +68,8 @@ impl Case<'_> {
     pub(super) fn verdict(self, resource: Resource) -> Verdict {
         let (ledger, tracked, placement) = (self.ledger, self.tracked, self.pinning.placement(resource));
         let is_disputed = resource == Resource::Cpus && ledger.is_unsettled(tracked.holder());
-        let Some(range) = placement.history.current().filter(|_| tracked.is_judged() && !is_disputed) else {
+        let Some(range) = self.history(resource).current().filter(|_| tracked.is_judged() && !is_disputed)
+        else {
             return Verdict::NotJudged;
         };
         let (value, effective) = (self.value(resource), &tracked.state.file(resource).effective);
@@ -96,7 +97,7 @@ impl Case<'_> {
             let file = tracked.state.file(resource);
             file.ceiling.is_some() && self.own_cpus().is_none() && file.fitted(&range.least) == *value
         };
-        match placement.history.standing(value, &ignored, tracked.state.at) {
+        match self.history(resource).standing(value, &ignored, tracked.state.at) {
             // What comes from above is the pool's fault.
             _ if is_inside && tracked.state.file(resource).configured.is_empty() => Verdict::Right,
             Standing::Current if is_inside => Verdict::Right,
@@ -123,7 +124,7 @@ impl Cpus {
     ) -> Option<&'a WorkloadName> {
         let is_placed = |(tracked, pinning): &(&Tracked, &Pinning)| {
             let (value, history) =
-                (&tracked.state.cpus.configured, &pinning.placement(Resource::Cpus).history);
+                (&tracked.state.cpus.configured, self.node.history(pinning, Resource::Cpus));
             // An older one may have begun on a pool of long ago, which the kubelet would have replaced.
             let is_still_off = pinning.began_off_ledger()
                 && tracked.workload.initial(Resource::Cpus) == Some(value)

@@ -126,6 +126,7 @@ impl Devices {
         }
         if managed != self.managed {
             self.managed = managed;
+            out.worklist.add_each(known.workloads.iter().filter(|tracked| self.may_have_grants(tracked)));
             out.effects.push(Effect::ScanDescriptors);
         }
     }
@@ -187,6 +188,13 @@ impl Devices {
         self.is_allocated(tracked, number, device)
             || self.was_ever_granted(tracked, number)
             || (tracked.listing == Listing::Unknown && tracked.workload.initial_devices.contains(&number))
+    }
+
+    /// Whether its grants can change with the devices that are managed.
+    fn may_have_grants(&self, tracked: &Tracked) -> bool {
+        !tracked.workload.initial_devices.is_empty()
+            || self.workloads.contains_key(&tracked.cgroup)
+            || self.grants.contains_key(&tracked.holder().group)
     }
 
     pub fn granted_to(&self, tracked: &Tracked) -> BTreeSet<DeviceNumber> {

@@ -106,13 +106,18 @@ impl Devices {
         known: &'a Known,
         ledger: &'a CurrentLedger,
     ) -> impl Iterator<Item = Fault> {
-        let listed = known.workloads.iter().filter(|tracked| {
-            ledger.confirmation.is_current
-                && tracked.judge == ledger.authority
-                && tracked.state.running
-                && matches!(tracked.listing, Listing::Listed { .. })
-                && !is_in_doubt(known, tracked)
-        });
+        let asking = known.setup.requests.iter().filter(|(_, spec)| !spec.devices.is_empty());
+        let asking =
+            asking.flat_map(|(holder, _)| known.workloads.members(&holder.group)).map(|one| one.cgroup);
+        let concerned: BTreeSet<_> = asking.chain(self.workloads.keys().copied()).collect();
+        let listed =
+            concerned.into_iter().filter_map(|cgroup| known.workloads.get(cgroup)).filter(|tracked| {
+                ledger.confirmation.is_current
+                    && tracked.judge == ledger.authority
+                    && tracked.state.running
+                    && matches!(tracked.listing, Listing::Listed { .. })
+                    && !is_in_doubt(known, tracked)
+            });
         listed.flat_map(|tracked| {
             let is_lost = |resource: &&ResourceName| {
                 self.allocations_of(known, &tracked.holder().group)

@@ -17,7 +17,9 @@ use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::ledger::Change;
 use crate::messages::Effect;
-use crate::model::{Actor, CgroupId, DeviceAllocation, DeviceNumber, GroupId, ResourceName, WorkloadName};
+use crate::model::{
+    Actor, CgroupId, DeviceAllocation, DeviceNumber, GroupId, Listing, ResourceName, WorkloadName,
+};
 use crate::workloads::Tracked;
 
 #[derive(Default)]
@@ -46,7 +48,7 @@ struct WorkloadDevices {
 }
 
 impl Subject for Devices {
-    fn follow_ledgers(&mut self, known: &Known, _changes: &[Change]) {
+    fn follow_ledgers(&mut self, known: &Known, _out: &mut Decisions, _changes: &[Change]) {
         self.index_grants(known);
     }
 
@@ -78,6 +80,16 @@ impl Subject for Devices {
     fn judge_workload(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
         self.judge_descriptors(known, out, tracked);
         self.judge_start(known, out, tracked);
+    }
+
+    fn is_at_rest(&self, known: &Known, tracked: &Tracked) -> bool {
+        let has_descriptors =
+            self.workloads.get(&tracked.cgroup).is_some_and(|own| !own.descriptors.is_empty());
+        let awaits_listing = tracked.workload.role.is_placed()
+            && known.ledger_of(tracked).roster.is_some()
+            && !matches!(tracked.listing, Listing::Listed { .. });
+        let mut allocations = self.allocations_of(known, &tracked.holder().group);
+        !has_descriptors && !awaits_listing && !allocations.any(starts::is_waiting)
     }
 
     fn undecided(&self, _known: &Known) -> Vec<String> {

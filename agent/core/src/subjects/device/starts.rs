@@ -29,7 +29,7 @@ pub struct Holds {
 /// By resource. Starting too early is a fault for as long as that container runs.
 pub type Verdicts = BTreeMap<ResourceName, Fault>;
 
-fn is_waiting(allocation: &DeviceAllocation) -> bool {
+pub fn is_waiting(allocation: &DeviceAllocation) -> bool {
     allocation.outage.is_some_and(|outage| outage.until.is_none())
 }
 
