@@ -21,3 +21,5 @@ mod safety;
 mod settings;
 mod subjects;
 mod workloads;
+
+pub use self::subjects::cpu::widening;

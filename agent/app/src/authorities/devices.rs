@@ -123,11 +123,11 @@ impl Resolver {
         container_path: Option<&str>,
         permissions: Permissions,
     ) {
-        if found.nodes.iter().any(|node| node.host_path == host_path) {
+        if found.nodes.iter().any(|node| *node.host_path == *host_path) {
             return;
         }
         let node = DeviceNode {
-            container_path: container_path.map(str::to_owned),
+            container_path: container_path.map(Into::into),
             permissions,
             ..self.look_up(host_path)
         };
@@ -164,7 +164,7 @@ impl Resolver {
 
     fn cdi_node(&mut self, stated: &cdi::Node, file: &str) -> DeviceNode {
         let mut node = DeviceNode {
-            container_path: Some(stated.path.clone()),
+            container_path: Some(stated.path.as_str().into()),
             divided: stated.is_common,
             permissions: Permissions::parse(stated.permissions.as_deref().unwrap_or_default()),
             ..self.look_up(stated.path_on_host())
@@ -225,7 +225,7 @@ impl Resolver {
             }
         }
         for name in OPTIONAL_GPU_NODES.into_iter().filter(|_| is_injected) {
-            let container_path = Some(format!("/dev/{name}"));
+            let container_path = Some(format!("/dev/{name}").into());
             let node =
                 DeviceNode { container_path, optional: true, ..self.look_up(&nvidia::host_path(name)) };
             if node.present && !found.nodes.contains(&node) {

@@ -2,24 +2,29 @@
 
 use std::time::Duration;
 
-const FIRST: Duration = Duration::from_secs(1);
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 /// Returns a pause between half of `most` and all of it.
 pub fn jittered(most: Duration) -> Duration {
     most.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
-#[derive(Default)]
-pub struct Backoff(Duration);
+pub struct Backoff(ExponentialBackoff);
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self(ExponentialBuilder::new().with_max_delay(Duration::from_secs(3600)).without_max_times().build())
+    }
+}
 
 impl Backoff {
     pub fn reset(&mut self) {
-        self.0 = Duration::ZERO;
+        *self = Self::default();
     }
 
+    /// The jitter is added here, since backon's own would go past `longest`.
     pub fn next(&mut self, longest: Duration) -> Duration {
-        self.0 = (2 * self.0).max(FIRST).min(longest);
-        jittered(self.0)
+        jittered(self.0.next().map_or(longest, |pause| pause.min(longest)))
     }
 }
 

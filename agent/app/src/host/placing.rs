@@ -81,7 +81,7 @@ impl Placing {
         let limits = self.ancestors(hierarchy).map(|above| (above, hierarchy.configured(above, resource)));
         let lacking = limits.filter(|(_, limit)| !limit.is_empty() && !value.is_subset(limit));
         let (above, limit) = lacking.min_by_key(|(_, limit)| (limit & value).len())?;
-        Some(ParentLimit { cgroup: hierarchy.path_at(above), value: limit }.into())
+        Some(ParentLimit { cgroup: hierarchy.path_at(above).into(), value: limit }.into())
     }
 
     /// The nearest comes first, and the root is left out.

@@ -69,7 +69,7 @@ fn try_from_inside(place: &Place, node: &DeviceNode) -> Result<()> {
         fs::read_to_string(directory.join("cgroup.events")).is_ok_and(|events| events.contains("frozen 1"))
     };
     ensure!(!directories.iter().any(is_frozen), "the workload is frozen");
-    let path = std::ffi::CString::new(node.host_path.as_str())?;
+    let path = std::ffi::CString::new(&*node.host_path)?;
     let mut wanted = AccessFlags::empty();
     wanted.set(AccessFlags::R_OK, node.permissions.read);
     wanted.set(AccessFlags::W_OK, node.permissions.write);

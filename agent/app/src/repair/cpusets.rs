@@ -3,13 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use allocguard_core::model::{CpuSet, Resource};
+use allocguard_core::model::{CgroupPath, CpuSet, Resource};
+use allocguard_core::widening::{CgroupTree, Neighbours, Plan, Widening};
 
-use super::widening;
-pub use super::widening::Neighbours;
 use crate::host::cgroups::{self, Hierarchy};
 use crate::host::cpusets::{PARTITION_FILE, is_partition};
-use crate::host::placing::Placing;
+use crate::host::placing::{Placing, has_threads};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -77,46 +76,13 @@ impl<'a> Writer<'a> {
     ) -> Result<(), Failure> {
         let (hierarchy, resource) = (self.hierarchy, self.resource);
         let needed = if hierarchy.is_v1() { value } else { needed };
-        if placing
-            .directory
-            .parent()
-            .is_some_and(|above| !needed.is_subset(&hierarchy.effective(above, resource)))
-        {
-            let neighbours = neighbours();
-            let mut thieves = Vec::new();
-            if resource == Resource::Cpus && !hierarchy.is_v1() {
-                self.find_thieves(&hierarchy.root, placing, needed, &mut thieves);
-            }
-            if let Some(thief) = thieves.iter().find(|thief| !cgroups::processes(thief).is_empty()) {
-                let why = format!(
-                    "the partition {} has processes, which would be left on those CPUs",
-                    hierarchy.path_at(thief)
-                );
-                return Err(Failure::Obstacle(why));
-            }
-            for (above, wider) in widening::plan(hierarchy, placing, resource, needed, &neighbours)
-                .map_err(Failure::Obstacle)?
-            {
-                self.change_set(&above, &wider)?;
-            }
-            thieves
-                .iter()
-                .try_for_each(|thief| self.change(thief.join(PARTITION_FILE), "member".to_owned()))?;
-        }
+        let widening = Widening { tree: &Tree(hierarchy), directory: &placing.directory, resource, needed };
+        let Plan { wider, dissolved } = widening.plan(neighbours).map_err(Failure::Obstacle)?;
+        wider.iter().try_for_each(|(above, value)| self.change_set(above, value))?;
+        dissolved
+            .iter()
+            .try_for_each(|thief| self.change(thief.join(PARTITION_FILE), "member".to_owned()))?;
         Ok(self.set(placing, value)?)
-    }
-
-    /// The partitions that have taken some of `cpus` away from a workload.
-    fn find_thieves(&self, below: &Path, victim: &Placing, cpus: &CpuSet, found: &mut Vec<PathBuf>) {
-        for child in cgroups::children(below).into_iter().filter(|child| *child != victim.directory) {
-            self.find_thieves(&child, victim, cpus, found);
-            if !victim.directory.starts_with(&child)
-                && is_partition(&child)
-                && self.hierarchy.effective(&child, Resource::Cpus).intersects(cpus)
-            {
-                found.push(child);
-            }
-        }
     }
 
     /// Never an empty set, which would mean every CPU. The outer cgroup comes first, as it does for crun.
@@ -156,5 +122,41 @@ impl<'a> Writer<'a> {
             }
         }
         self.change_set(directory, value)
+    }
+}
+
+struct Tree<'a>(&'a Hierarchy);
+
+impl CgroupTree for Tree<'_> {
+    fn root(&self) -> &Path {
+        &self.0.root
+    }
+
+    fn path_at(&self, directory: &Path) -> CgroupPath {
+        self.0.path_at(directory).into()
+    }
+
+    fn children(&self, directory: &Path) -> Vec<PathBuf> {
+        cgroups::children(directory)
+    }
+
+    fn configured(&self, directory: &Path, resource: Resource) -> CpuSet {
+        self.0.configured(directory, resource)
+    }
+
+    fn effective(&self, directory: &Path, resource: Resource) -> CpuSet {
+        self.0.effective(directory, resource)
+    }
+
+    fn is_partition(&self, directory: &Path) -> bool {
+        is_partition(directory)
+    }
+
+    fn has_threads(&self, directory: &Path) -> bool {
+        has_threads(directory)
+    }
+
+    fn is_populated(&self, directory: &Path) -> bool {
+        !cgroups::processes(directory).is_empty()
     }
 }

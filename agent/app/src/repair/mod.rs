@@ -5,7 +5,6 @@ pub mod cpusets;
 pub mod narrowed;
 mod repairs;
 mod units;
-mod widening;
 
 use std::fs::File;
 use std::io::{self, Write as _};

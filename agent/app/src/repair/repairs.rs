@@ -8,7 +8,9 @@ use allocguard_core::model::{CgroupId, CgroupState, CpuSet, DeviceNode, FileChan
 use tokio::task::JoinSet;
 
 use super::access;
-use super::cpusets::{Change, Failure, Neighbours, Writer};
+use allocguard_core::widening::Neighbours;
+
+use super::cpusets::{Change, Failure, Writer};
 use super::narrowed::{self, Narrowed};
 use super::units::{self, Units};
 use crate::host::clock;
@@ -123,7 +125,7 @@ impl Repairs {
         Input::Changed(
             FileChange {
                 workload: write.cgroup,
-                cgroup,
+                cgroup: cgroup.into(),
                 file: file.to_string_lossy().into(),
                 previous,
                 value,

@@ -36,7 +36,7 @@ impl Unit {
     }
 
     fn change(&self, (workload, resource): Key, previous: &CpuSet, value: &CpuSet) -> FileChange {
-        let (cgroup, file) = (self.cgroup_path.clone(), systemd::property(resource).to_owned());
+        let (cgroup, file) = (self.cgroup_path.as_str().into(), systemd::property(resource).to_owned());
         FileChange { workload, cgroup, file, previous: previous.list(), value: value.list() }
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Actor, Holder, ResourceName, Time};
+use super::{Actor, ContainerPath, Holder, HostPath, ResourceName, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum DeviceKind {
@@ -61,12 +61,12 @@ impl fmt::Display for Permissions {
 /// One node that comes with an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeviceNode {
-    pub host_path: String,
+    pub host_path: HostPath,
     /// What the path leads to, or led to when it was last present.
     pub number: Option<DeviceNumber>,
     pub present: bool,
     /// Where the holder is to find it. `None` if it was not handed out, and only belongs to the same hardware.
-    pub container_path: Option<String>,
+    pub container_path: Option<ContainerPath>,
     /// The holder may rightly lack it, and must be able to open it only if it has it.
     pub optional: bool,
     pub permissions: Permissions,

@@ -31,7 +31,7 @@ pub use self::ledger::{
     Terms,
 };
 pub use self::mode::{Mode, Modes, Override};
-pub use self::names::{GroupId, MemberName, ResourceName};
+pub use self::names::{CgroupPath, ContainerPath, GroupId, HostPath, MemberName, ResourceName};
 pub use self::observation::{
     Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, FileChange, Origin, Outcome, ParentLimit,
     TaskMove,

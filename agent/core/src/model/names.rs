@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 use std::fmt;
 use std::ops::Deref;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -34,6 +35,12 @@ macro_rules! name {
             }
         }
 
+        impl AsRef<Path> for $name {
+            fn as_ref(&self) -> &Path {
+                Path::new(&*self.0)
+            }
+        }
+
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 self.0.fmt(f)
@@ -55,4 +62,19 @@ name! {
 name! {
     /// What an authority calls a kind of device, such as `nvidia.com/gpu`.
     ResourceName
+}
+
+name! {
+    /// A cgroup's path from the root of its hierarchy, wherever that is mounted.
+    CgroupPath
+}
+
+name! {
+    /// A file's path as the host sees it.
+    HostPath
+}
+
+name! {
+    /// A file's path as a container sees it.
+    ContainerPath
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupId, CpuSet, DeviceNumber, Resource, Time};
+use super::{CgroupId, CgroupPath, CpuSet, DeviceNumber, Resource, Time};
 
 /// The process that did something.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -72,7 +72,7 @@ pub enum Origin {
 /// A cgroup above a workload that lacks some of what the workload's own file asks for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ParentLimit {
-    pub cgroup: String,
+    pub cgroup: CgroupPath,
     pub value: CpuSet,
 }
 
@@ -113,7 +113,7 @@ impl CpusetFile {
 pub struct FileChange {
     /// The workload that was being repaired.
     pub workload: CgroupId,
-    pub cgroup: String,
+    pub cgroup: CgroupPath,
     pub file: String,
     pub previous: String,
     pub value: String,

@@ -30,12 +30,13 @@ impl Sharing {
         });
         for node in nodes {
             let is_named = node.vfio_group().is_some()
-                || ids.iter().any(|id| id == file_name(node) || *id == node.host_path)
+                || ids.iter().any(|id| id == file_name(node) || **id == *node.host_path)
                 || hardware.iter().any(|one| node.leads_to.contains(&one.id));
             if is_named {
                 continue;
             }
-            let verdict = self.verdicts.entry((resource.to_string(), node.host_path.clone())).or_default();
+            let verdict =
+                self.verdicts.entry((resource.to_string(), node.host_path.to_string())).or_default();
             if !verdict.0 && verdict.1 != registered.len() && node.present {
                 *verdict = (are_replicas || registered.len() > count_alike(node), registered.len());
             }
@@ -66,7 +67,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = |name: &&str| folder.path().join(name).display().to_string();
         given.iter().chain(spare).for_each(|name| std::fs::write(path(name), "").unwrap());
-        let node = |name| DeviceNode { host_path: path(name), present: true, ..Default::default() };
+        let node = |name| DeviceNode { host_path: path(name).into(), present: true, ..Default::default() };
         let nodes = given.iter().map(node).collect();
         let mut allocation = DeviceAllocation { ids: vec![ids[0].into()], nodes, ..Default::default() };
         Sharing::default().mark(&mut allocation, &ids.iter().map(|id| id.to_string()).collect());

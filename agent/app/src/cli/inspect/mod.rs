@@ -90,7 +90,10 @@ fn add_host_paths(reports: &mut [Report], on_node: bool) {
         let mut paths: Vec<String> = handout.nodes.iter().map(|[path, ..]| (*path).to_owned()).collect();
         paths.extend(handout.cdi_names.iter().filter_map(|name| by_name.get(*name)).flatten().cloned());
         paths.extend(
-            resolver.iter_mut().flat_map(|here| here.resolve(&handout).nodes).map(|node| node.host_path),
+            resolver
+                .iter_mut()
+                .flat_map(|here| here.resolve(&handout).nodes)
+                .map(|node| node.host_path.to_string()),
         );
         let mut seen = std::collections::BTreeSet::new();
         paths.retain(|path| !path.is_empty() && seen.insert(path.clone()));

@@ -39,7 +39,7 @@ impl Nodes {
     }
 
     pub fn look_up(&mut self, host_path: &str) -> DeviceNode {
-        let mut node = DeviceNode { host_path: host_path.to_owned(), ..DeviceNode::default() };
+        let mut node = DeviceNode { host_path: host_path.into(), ..DeviceNode::default() };
         match fs::metadata(host_path) {
             Ok(metadata) => {
                 node.number = number_of(&metadata);

@@ -95,7 +95,7 @@ fn two_functions_of_one_iommu_group_cannot_serve_two_pods() {
             holder: Holder::new(pod, "main"),
             ids: vec![pod.into()],
             nodes: vec![DeviceNode {
-                host_path: format!("/dev/vfio/{group}"),
+                host_path: format!("/dev/vfio/{group}").into(),
                 present: true,
                 ..Default::default()
             }],

@@ -15,6 +15,7 @@ mod rest;
 mod rules;
 mod unplaced;
 mod verdicts;
+pub mod widening;
 mod windows;
 mod writes;
 

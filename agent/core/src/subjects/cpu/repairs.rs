@@ -273,7 +273,7 @@ impl Cpus {
             "allocguard changed {file} of {cgroup} from {previous:?} to {value:?}, to repair {whom}."
         );
         out.record(Event {
-            cgroup: Some(cgroup),
+            cgroup: Some(cgroup.to_string()),
             file: Some(file),
             observed: Some(value),
             previous: Some(previous),

@@ -8,7 +8,7 @@ use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
 use crate::model::{
-    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, Listing, Mode,
+    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, HostPath, Listing, Mode,
     ResourceName, Rule,
 };
 use crate::safety::{Matter, Safety};
@@ -19,7 +19,7 @@ use crate::workloads::Tracked;
 pub struct ManagedDevice {
     /// The authority that has allocated it, or else one that has it in stock.
     authority: AuthorityId,
-    pub host_path: String,
+    pub host_path: HostPath,
     resource: ResourceName,
     /// The holders that are alive. With none, the device is unallocated.
     pub holders: Vec<Holder>,

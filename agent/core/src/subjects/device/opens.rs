@@ -69,7 +69,7 @@ impl Devices {
         {
             return out.findings.strike(Scope::Descriptors(tracked.cgroup), fault, 1, known.now);
         }
-        let file = self.managed.get(&device).map(|device| device.host_path.clone());
+        let file = self.managed.get(&device).map(|device| device.host_path.to_string());
         let verb = if outcome == Outcome::Done { "opened" } else { "failed to open" };
         let message = format!("{actor} {verb} {} ({device}).", file.as_deref().unwrap_or("a device"));
         let (observed, errno) = (Some(device.to_string()), Some(outcome.errno()));

@@ -141,18 +141,19 @@ pub fn double_allocations<'a>(live: &[&'a DeviceAllocation]) -> Vec<(&'a str, us
     let (mut first_holders, mut found) = (BTreeMap::new(), Vec::new());
     for (index, allocation) in live.iter().enumerate().filter(|(_, one)| one.shares.is_empty()) {
         let is_hardware = |id: &String| allocation.hardware.iter().any(|hardware| hardware.id == *id);
-        let ids = allocation.ids.iter().map(|id| (id, (!is_hardware(id)).then_some(&allocation.resource)));
+        let ids =
+            allocation.ids.iter().map(|id| (id.as_str(), (!is_hardware(id)).then_some(&allocation.resource)));
         // Only one process can use a VFIO group, whatever ids led to it.
         let groups = (allocation.nodes.iter())
             .filter(|node| node.vfio_group().is_some() && !node.divided && !allocation.ids.is_empty());
         let mut rivals = BTreeSet::new();
         for (is_id, key) in
-            ids.map(|key| (true, key)).chain(groups.map(|node| (false, (&node.host_path, None))))
+            ids.map(|key| (true, key)).chain(groups.map(|node| (false, (&*node.host_path, None))))
         {
             let first = *first_holders.entry(key).or_insert(index);
             let is_rival = live.get(first).is_some_and(|first| first.holder.group != allocation.holder.group);
             if is_rival && (rivals.insert(first) || is_id) {
-                found.push((key.0.as_str(), first, index));
+                found.push((key.0, first, index));
             }
         }
     }
