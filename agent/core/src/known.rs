@@ -25,6 +25,8 @@ pub struct Known {
     pub setup_by: AuthorityId,
     /// Since when an NRI plugin has been away. Nothing pins the containers that were created after that.
     pub plugin_away_since: Option<Time>,
+    /// To how many device plugins the kubelet is connected, and when that was looked at.
+    pub device_plugins: (usize, Time),
 }
 
 impl Known {
@@ -41,6 +43,7 @@ impl Known {
             setup: Setup::default(),
             setup_by: AuthorityId::default(),
             plugin_away_since: None,
+            device_plugins: (0, Time::ZERO),
         }
     }
 

@@ -56,6 +56,8 @@ pub enum Input {
     Moved(TaskMove),
     /// The managed devices that a workload's processes have open.
     Descriptors(CgroupId, Vec<(DeviceNumber, Actor)>),
+    /// The devices with room for one user that processes outside all workloads have open, and no workload has.
+    HostDescriptors(Vec<(DeviceNumber, Actor)>),
     /// The result of an [`Effect::Write`], and the state read back.
     Wrote {
         cgroup: CgroupId,

@@ -153,7 +153,7 @@ fn guard_of(known: &Known, subjects: &Subjects, safety: &Safety, tracked: &Track
         cpus,
         mems,
         devices: subjects.devices.guard(known, safety, tracked),
-        granted: subjects.devices.granted_to(tracked),
+        granted: subjects.devices.granted_to(known, tracked),
         leaf: tracked.state.leaf,
         is_orchestrator: known.ledgers.is_orchestrators_agent(&workload.holder),
     })

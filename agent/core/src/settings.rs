@@ -17,6 +17,8 @@ pub struct Settings {
     pub action_limit: usize,
     /// In `enforce`, also refuse managed devices that are allocated to nobody.
     pub refuse_unallocated: bool,
+    /// Whether a pod that is a node agent by its spec may open any GPU.
+    pub observers: bool,
     pub longest_hold: Duration,
     /// How long a plugin may be away before it counts as lost.
     pub plugin_grace: Duration,
@@ -39,6 +41,7 @@ impl Default for Settings {
             shared_cpus,
             action_limit: 8,
             refuse_unallocated: false,
+            observers: true,
             longest_hold: Duration::from_secs(300),
             plugin_grace: Duration::from_secs(10),
             end_nri_duplicates: true,

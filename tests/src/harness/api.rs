@@ -51,6 +51,8 @@ impl Api {
         let rules = [
             rule("", "pods", &["list", "watch"]),
             rule(TOPOLOGY, "noderesourcetopologies", &["list", "watch"]),
+            rule("resource.k8s.io", "resourceslices", &["list", "watch"]),
+            rule("resource.k8s.io", "resourceclaims", &["get"]),
             rule("", "events", &["create", "patch"]),
             rule("", "nodes/status", &["patch"]),
         ];
@@ -103,9 +105,11 @@ impl Api {
     }
 
     fn try_call(method: &str, path: &str, body: &Value) -> super::Ran {
-        fs::write("/tmp/request", body.to_string()).unwrap();
+        // The DRA driver makes calls too.
+        let request = format!("/tmp/request-{}", nix::unistd::gettid());
+        fs::write(&request, body.to_string()).unwrap();
         let kind = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
-        let data = if body.is_null() { "" } else { "--data-binary @/tmp/request" };
+        let data = if body.is_null() { String::new() } else { format!("--data-binary @{request}") };
         try_sh(&format!(
             "curl -sS --fail-with-body --cacert /etc/kubernetes/ca.crt -H 'Authorization: Bearer admin' \
              -H 'Content-Type: application/{kind}' -X {method} {data} '{SERVER}{path}'"
@@ -121,6 +125,15 @@ impl Api {
 
     pub fn read(&self, path: &str) -> Value {
         Self::call("GET", path, &Value::Null).parse().unwrap()
+    }
+
+    #[track_caller]
+    pub fn create(&self, path: &str, object: &Value) {
+        Self::call("POST", path, object);
+    }
+
+    pub fn try_create(&self, path: &str, object: &Value) {
+        Self::try_call("POST", path, object);
     }
 
     /// A null takes a label away.
@@ -142,10 +155,12 @@ impl Api {
         Self::call("DELETE", &format!("{BINDINGS}/agent"), &Value::Null);
     }
 
-    /// Binds the pod to the node, with these labels and annotations. Its name is as a static pod's would be.
+    /// Binds the pod to the node, unless it is for the scheduler. It gets these labels and annotations. Its name is as a static pod's would be.
     pub fn submit(&self, pod: &Pod, labels: Value, annotations: Value) {
         let mut spec = pod.spec.clone();
-        spec["nodeName"] = json!("lab");
+        if spec["tolerations"].is_null() {
+            spec["nodeName"] = json!("lab");
+        }
         let metadata =
             json!({"name": format!("{}-lab", pod.name), "labels": labels, "annotations": annotations});
         Self::call("POST", PODS, &json!({"metadata": metadata, "spec": spec}));
@@ -163,6 +178,12 @@ impl Api {
     /// `part` is empty, or names a subresource with its slash.
     pub fn patch(&self, pod: &str, part: &str, change: Value) {
         Self::call("PATCH", &format!("{PODS}/{pod}-lab{part}"), &change);
+    }
+
+    /// Returns once its container has gone.
+    pub fn delete(&self, container: Container) {
+        Self::call("DELETE", &format!("{PODS}/{}", container.pod), &Value::Null);
+        wait_until("the container to go", || !container.cgroup.directory().exists());
     }
 
     pub fn force_delete(&self, pod: &str) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Agent, Cgroup, is_v1, make_devices, replace_file, sh, try_sh, wait_until};
 
@@ -90,7 +90,11 @@ impl FakeKubelet {
         (kubelet, a, s)
     }
 
+    /// A pod named `static` gets a UID of the kind that the kubelet makes for a manifest.
     pub fn uid(pod: &str) -> String {
+        if pod == "static" {
+            return "5".repeat(32);
+        }
         format!("00000000-0000-0000-0000-{pod:0>12}")
     }
 
@@ -127,6 +131,19 @@ impl FakeKubelet {
             json!({"annotations": annotations, "mounts": mounts, "linux": {"resources": {"cpu": cpu}}});
         fs::write(format!("{bundle}/config.json"), config.to_string()).unwrap();
         format!("/kubepods/pod{}/{id}", Self::uid(pod))
+    }
+
+    /// A shared container `main`, with these fields of its bundle replaced.
+    pub fn container_with(&mut self, pod: &str, fields: Value) -> Cgroup {
+        let path = self.bundle(pod, "main", "0-1");
+        let file = format!(
+            "/run/containerd/io.containerd.runtime.v2.task/k8s.io/{:064x}/config.json",
+            self.containers
+        );
+        let mut config: Value = fs::read_to_string(&file).unwrap().parse().unwrap();
+        config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        fs::write(file, config.to_string()).unwrap();
+        Cgroup::running(&path, "0-1")
     }
 
     pub fn container(&mut self, pod: &str, name: &str, cpus: &str) -> Cgroup {

@@ -1,11 +1,11 @@
 //! The rest of a control plane, beside [`Api`]: the controller manager, the scheduler and Helm.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{Api, Node, dist, sh, wait_for, wait_until};
+use super::{Api, Node, Pod, dist, sh, wait_for, wait_until};
 
 const ADMIN: &str = "--kubeconfig /etc/kubernetes/admin.conf";
-const CONTROLLERS: &str = "daemonset,job,serviceaccount,root-ca-cert-publisher,garbagecollector";
+const CONTROLLERS: &str = "daemonset,deployment,replicaset,resourceclaim-controller,job,serviceaccount,root-ca-cert-publisher,garbagecollector";
 /// No kube-proxy runs, so the service's address leads nowhere.
 const API_ADDRESS: [&str; 2] = ["KUBERNETES_SERVICE_HOST=127.0.0.1", "KUBERNETES_SERVICE_PORT=6443"];
 
@@ -18,6 +18,10 @@ impl Cluster {
     pub fn start() -> Self {
         dist::unpack();
         sh(&format!("ctr --namespace k8s.io images import {}", dist::image()));
+        Self::start_without_image()
+    }
+
+    pub fn start_without_image() -> Self {
         // Logs and exec need the kubelet's server, and a node with an address. Both are on the loopback device.
         sh("busybox ip address add 192.0.2.1/32 dev lo");
         Node::configure(
@@ -34,6 +38,15 @@ impl Cluster {
             api.read("/api/v1/namespaces/default/serviceaccounts").to_string().contains("uid")
         });
         Self { api }
+    }
+
+    /// Makes a `DaemonSet` or a `Deployment` of this pod, in `default`.
+    pub fn deploy(&self, kind: &str, pod: Pod) {
+        let Pod { name, spec } = pod.for_the_scheduler();
+        let labels = json!({"app": name});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}});
+        let path = format!("/apis/apps/v1/namespaces/default/{}s", kind.to_lowercase());
+        self.api.create(&path, &json!({"metadata": {"name": name}, "spec": spec}));
     }
 
     pub fn helm(&self, arguments: &str) -> String {

@@ -118,6 +118,15 @@ impl FakeKubelet {
     }
 }
 
+/// Writes a spec of this `kind`, whose devices have these nodes, as the driver would after a restart too.
+pub fn write_cdi_devices(kind: &str, devices: &[(&str, &[&str])]) {
+    let device = |(name, nodes): &(&str, &[&str])| json!({"name": name, "containerEdits": {"deviceNodes": Vec::from_iter(nodes.iter().map(|path| json!({"path": path})))}});
+    let spec =
+        json!({"cdiVersion": "0.5.0", "kind": kind, "devices": Vec::from_iter(devices.iter().map(device))});
+    fs::create_dir_all("/etc/cdi").unwrap();
+    replace_file(&format!("/etc/cdi/{}.json", kind.replace('/', "-")), &spec.to_string());
+}
+
 /// Writes `/etc/cdi/lab.yaml`, in which each of the `names` is a `lab.test/card` with this one node.
 pub fn write_cdi_spec(names: &[&str], node: &str) {
     let devices: String = names

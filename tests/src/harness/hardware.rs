@@ -1,6 +1,7 @@
 //! The small guest's spare PCI functions, which are real, and NVIDIA's GPUs, which are files.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use super::{sh, try_sh};
@@ -24,6 +25,9 @@ pub struct Function(pub &'static str);
 
 impl Function {
     pub const BOTH: [Self; 2] = [Self("0000:00:10.0"), Self("0000:00:11.0")];
+
+    /// With an IOMMU, these two are in one group. The second has a driver of the host's.
+    pub const SIBLINGS: [Self; 2] = [Self("0000:00:12.0"), Self("0000:00:12.1")];
 
     pub fn directory(self) -> std::path::PathBuf {
         Path::new("/sys/bus/pci/devices").join(self.0)
@@ -50,6 +54,17 @@ impl Function {
             .unwrap()
             .display()
             .to_string()
+    }
+
+    /// Asks VFIO itself.
+    pub fn has_viable_group(self) -> bool {
+        const GET_STATUS: nix::libc::c_ulong = 0x3b67;
+        let group =
+            fs::File::options().read(true).write(true).open(format!("/dev/vfio/{}", self.group())).unwrap();
+        let mut status = [8_u32, 0];
+        // SAFETY: the call writes two integers, and the first says that there is room for just those.
+        assert_eq!(unsafe { nix::libc::ioctl(group.as_raw_fd(), GET_STATUS, status.as_mut_ptr()) }, 0);
+        status[1] & 1 == 1
     }
 
     /// Hides the real functions and classes, for what no kernel here can show.

@@ -24,7 +24,7 @@ pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, affinity, is_refused, is_v1};
 pub use self::cluster::Cluster;
-pub use self::device_ledger::{Grant, write_cdi_spec};
+pub use self::device_ledger::{Grant, write_cdi_devices, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};
 pub use self::http::read_request;
 pub use self::node::{Container, Node, Pod};

@@ -32,7 +32,8 @@ impl Pod {
         json!({"name": name, "image": "lab.test/busybox:1", "command": ["sh", "-c", script], "resources": {"limits": limits}})
     }
 
-    fn with(mut self, field: &str, value: Value) -> Self {
+    /// Sets a field of the container.
+    pub fn with(mut self, field: &str, value: Value) -> Self {
         self.spec["containers"][0][field] = value;
         self
     }
@@ -55,9 +56,24 @@ impl Pod {
         self.with_resource("accel")
     }
 
-    pub fn with_resource(mut self, kind: &str) -> Self {
-        self.spec["containers"][0]["resources"]["limits"][format!("lab.test/{kind}")] = json!(1);
+    pub fn with_resource(self, kind: &str) -> Self {
+        self.asking_for(&format!("lab.test/{kind}"))
+    }
+
+    pub fn asking_for(mut self, resource: &str) -> Self {
+        self.spec["containers"][0]["resources"]["limits"][resource] = json!(1);
         self
+    }
+
+    /// Sets a field of the pod's spec.
+    pub fn having(mut self, field: &str, value: Value) -> Self {
+        self.spec[field] = value;
+        self
+    }
+
+    /// The node never becomes ready, since it has no network plugin.
+    pub fn for_the_scheduler(self) -> Self {
+        self.having("tolerations", json!([{"operator": "Exists"}]))
     }
 
     /// An init container with one CPU, which `main` reuses, and a sidecar with a share of the pool.
@@ -78,14 +94,14 @@ impl Pod {
         self
     }
 
-    /// Mounts these host folders at the same paths.
+    /// Mounts these host folders at the same paths, and the root at `/host`.
     pub fn mounting(mut self, folders: &[&str]) -> Self {
         let named = || folders.iter().enumerate().map(|(index, path)| (format!("v{index}"), path));
         self.spec["volumes"] =
             named().map(|(name, path)| json!({"name": name, "hostPath": {"path": path}})).collect();
         self.with(
             "volumeMounts",
-            named().map(|(name, path)| json!({"name": name, "mountPath": path})).collect(),
+            named().map(|(name, path)| json!({"name": name, "mountPath": if *path == "/" { "/host" } else { path }})).collect(),
         )
     }
 
@@ -103,7 +119,8 @@ impl Pod {
 
 /// A pod's running `main` container.
 pub struct Container {
-    pod: String,
+    /// As the API names it.
+    pub(super) pod: String,
     pub id: String,
     pub pid: u32,
     /// Where its process is, which under crun is inside `scope`.
@@ -120,12 +137,24 @@ impl Container {
         Self::find_named(pod, "main")
     }
 
+    /// The one of a DaemonSet or a Deployment of this name.
+    pub fn wait_for_one_of(controller: &str) -> Self {
+        wait_for(&format!("a pod of {controller} to run"), || {
+            Self::find_by(&format!("{controller}-"), "main")
+        })
+    }
+
     pub fn find_named(pod: &str, container: &str) -> Option<Self> {
+        Self::find_by(&format!(r#"{pod}-lab""#), container)
+    }
+
+    fn find_by(start_of_pod: &str, container: &str) -> Option<Self> {
         fs::read_dir(BUNDLES).ok()?.flatten().find_map(|bundle| {
             let config = fs::read_to_string(bundle.path().join("config.json")).ok()?;
-            let names =
-                [format!(r#"sandbox-name":"{pod}-lab""#), format!(r#"container-name":"{container}""#)];
-            names.iter().all(|name| config.contains(name)).then_some(())?;
+            let named = |start: &str| config.find(&format!(r#"sandbox-name":"{start}"#));
+            let rest = &config[named(start_of_pod)
+                .filter(|_| config.contains(&format!(r#"container-name":"{container}""#)))?..];
+            let pod = rest.split('"').nth(2)?;
             let pid: u32 = fs::read_to_string(bundle.path().join("init.pid")).ok()?.parse().ok()?;
             fs::read_to_string(format!("/proc/{pid}/comm"))
                 .ok()
@@ -143,7 +172,11 @@ impl Container {
 
     /// As records name it. The kubelet adds the node's name to a static pod's.
     pub fn name(&self) -> String {
-        format!("default/{}-lab/main", self.pod)
+        format!("default/{}/main", self.pod)
+    }
+
+    fn again(&self) -> Option<Self> {
+        Self::find_by(&format!(r#"{}""#, self.pod), "main")
     }
 
     /// Where its process can run, by the scheduler's word.
@@ -201,18 +234,19 @@ impl Container {
     /// Kills it, and returns what the kubelet starts in its place.
     pub fn crash(self) -> Self {
         sh(&format!("kill -9 {}", self.pid));
-        wait_for("the container to restart", || Self::find(&self.pod).filter(|new| new.id != self.id))
+        wait_for("the container to restart", || self.again().filter(|new| new.id != self.id))
     }
 
     /// Kills all of its pod's processes, the sandbox's first.
     pub fn kill_pod(&self) {
         let pod = self.scope.directory().parent().unwrap().display().to_string();
         try_sh(&format!("kill -9 $(find {pod} -name cgroup.procs | xargs cat | sort -n)"));
-        wait_until("the container to end", || Self::find(&self.pod).is_none_or(|found| found.id != self.id));
+        wait_until("the container to end", || self.again().is_none_or(|found| found.id != self.id));
     }
 
     pub fn delete(self) {
-        fs::remove_file(format!("/etc/kubernetes/manifests/{}.json", self.pod)).unwrap();
+        fs::remove_file(format!("/etc/kubernetes/manifests/{}.json", self.pod.trim_end_matches("-lab")))
+            .unwrap();
         wait_until("the container to go", || !self.cgroup.directory().exists());
         // Kubelet 1.23 keeps the CPUs of the pod that it admitted last, until it admits another.
         if Node::is_old() {

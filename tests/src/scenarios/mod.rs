@@ -60,6 +60,7 @@ mod kernel {
     pub mod config;
     pub mod container;
     pub mod cpusets;
+    pub mod device_faults;
     pub mod device_owners;
     pub mod device_reach;
     pub mod devices;
@@ -80,6 +81,7 @@ mod kernel {
     pub mod staleness;
     pub mod stress;
     pub mod upgrade;
+    pub mod vendors;
     pub mod ways_round;
 }
 
@@ -88,6 +90,7 @@ mod node {
     pub mod config;
     pub mod csi;
     pub mod devices;
+    pub mod dra;
     pub mod helm;
     pub mod holds;
     pub mod koordinator;
@@ -100,6 +103,7 @@ mod node {
     pub mod runtimes;
     pub mod strangers;
     pub mod topology;
+    pub mod vendors;
 }
 
 mod nomad {
@@ -121,6 +125,8 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::device_reach::ALL,
         kernel::pci::ALL,
         kernel::gpus::ALL,
+        kernel::device_faults::ALL,
+        kernel::vendors::ALL,
         kernel::holds::ALL,
         kernel::staleness::ALL,
         kernel::repair::ALL,
@@ -153,6 +159,8 @@ pub fn all() -> Vec<&'static Scenario> {
         node::csi::ALL,
         node::never_wrong::ALL,
         node::helm::ALL,
+        node::dra::ALL,
+        node::vendors::ALL,
         node::packages::ALL,
         nomad::cores::ALL,
         nomad::source::ALL,

@@ -127,8 +127,14 @@ impl Host<'_> {
             Event::Started(id) => batch.touched.extend(known(id)),
             Event::Removed(id) => self.remove(id, batch),
             Event::Open { at, cgroup, device, outcome } => {
-                let open =
-                    DeviceOpen { at, workload: known(cgroup), device, outcome, actor: Actor::default() };
+                let open = DeviceOpen {
+                    at,
+                    workload: known(cgroup),
+                    device,
+                    outcome,
+                    is_filtered: false,
+                    actor: Actor::default(),
+                };
                 batch.inputs.push(Input::Open(open));
             }
             Event::Write { at, cgroup, value, writer, is_outer, outcome } => {

@@ -77,7 +77,7 @@ impl KubeletReader {
             let listed = |(holder, (cpus, _)): (&Holder, &(Option<CpuSet>, _))| {
                 (("n".to_owned(), holder.group.to_string()), [("main".to_owned(), cpus.is_some())].into())
             };
-            self.roster = Some(Roster { pods: pods.iter().map(listed).collect() });
+            self.roster = Some(Roster { devices: None, pods: pods.iter().map(listed).collect() });
             self.do_gpus_differ =
                 pods.iter().any(|(holder, (_, gpu))| files.gpus.get(holder) != gpu.as_ref());
         }

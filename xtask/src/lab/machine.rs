@@ -169,6 +169,8 @@ impl Machine {
         }
         if self.special == Some(Special::Iommu) {
             args += " -device intel-iommu";
+            // Two functions of one slot share an IOMMU group. The second gets a driver by itself.
+            args += " -device pci-testdev,addr=0x12.0,multifunction=on -device virtio-rng-pci,addr=0x12.1";
         }
         if self.node.is_none() {
             args += " -device pci-testdev,addr=0x10 -device pci-testdev,addr=0x11";

@@ -130,6 +130,13 @@ impl Bundle {
         self.linux.resources.devices.iter().flatten().filter(|rule| rule.allow)
     }
 
+    /// A privileged container's rules end in one that allows all.
+    pub fn has_device_filter(&self) -> bool {
+        let is_for_all =
+            |rule: &&Device| ["", "a"].contains(&&*rule.r#type) && rule.major.is_none_or(|major| major < 0);
+        self.linux.resources.devices.iter().flatten().rfind(is_for_all).is_some_and(|rule| !rule.allow)
+    }
+
     pub fn allowed_devices(&self) -> Vec<DeviceNumber> {
         self.allowing().filter_map(Device::number).collect()
     }

@@ -1,10 +1,11 @@
 //! From what an authority says that it has handed out, to this host's nodes and hardware.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use allocguard_core::model::{
-    DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber, Hardware, Permissions, ResourceName,
+    DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber, Hardware, LostSpec, Permissions, ResourceName,
+    Time,
 };
 
 use super::cdi;
@@ -29,6 +30,10 @@ pub struct Handout<'a> {
     pub visible_gpus: Vec<&'a str>,
     /// It is a share of its devices.
     pub divided: bool,
+    /// It may use its devices, which stay their owners'.
+    pub borrowed: bool,
+    /// Nodes or folders on the host that come along with it, and stay their owners'.
+    pub riders: Vec<String>,
 }
 
 pub struct Resolver {
@@ -38,18 +43,50 @@ pub struct Resolver {
     /// Whether the GPUs and the specs have been read in this pass. Most nodes need neither.
     has_gpus: bool,
     has_specs: bool,
+    /// The file and the nodes of each CDI name, in the pass before and in this one. A container keeps them if its spec goes.
+    earlier_cdi: BTreeMap<String, (String, Vec<cdi::Node>)>,
+    cdi: BTreeMap<String, (String, Vec<cdi::Node>)>,
+    /// The same for the names that no spec has, with the time by which each was lost.
+    earlier_losses: BTreeMap<String, Time>,
+    losses: BTreeMap<String, Time>,
 }
 
 impl Resolver {
     pub fn new(cdi_folders: Vec<PathBuf>) -> Self {
-        let (nodes, gpus) = Default::default();
-        Self { nodes, gpus, specs: cdi::Specs::new(cdi_folders), has_gpus: false, has_specs: false }
+        let (nodes, gpus, earlier_cdi, cdi, earlier_losses, losses) = Default::default();
+        Self {
+            nodes,
+            gpus,
+            specs: cdi::Specs::new(cdi_folders),
+            has_gpus: false,
+            has_specs: false,
+            earlier_cdi,
+            cdi,
+            earlier_losses,
+            losses,
+        }
     }
 
     /// What is resolved from here on shows the host as it is now.
     pub fn begin_pass(&mut self) {
         self.nodes.begin_pass();
         (self.has_gpus, self.has_specs) = (false, false);
+        self.earlier_losses = std::mem::take(&mut self.losses);
+        self.earlier_cdi = std::mem::take(&mut self.cdi);
+    }
+
+    /// Whether what can change with no event is as it was in the last pass.
+    pub fn is_host_unchanged(&self) -> bool {
+        (!self.has_specs || self.specs.are_unchanged()) && self.nodes.are_groups_unchanged()
+    }
+
+    /// The minor of the GPU that has this index in NVML.
+    pub fn minor_at(&mut self, index: usize) -> Option<u32> {
+        self.gpus().all().nth(index).map(|gpu| gpu.minor)
+    }
+
+    pub fn cdi_name_for(&mut self, driver: &str, device: &str) -> Option<String> {
+        self.specs().name_for(driver, device)
     }
 
     fn gpus(&mut self) -> &Gpus {
@@ -79,6 +116,9 @@ impl Resolver {
         for name in &handout.cdi_names {
             self.add_cdi_device(&mut found, name);
         }
+        if let Some(lost) = &mut found.lost_spec {
+            lost.lends = handout.borrowed || handout.cdi_names.iter().any(|name| names_all(name));
+        }
         let has_own_nodes = !found.nodes.is_empty() || found.resolved_by_runtime;
         for name in &handout.visible_gpus {
             self.add_gpu(&mut found, name, has_own_nodes, !has_own_nodes);
@@ -97,18 +137,23 @@ impl Resolver {
             found.unchecked.push("it names no device node, PCI function or GPU".to_owned());
         }
         // The instances of a MIG GPU all use its own node.
-        let is_mig = |node: &DeviceNode| node.host_path.contains("/nvidia-caps/");
+        let is_mig = |node: &DeviceNode| node.host_path.contains("/nvidia-caps/") && !node.borrowed;
         let has_mig =
             found.nodes.iter().any(is_mig) || handout.names.iter().any(|name| name.starts_with("MIG-"));
-        for node in &mut found.nodes {
-            node.divided |= handout.divided || (has_mig && nvidia::minor_of(&node.host_path).is_some());
+        let first_rider = found.nodes.len();
+        handout.riders.iter().for_each(|path| self.add_path(&mut found, path, None, Permissions::default()));
+        for (place, node) in found.nodes.iter_mut().enumerate() {
+            // All pods of one job on several nodes use one IMEX channel.
+            let is_channel = node.host_path.contains("/nvidia-caps-imex-channels/");
+            node.divided |= handout.divided || is_channel || (has_mig && node.nvidia_minor().is_some());
+            node.borrowed |= handout.borrowed || place >= first_rider;
         }
         found
     }
 
     fn look_up(&mut self, host_path: &str) -> DeviceNode {
         let mut node = self.nodes.look_up(host_path);
-        if let Some(minor) = nvidia::minor_of(host_path)
+        if let Some(minor) = node.nvidia_minor()
             && let Some(gpu) = self.gpus().all().find(|gpu| gpu.minor == minor)
         {
             node.leads_to = gpu.uuid.iter().chain([&gpu.address]).cloned().collect();
@@ -150,12 +195,26 @@ impl Resolver {
     }
 
     fn add_cdi_device(&mut self, found: &mut DeviceAllocation, name: &str) {
-        let (file, nodes) = match self.specs().resolve(name) {
-            Ok((file, device)) => (file.display().to_string(), device.device_nodes.clone()),
-            Err(error) => return found.unchecked.push(format!("{error:#}")),
+        let resolved = self.specs().resolve(name);
+        let resolved =
+            resolved.map(|(file, device)| (file.display().to_string(), device.device_nodes.clone()));
+        let (file, nodes) = match (resolved, self.earlier_cdi.get(name)) {
+            (Ok(resolved), _) => resolved,
+            (Err(error), earlier) => {
+                // Other specs come and go later, which says nothing about this one.
+                let at_first_sight =
+                    self.earlier_losses.get(name).copied().unwrap_or(self.specs.changed_at());
+                let by = if earlier.is_some() { Time::MAX } else { at_first_sight };
+                self.losses.insert(name.to_owned(), by);
+                found.lost_spec =
+                    Some(LostSpec { name: name.to_owned(), why: format!("{error:#}"), by, lends: false });
+                let Some(earlier) = earlier else { return found.unchecked.push(format!("{error:#}")) };
+                earlier.clone()
+            }
         };
+        self.cdi.insert(name.to_owned(), (file.clone(), nodes.clone()));
         for stated in nodes {
-            let node = self.cdi_node(&stated, &file);
+            let node = DeviceNode { borrowed: names_all(name), ..self.cdi_node(&stated, &file) };
             if !found.nodes.contains(&node) {
                 found.nodes.push(node);
             }
@@ -210,7 +269,7 @@ impl Resolver {
             id: uuid.to_owned(),
             present: present.is_some(),
             driver,
-            iommu_group: None,
+            ..Hardware::default()
         });
         let Some(gpu) = present else {
             // It has no node any more, and this only keeps its address for whoever asks who unbound it.
@@ -242,6 +301,11 @@ impl Resolver {
         }
         found.unchecked.push(format!("NVIDIA's driver does not say which node {name} is"));
     }
+}
+
+/// Whether this id or CDI name stands for every device of its kind. That is how monitors get them.
+pub fn names_all(name: &str) -> bool {
+    name.rsplit('=').next() == Some("all")
 }
 
 pub fn is_gpu(name: &str) -> bool {

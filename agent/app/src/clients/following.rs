@@ -46,6 +46,11 @@ impl<T: ApiState> Following<T> {
         self.snapshot.mark_unchanged();
     }
 
+    /// The same, and returns whether there was one.
+    pub fn take_change(&mut self) -> bool {
+        self.snapshot.borrow_and_update().has_changed()
+    }
+
     pub fn snapshot(&self) -> watch::Ref<'_, T> {
         self.snapshot.borrow()
     }

@@ -54,6 +54,12 @@ pub fn is_pause(thread: i32) -> bool {
         .is_none_or(|name| ["pause", "pod"].contains(&name.trim_end()))
 }
 
+/// Its path in the unified hierarchy, or else in the first one.
+pub fn cgroup_of(pid: i32) -> Option<String> {
+    let memberships = Process::new(pid).ok()?.cgroups().ok()?;
+    memberships.into_iter().min_by_key(|one| one.hierarchy).map(|one| one.pathname)
+}
+
 pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
     let process = Process::new(pid).ok()?;
     let stat = process.stat().ok()?;

@@ -35,9 +35,10 @@ impl Host {
             }
             Happening::Received(_) => devices.expect_descriptors(&rounds.engine, workload, None, event.at),
             Happening::RuntimeCalled => self.callers.note(event.at, &event.actor),
-            Happening::Opened(_) => {
-                workload.into_iter().for_each(|id| rounds.plan_look(id, event.at + DESCRIPTOR_DELAY))
-            }
+            Happening::Opened(device) => match workload {
+                Some(id) => rounds.plan_look(id, event.at + DESCRIPTOR_DELAY),
+                None => devices.note_open_on_the_host(&rounds.engine, *device),
+            },
             Happening::Moved { affinity, origin, pid } => {
                 if let Some(record) = workload.and_then(|workload| inventory.workloads.get_mut(&workload)) {
                     let is_from_outside = inventory.tree.workload(*origin).is_none();
@@ -90,7 +91,7 @@ impl Host {
     }
 
     /// Unless it is to be `judged`, the event is passed on as if no workload were involved.
-    fn input_for(&self, engine: &Engine, event: KernelEvent, judged: bool) -> Option<Input> {
+    fn input_for(&mut self, engine: &Engine, event: KernelEvent, judged: bool) -> Option<Input> {
         let known = self.inventory.tree.get(event.cgroup);
         let workload = known.and_then(|known| known.workload).filter(|_| judged);
         let is_a_workloads = workload.is_some() && matches!(event.what, Happening::Write { .. });
@@ -125,7 +126,10 @@ impl Host {
                 Some(Input::Write(write.into()))
             }
             Happening::Opened(device) => {
-                Some(Input::Open(DeviceOpen { at, workload, device, outcome, actor }))
+                let refused = workload.filter(|_| outcome == Outcome::Refused);
+                let is_filtered =
+                    refused.is_some_and(|id| self.devices.is_filtered(&self.inventory, id, device));
+                Some(Input::Open(DeviceOpen { at, workload, device, outcome, is_filtered, actor }))
             }
             Happening::Denied(device, wanted) => Some(Input::Denied(workload?, device, wanted)),
             // A kernel thread has no executable.

@@ -32,6 +32,8 @@ pub struct Overview {
     pub exclusive_cpus: CpuSet,
     pub workloads: Vec<WorkloadView>,
     pub devices: Vec<Device>,
+    /// Why each of these may open devices that are not its own.
+    pub let_through: BTreeMap<String, String>,
     pub plugins: Vec<Plugin>,
     /// The gravest comes first.
     pub findings: Vec<OpenFinding>,
@@ -179,6 +181,7 @@ impl Monitor {
             exclusive_cpus: engine.exclusive_cpus().clone(),
             workloads: engine.workload_views(),
             devices: self.devices(with_users),
+            let_through: engine.let_through(),
             plugins: (listeners.chain(connections))
                 .map(|(name, holder, is_reachable)| Plugin {
                     name,

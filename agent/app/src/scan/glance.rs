@@ -98,7 +98,10 @@ fn glimpse(inventory: &Inventory, id: CgroupId, folder: &Folder, nodes: &[Device
         .hash(&mut digest);
     for path in nodes.iter().filter_map(|node| node.container_path.as_deref()) {
         let inside = format!("/proc/{}/root{path}", record.process?);
-        lstat(&*inside).ok().map(|found| (found.st_ino, found.st_rdev, found.st_mode)).hash(&mut digest);
+        lstat(&*inside)
+            .ok()
+            .map(|found| (found.st_ino, found.st_rdev, found.st_mode, found.st_uid, found.st_gid))
+            .hash(&mut digest);
     }
     Some(digest.finish())
 }

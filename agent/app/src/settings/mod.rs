@@ -103,6 +103,10 @@ pub struct Settings {
     #[serde(alias = "refuse-unallocated")]
     refuse_unallocated: Option<bool>,
 
+    /// Let node agents, such as a DaemonSet that mounts /dev, open any GPU [default: true]
+    #[arg(long, env = "ALLOCGUARD_OBSERVERS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    observers: Option<bool>,
+
     /// In enforce, how long a pod's start may be held for its device plugin [default: 5m]
     #[arg(long, env = "ALLOCGUARD_LONGEST_HOLD", value_name = "DURATION", value_parser = humantime::parse_duration)]
     #[serde(alias = "longest-hold", deserialize_with = "duration")]
@@ -250,6 +254,7 @@ impl Settings {
             narrow_early: self.narrow_early.unwrap_or(default.narrow_early),
             shared_cpus: self.shared_cpus.clone().unwrap_or_default(),
             action_limit: self.action_limit.unwrap_or(default.action_limit),
+            observers: self.observers.unwrap_or(default.observers),
             refuse_unallocated: self.refuse_unallocated.unwrap_or(default.refuse_unallocated),
             longest_hold: self.longest_hold.unwrap_or(default.longest_hold),
             plugin_grace: self.plugin_grace.unwrap_or(default.plugin_grace),

@@ -67,9 +67,9 @@ impl Engine {
             Input::CaughtUp(at) => known.caught_up = at,
             Input::Setup(authority, setup) => {
                 config.on_setup(known, out, &setup);
-                for holder in differences(&known.setup.requests, &setup.requests) {
-                    out.worklist.add_each(known.workloads.members(&holder.group));
-                }
+                let asking = differences(&known.setup.requests, &setup.requests).map(|holder| &holder.group);
+                let groups = asking.chain(differences(&known.setup.pods, &setup.pods));
+                out.worklist.add_each(groups.flat_map(|group| known.workloads.members(group)));
                 (known.setup_by, known.setup) = (authority, *setup);
             }
 
@@ -120,10 +120,14 @@ impl Engine {
             Input::Descriptors(cgroup, descriptors) => {
                 devices.on_descriptors(known, out, cgroup, descriptors)
             }
+            Input::HostDescriptors(held) => devices.on_host_descriptors(out, held),
 
             Input::Sockets(sockets) => {
                 plugins.on_sockets(known, out, sockets);
                 known.plugin_away_since = plugins.away_since();
+                let now = (plugins.connected_device_plugins(), plugins.sockets().at);
+                let (before, _) = std::mem::replace(&mut known.device_plugins, now);
+                out.worklist.add_node_if(before != now.0 || devices.awaits_sockets());
             }
             Input::SocketAct(act) => plugins.on_socket_act(known, out, &act.0, act.1, act.2),
             Input::Mounts(check) => plugins.starts.on_check(known, out, *check),

@@ -223,6 +223,20 @@ impl Engine {
         })
     }
 
+    /// Each pod or workload that may open devices which are not its own, and why.
+    pub fn let_through(&self) -> BTreeMap<String, String> {
+        self.subjects.devices.let_through(&self.known)
+    }
+
+    /// Whether a host process that opens this device locks an owner out.
+    pub fn can_be_locked(&self, device: DeviceNumber) -> bool {
+        self.subjects.devices.managed().get(&device).is_some_and(|one| one.can_be_locked())
+    }
+
+    pub fn has_lockable_devices(&self) -> bool {
+        self.subjects.devices.managed().values().any(|one| one.can_be_locked())
+    }
+
     /// The nodes that this workload must be able to open. Answer with [`super::Input::Inspected`].
     pub fn nodes_to_inspect(&self, cgroup: CgroupId) -> Vec<DeviceNode> {
         self.subjects.devices.nodes_to_inspect(&self.known, cgroup)

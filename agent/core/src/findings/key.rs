@@ -17,6 +17,7 @@ fn scope_in_key(scope: Scope) -> String {
         Scope::Brake => ("Brake", ""),
         Scope::DeviceNodes => ("DeviceNodes", ""),
         Scope::Holds => ("Holds", ""),
+        Scope::Lockouts => ("Lockouts", ""),
         Scope::Sockets => ("Sockets", ""),
         Scope::PromisedSockets => ("PromisedSockets", ""),
         Scope::Mounts => ("Mounts", ""),

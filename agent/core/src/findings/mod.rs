@@ -24,6 +24,8 @@ pub enum Scope {
     Brake,
     DeviceNodes,
     Holds,
+    /// The devices that host processes keep from their owners.
+    Lockouts,
     Sockets,
     /// Socket paths that the ledger gives out twice.
     PromisedSockets,
@@ -175,6 +177,11 @@ impl Findings {
             self.scopes.get(&scope).and_then(|entries| entries.get(&(fault.rule, fault.about.clone())));
         let open = entry.filter(|entry| entry.ended.is_none()).map(|entry| &entry.finding);
         open.or_else(|| self.carried.get(&key_of(scope, fault)))?.fault.actor.as_ref()
+    }
+
+    /// What an earlier run left open, and this one has yet to find.
+    pub fn carried(&self) -> impl Iterator<Item = &Fault> {
+        self.carried.values().map(|finding| &finding.fault)
     }
 
     pub fn resolve_carried(&mut self) {

@@ -103,6 +103,13 @@ impl CurrentLedger {
         self.last_cpus.as_ref()?.limits.get(&holder.group)
     }
 
+    /// Whether these two groups count as one holder of CPUs.
+    pub fn are_one(&self, one: &GroupId, other: &GroupId) -> bool {
+        let reserves =
+            |holder, taker| self.api.as_ref().is_some_and(|api| api.reservations.get(holder) == Some(taker));
+        one == other || reserves(one, other) || reserves(other, one)
+    }
+
     pub fn ignored_for(&self, resource: Resource) -> CpuSet {
         if resource == Resource::Cpus { self.ignored.clone() } else { CpuSet::default() }
     }
@@ -185,6 +192,9 @@ impl CurrentLedger {
         let mut found =
             self.cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
         found.retain(|found| !found.cpus.is_subset(&(&self.disputed_cpus() | shared_on_purpose)));
+        found.retain(|found| {
+            found.other.as_ref().is_none_or(|other| !self.are_one(&found.holder.group, &other.group))
+        });
         self.is_contradictory = !found.is_empty() || self.has_unsettled_contest();
         found
     }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Actor, ContainerPath, Holder, HostPath, ResourceName, Time};
+use super::{Actor, ContainerPath, GroupId, Holder, HostPath, ResourceName, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum DeviceKind {
@@ -60,6 +60,7 @@ impl fmt::Display for Permissions {
 
 /// One node that comes with an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct DeviceNode {
     pub host_path: HostPath,
     /// What the path leads to, or led to when it was last present.
@@ -72,6 +73,10 @@ pub struct DeviceNode {
     pub permissions: Permissions,
     /// It is handed out in parts, as a time-sliced GPU is, so nobody has it alone.
     pub divided: bool,
+    /// The holder may open it, and does not own it: it came with a grant of all devices, or beside another resource.
+    pub borrowed: bool,
+    /// For a VFIO group, a function in it that keeps it from being used, and that function's driver.
+    pub blocked_by: Option<(String, String)>,
     /// A file that gives this node another number, and that number.
     pub contradicted_by: Option<(String, DeviceNumber)>,
     /// The PCI addresses and GPU UUIDs behind it, as far as they are or were known.
@@ -84,16 +89,69 @@ impl DeviceNode {
         let name = self.host_path.rsplit_once("/vfio/")?.1;
         name.strip_prefix("noiommu-").unwrap_or(name).parse().ok()
     }
+
+    /// The minor of the NVIDIA GPU that this node stands for, by its name.
+    pub fn nvidia_minor(&self) -> Option<u32> {
+        self.host_path.rsplit_once("/nvidia")?.1.parse().ok()
+    }
+
+    /// Whether it is a GPU's, or belongs to the fabric between GPUs.
+    pub fn is_gpu(&self) -> bool {
+        let is_named =
+            ["/nvidia-caps", "/nvidia-nvswitch", "/dri/"].iter().any(|part| self.host_path.contains(part));
+        self.number.is_some_and(|number| number.kind == DeviceKind::Char)
+            && (is_named || self.nvidia_minor().is_some())
+    }
+
+    /// Whether one process's open keeps all others out.
+    pub fn has_one_user(&self) -> bool {
+        self.vfio_group().is_some() || self.host_path.contains("/vfio/devices/")
+    }
 }
 
 /// A PCI function or a GPU that an allocation names, as the host shows it now.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Hardware {
     /// A PCI address, or a GPU's UUID.
     pub id: String,
     pub present: bool,
     pub driver: Option<String>,
     pub iommu_group: Option<u32>,
+    /// Differs for each time that a driver has been bound to the function.
+    pub binding: Option<u64>,
+    pub interface: Interface,
+}
+
+/// Where a function's network interface is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Interface {
+    #[default]
+    None,
+    OnTheHost,
+    /// In another network namespace, such as a pod's.
+    Elsewhere,
+}
+
+/// The devices of an allocation that their plugin does not call healthy.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unhealthy {
+    pub ids: Vec<String>,
+    /// A plugin that is away can leave the same traces. This counts only while the authority is connected to so many.
+    pub plugins_needed: usize,
+    /// When the plugins' lists were saved. An earlier look at the connections proves nothing.
+    pub at: Time,
+}
+
+/// A CDI name that no spec resolves.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LostSpec {
+    pub name: String,
+    pub why: String,
+    /// It cannot have been lost after this time. For a later container, the runtime has found it somewhere else.
+    pub by: Time,
+    /// What it stood for was only lent.
+    pub lends: bool,
 }
 
 /// A time in which the device plugin had not given the current kubelet an allocation's devices as healthy.
@@ -107,11 +165,14 @@ pub struct Outage {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct DeviceAllocation {
     /// A holder with no member stands for the whole group.
     pub holder: Holder,
     /// The holder's namespace and pod, where they are known without a cgroup.
     pub pod: Option<(String, String)>,
+    /// Given if it comes of a claim that several groups can share.
+    pub claim: Option<GroupId>,
     pub resource: ResourceName,
     /// The names that the authority gives to one holder at a time.
     pub ids: Vec<String>,
@@ -123,6 +184,8 @@ pub struct DeviceAllocation {
     pub unchecked: Vec<String>,
     /// The runtime has looked the nodes up by itself, perhaps in files that have changed since.
     pub resolved_by_runtime: bool,
+    pub unhealthy: Option<Unhealthy>,
+    pub lost_spec: Option<LostSpec>,
     /// The latest one.
     pub outage: Option<Outage>,
     /// Counts even while the holder does not run. The kubelet's entries do not: they outlive their pods.
@@ -130,8 +193,14 @@ pub struct DeviceAllocation {
 }
 
 impl DeviceAllocation {
+    /// The nodes of its own that the holder is to find in its container.
     pub fn handed_out(&self) -> impl Iterator<Item = &DeviceNode> {
-        self.nodes.iter().filter(|node| node.container_path.is_some())
+        self.nodes.iter().filter(|node| node.container_path.is_some() && !node.borrowed)
+    }
+
+    /// Allocations of one party are no rivals.
+    pub fn party(&self) -> &GroupId {
+        self.claim.as_ref().unwrap_or(&self.holder.group)
     }
 }
 
@@ -150,6 +219,17 @@ pub struct NodeView {
     pub node: DeviceNode,
     pub inside: Inside,
     pub passage: Passage,
+    /// Given if the node's mode lets none of the workload's processes in.
+    #[serde(default)]
+    pub shut: Option<Shut>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shut {
+    pub mode: u32,
+    /// The node's user and group, and then those of the workload's first process.
+    pub owner: (u32, u32),
+    pub user: (u32, u32),
 }
 
 /// What a workload's own file system has for a node.

@@ -26,6 +26,8 @@ pub enum Rule {
     DeviceNotReady,
     DeviceRevoked,
     DeviceForeign,
+    DeviceUnhealthy,
+    DeviceUnusable,
     NriDuplicate,
     PluginLost,
     SocketCollision,
@@ -55,6 +57,8 @@ impl Rule {
             | Self::DeviceMismatch
             | Self::DeviceNotReady
             | Self::DeviceRevoked
+            | Self::DeviceUnhealthy
+            | Self::DeviceUnusable
             | Self::DeviceForeign => Subject::Device,
             Self::LedgerConflict | Self::LedgerUnusable | Self::ActionLimitReached => Subject::Ledger,
             Self::NriDuplicate | Self::PluginLost | Self::SocketCollision | Self::MountMissing => {
@@ -89,6 +93,8 @@ impl Rule {
             Self::DeviceNotReady => "Bring the device plugin back, and restart whatever began without it.",
             Self::DeviceRevoked => "Use --mode repair, or restart the container.",
             Self::DeviceForeign => "Request the device, or list the workload under infrastructure.",
+            Self::DeviceUnhealthy => "Read the device plugin's log, and move the workload.",
+            Self::DeviceUnusable => "Remove what the message names as being in the way.",
             Self::NriDuplicate => "Restart the plugin, or stop one copy of it.",
             Self::PluginLost => "Restart the plugin, and recreate what started without it.",
             Self::SocketCollision => "Give each plugin a socket of its own, or stop one.",
@@ -105,6 +111,7 @@ impl Rule {
             Self::ConfigDrift | Self::TopologyStale | Self::NumaMisaligned => Severity::Warning,
             Self::CpuDrift | Self::MemsDrift | Self::LedgerUnusable | Self::WriterFight => Severity::Warning,
             Self::PluginLost | Self::SocketCollision | Self::ActionLimitReached => Severity::Warning,
+            Self::DeviceUnhealthy => Severity::Warning,
             _ => Severity::Critical,
         }
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CpuSet, DeviceAllocation, DeviceLedger, GroupId, Holder, Overlay, PodName, TaskRunner, Time, WorkloadName,
+    CpuSet, DeviceAllocation, DeviceLedger, GroupId, Holder, Overlay, PodName, ResourceName, TaskRunner,
+    Time, WorkloadName,
 };
 
 /// Tells the authorities of a node apart. The core gives the number no other meaning.
@@ -61,6 +62,9 @@ pub struct ApiLedger {
     pub groups: BTreeSet<GroupId>,
     /// The groups that are the orchestrator's own agents, whose writes count as the orchestrator's.
     pub agents: BTreeSet<GroupId>,
+    /// By group, the one for which it holds its CPUs in reserve. Both may name the same ones.
+    #[serde(default)]
+    pub reservations: BTreeMap<GroupId, GroupId>,
     pub disputes: Vec<Dispute>,
     /// The authority that the operator has ranked first, whose word the rest of the ledger then is.
     pub winner: Option<String>,
@@ -175,6 +179,9 @@ impl Default for Reconciler {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     pub pods: BTreeMap<PodName, BTreeMap<String, bool>>,
+    /// Each container's resources with devices. This is given only while the ledger's own record of them is gone.
+    #[serde(default)]
+    pub devices: Option<BTreeSet<(PodName, String, ResourceName)>>,
 }
 
 /// What a roster says about one container.

@@ -20,8 +20,8 @@ mod workload;
 pub use self::config::{Config, Key, SavedPolicy, Setting, Unreadable, Values, has_option};
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};
 pub use self::device::{
-    DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, NodeView, Outage,
-    Passage, Permissions,
+    DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, Interface,
+    LostSpec, NodeView, Outage, Passage, Permissions, Shut, Unhealthy,
 };
 pub use self::finding::{
     Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject, optional_in_key,
@@ -40,7 +40,7 @@ pub use self::overlay::{Claim, ClaimedCpus, Overlay, Precedence, Rank};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
 pub use self::policy::{CpuGuard, DeviceGuard, Guard, Masks, PolicyChange, PoolId, SetGuard};
 pub use self::quantity::{Quantity, QuantityError};
-pub use self::setup::{Rejection, RejectionCause, Request, Setup};
+pub use self::setup::{NodeAgent, PodNature, Rejection, RejectionCause, Request, Setup};
 pub use self::tasks::{Task, TaskRunner};
 pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};
 pub use self::workload::{CgroupId, Holder, PodName, Role, Workload, WorkloadName};

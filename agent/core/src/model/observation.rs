@@ -172,6 +172,9 @@ pub struct DeviceOpen {
     pub workload: Option<CgroupId>,
     pub device: DeviceNumber,
     pub outcome: Outcome,
+    /// The workload's own device filter denies it too, so nothing could have been reached.
+    #[serde(default)]
+    pub is_filtered: bool,
     pub actor: Actor,
 }
 

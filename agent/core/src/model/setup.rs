@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Config, Holder, Placed, PolicyShift, Published, ResourceName, Time, TopologyPolicy, WorkloadName, Zones,
+    Config, GroupId, Holder, HostPath, Placed, PolicyShift, Published, ResourceName, Time, TopologyPolicy,
+    WorkloadName, Zones,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,10 +26,33 @@ pub struct Setup {
     pub published: Option<Published>,
     pub shift: Option<PolicyShift>,
     pub requests: BTreeMap<Holder, Request>,
+    /// Each pod that the API has.
+    #[serde(default)]
+    pub pods: BTreeMap<GroupId, PodNature>,
+    /// The API is being followed, so a pod that is not among those soon will be.
+    #[serde(default)]
+    pub follows_pods: bool,
     /// The oldest comes first.
     pub rejected: Vec<Rejection>,
     /// What cannot be checked and why, by a short name for it.
     pub unchecked: BTreeMap<String, String>,
+}
+
+/// What a pod's spec says of its business on the node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodNature {
+    pub agent: Option<NodeAgent>,
+    /// A part of the host that it mounts, and that a look at the node's hardware needs.
+    pub plumbing: Option<HostPath>,
+}
+
+/// Why a pod counts as being there for the node's sake.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NodeAgent {
+    DaemonSet,
+    StaticPod,
+    /// Its own spec names the node, as that of a daemon which a plugin has started does.
+    Pinned,
 }
 
 /// What a container's spec entitles it to.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AuthorityId, CpuSet, DeviceNumber, GroupId, MemberName, Resource, Time};
+use super::{AuthorityId, CpuSet, DeviceNumber, GroupId, MemberName, PodNature, Resource, Time};
 
 /// The inode number of a cgroup's directory. The kernel does not reuse it before the next boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -129,6 +129,15 @@ pub struct Workload {
     pub initial_devices: Vec<DeviceNumber>,
     /// A device plugin or declared infrastructure, whose whole group may open any device.
     pub manages_devices: bool,
+    /// What can be told of its pod without an API.
+    #[serde(default)]
+    pub nature: PodNature,
+    /// Its runtime was asked to deny it all but the `initial_devices`.
+    #[serde(default)]
+    pub has_device_filter: bool,
+    /// It asks NVIDIA's runtime for what CUDA needs.
+    #[serde(default)]
+    pub wants_cuda: bool,
     /// What its runtime adds to its exclusive CPUs.
     #[serde(default)]
     pub added_cpus: CpuSet,
@@ -150,6 +159,9 @@ impl Workload {
             whole_cpus: None,
             initial_devices: Vec::new(),
             manages_devices: false,
+            nature: PodNature::default(),
+            has_device_filter: false,
+            wants_cuda: false,
             added_cpus: CpuSet::default(),
             leaf_name: None,
         }

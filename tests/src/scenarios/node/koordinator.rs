@@ -7,6 +7,7 @@ use crate::harness::{Agent, Api, Container, Gpus, Pod, check, is_refused, sh, tr
 
 scenarios![
     cpus_and_gpus_by_class_and_share[UsualNode, Long],
+    swapped_gpus_a_reservation_and_a_best_effort_pod[UsualNode, Long],
     a_disagreement_with_the_kubelet_is_one_conflict[UsualNode, Long],
     a_failing_api_server_makes_the_ledger_stale[UsualNode, Long],
     a_doubt_about_it_leaves_the_kubelets_pods_guarded[UsualNode, Long],
@@ -28,8 +29,19 @@ fn gpu(minor: u32, percent: &str) -> Value {
     json!({DEVICES: json!({"gpu": [{"minor": minor, "resources": resources}]}).to_string()})
 }
 
+fn burstable(name: &str) -> Pod {
+    Pod::shared(name).with("resources", json!({"requests": {"cpu": "10m"}}))
+}
+
 fn annotate(api: &Api, pod: &str, annotations: Value) {
     api.patch(pod, "", json!({"metadata": {"annotations": annotations}}));
+}
+
+fn publish_pools(api: &Api, cpus: &str) {
+    api.define_topology("v1alpha1");
+    let pools =
+        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": cpus}]).to_string()});
+    api.publish_topology("v1alpha1", json!({"metadata": {"annotations": pools}}));
 }
 
 /// A process is named after the link that it was started by.
@@ -41,13 +53,12 @@ fn write_as(program: &str, container: &Container, cpus: &str) {
 fn cpus_and_gpus_by_class_and_share() {
     let api = Api::start("none");
     Gpus::install();
-    api.define_topology("v1alpha1");
-    let pools =
-        json!({"node.koordinator.sh/cpu-shared-pools": json!([{"node": 0, "cpuset": "0-1"}]).to_string()});
-    api.publish_topology("v1alpha1", json!({"metadata": {"annotations": pools}}));
+    // Each minor is its card's index too.
+    (0..2).for_each(|index| Gpus::describe(index, Gpus::UUIDS[index], index as u32));
+    publish_pools(&api, "0-1");
     api.submit(&Pod::exclusive("lse", 1), class("LSE"), cpus("3"));
     api.submit(&Pod::exclusive("lsr", 1), class("LSR"), cpus("2"));
-    api.submit(&Pod::shared("ls").privileged(), class("LS"), gpu(0, "50"));
+    api.submit(&burstable("ls").privileged(), class("LS"), gpu(0, "50"));
     api.submit(&Pod::shared("be").privileged(), class("BE"), gpu(0, "50"));
     annotate(&api, "lse", gpu(1, "100"));
     let [lse, lsr, ls, be] = ["lse", "lsr", "ls", "be"].map(Container::wait_for);
@@ -95,6 +106,47 @@ fn cpus_and_gpus_by_class_and_share() {
     assert_eq!(lse.cgroup.cpus(), "3");
 }
 
+fn swapped_gpus_a_reservation_and_a_best_effort_pod() {
+    let api = Api::start("none");
+    Gpus::install();
+    publish_pools(&api, "0-1");
+    let with = |mut one: Value, other: Value| {
+        one.as_object_mut().unwrap().extend(other.as_object().unwrap().clone());
+        one
+    };
+    let (allocated, reserving) =
+        (with(cpus("2"), gpu(0, "100")), json!({"scheduling.koordinator.sh/operating-mode": "Reservation"}));
+    api.submit(&Pod::exclusive("reserve", 1), with(class("LSR"), reserving), allocated.clone());
+    let uid = api.get("reserve").parse::<Value>().unwrap()["metadata"]["uid"].take();
+    let link = json!({"scheduling.koordinator.sh/reservation-allocated": json!({"name": "reserve-lab", "uid": uid}).to_string()});
+    api.submit(&Pod::exclusive("taker", 1).privileged(), class("LSR"), with(allocated, link));
+    api.submit(&Pod::shared("ls").privileged(), class("LS"), json!({}));
+    let [reserve, taker, ls] = ["reserve", "taker", "ls"].map(Container::wait_for);
+    // The suppression gives the BestEffort class the CPUs of LSR pods too, whatever a pod's label says.
+    for (container, cpus) in [(&reserve, "2"), (&taker, "2"), (&ls, "0-2")] {
+        write_as("koordlet", container, cpus);
+    }
+    let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
+    agent.wait_until_armed();
+    assert_eq!(taker.open_device("/dev/nvidia1").code, 0);
+    api.submit(&Pod::shared("second").privileged(), class("BE"), gpu(1, "100"));
+    let second = Container::wait_for("second");
+    write_as("koordlet", &second, "0-1");
+    agent.wait_until_armed();
+    assert_eq!(
+        [(&taker, "/dev/nvidia1"), (&second, "/dev/nvidia0")].map(|(pod, node)| pod.open_device(node).code),
+        [0, 0]
+    );
+    agent.expect_silence();
+    assert_eq!((check(Api::AGENT).0, agent.log().matches("both are allowed").count()), (0, 1));
+
+    for node in ["/dev/nvidia0", "/dev/nvidia1"] {
+        agent.expect_refusal(|| ls.open_device(node).was_refused());
+    }
+    annotate(&api, "taker", json!({"scheduling.koordinator.sh/reservation-allocated": null}));
+    agent.record(&[("rule", "ledger-conflict")]);
+}
+
 fn a_disagreement_with_the_kubelet_is_one_conflict() {
     let api = Api::start("static");
     let web = api.run(&Pod::shared("web"));
@@ -103,7 +155,11 @@ fn a_disagreement_with_the_kubelet_is_one_conflict() {
     let own = app.cgroup.cpus();
     assert_ne!(own, "3");
     let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));
-    // No koordlet pod runs here, so only the API's first answer shows that Koordinator is in use.
+    // Anyone can write an annotation, so the kubelet's word stands until koordlet has published its pools.
+    agent.expect_refusal(|| is_refused(app.cgroup.set_cpus("3")));
+    agent.resolution(&agent.finding("cpu-drift", &app.name()));
+    assert!(!agent.log().contains("found Koordinator"));
+    publish_pools(&api, "0");
     wait_until("Koordinator to be found", || agent.log().contains("found Koordinator"));
     agent.catch_up();
     for _ in 0..3 {
@@ -117,7 +173,10 @@ fn a_disagreement_with_the_kubelet_is_one_conflict() {
     ]);
     assert_eq!(conflict.text("message").matches(" writes ").count(), 2, "{conflict:?}");
     wait_until("the kubelet's update", || web.cgroup.cpus() != "0-3");
-    assert_eq!((agent.rules_fired(), app.cgroup.cpus()), (vec!["ledger-conflict".to_owned()], own.clone()));
+    assert_eq!(
+        (agent.rules_fired(), app.cgroup.cpus()),
+        (vec!["cpu-drift".to_owned(), "ledger-conflict".to_owned()], own.clone())
+    );
     annotate(&api, "app", cpus(&own));
     assert!(agent.resolution(&conflict).text("message").contains("flips: 5"));
     agent.stop();
@@ -134,6 +193,7 @@ fn a_disagreement_with_the_kubelet_is_one_conflict() {
 
 fn a_failing_api_server_makes_the_ledger_stale() {
     let api = Api::start("none");
+    publish_pools(&api, "0-2");
     api.submit(&Pod::exclusive("lse", 1), class("LSE"), cpus("3"));
     let lse = Container::wait_for("lse");
     write_as("koordlet", &lse, "3");
@@ -164,8 +224,9 @@ fn a_failing_api_server_makes_the_ledger_stale() {
 
 fn a_doubt_about_it_leaves_the_kubelets_pods_guarded() {
     let api = Api::start("static");
+    publish_pools(&api, "0");
     let dpdk = api.run(&Pod::exclusive("dpdk", 1));
-    api.submit(&Pod::shared("ls"), class("LS"), json!({}));
+    api.submit(&burstable("ls"), class("LS"), json!({}));
     api.submit(&Pod::shared("odd"), class("LS"), json!({STATUS: "{"}));
     let [ls, odd] = ["ls", "odd"].map(Container::wait_for);
     let agent = Agent::start(&format!("--mode enforce {}", Api::AGENT));

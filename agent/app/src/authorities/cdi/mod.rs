@@ -3,13 +3,16 @@
 mod spec;
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
+use allocguard_core::model::Time;
 use anyhow::{Result, bail};
 
 pub use self::spec::{Device, Node, Spec};
+use crate::host::clock;
 use crate::text;
 
 /// The folders in which runtimes look for specs. A spec in a later one wins.
@@ -25,22 +28,57 @@ struct SpecFile {
 pub struct Specs {
     folders: Vec<PathBuf>,
     files: BTreeMap<PathBuf, SpecFile>,
+    /// When a file last came or went in each folder, as of the last refresh.
+    changes: Vec<Option<SystemTime>>,
+}
+
+fn stamp_of(file: &Metadata) -> (u64, u64, i64, i64) {
+    (file.ino(), file.len(), file.ctime(), file.ctime_nsec())
 }
 
 impl Specs {
     pub fn new(folders: Vec<PathBuf>) -> Self {
-        Self { folders, files: BTreeMap::new() }
+        Self { folders, files: BTreeMap::new(), changes: Vec::new() }
+    }
+
+    fn look_at_folders(&self) -> Vec<Option<SystemTime>> {
+        self.folders.iter().map(|folder| fs::metadata(folder).ok()?.modified().ok()).collect()
+    }
+
+    /// When a spec was last added or removed.
+    pub fn changed_at(&self) -> Time {
+        self.changes.iter().flatten().copied().max().map_or(Time::ZERO, clock::from_date)
+    }
+
+    /// Whether a refresh would change nothing.
+    pub fn are_unchanged(&self) -> bool {
+        let is_same = |(path, known): (&PathBuf, &SpecFile)| {
+            fs::metadata(path).is_ok_and(|file| stamp_of(&file) == known.stamp)
+        };
+        self.look_at_folders() == self.changes && self.files.iter().all(is_same)
+    }
+
+    /// The full name of this driver's device, if one of its specs has a device of just that name.
+    pub fn name_for(&self, driver: &str, device: &str) -> Option<String> {
+        let mut all =
+            self.files.values().filter_map(|file| file.spec.as_ref().ok()).flat_map(|spec| &spec.devices);
+        let is_it = |full: &str| {
+            let parts = full.split_once('/').zip(full.split_once('='));
+            parts.is_some_and(|((vendor, _), (_, name))| vendor.ends_with(driver) && name == device)
+        };
+        all.find(|one| is_it(&one.name)).map(|one| one.name.clone())
     }
 
     /// Parses only the files that have changed.
     pub fn refresh(&mut self) {
+        self.changes = self.look_at_folders();
         let mut before = std::mem::take(&mut self.files);
         for (folder, directory) in self.folders.iter().enumerate() {
             for path in fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
                 let is_spec =
                     path.extension().is_some_and(|extension| extension == "json" || extension == "yaml");
                 let Some(file) = fs::metadata(&path).ok().filter(|_| is_spec) else { continue };
-                let stamp = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+                let stamp = stamp_of(&file);
                 let read = || SpecFile { folder, stamp, spec: read(&path) };
                 let file = before.remove(&path).filter(|known| known.stamp == stamp).unwrap_or_else(read);
                 self.files.insert(path, file);

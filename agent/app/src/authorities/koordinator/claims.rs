@@ -89,6 +89,18 @@ impl Report {
             (None, _) if pod.status.qos_class == "BestEffort" => (best_effort(), Rank::YieldsToEntry),
             (None, _) => (self.latency_sensitive(allocation), Rank::YieldsToLedger),
         };
+        // koordlet's suppression writes every container of that class, whatever its label says.
+        let cpus = match cpus {
+            ClaimedCpus::Shared { usual, .. } if pod.status.qos_class == "BestEffort" => {
+                ClaimedCpus::Shared {
+                    barred: none(),
+                    may_borrow: true,
+                    usual,
+                    avoided: self.reserved.clone(),
+                }
+            }
+            cpus => cpus,
+        };
         let name = |container: &Container| container.name.as_str().into();
         let members: Vec<_> = pod.spec.containers.iter().map(name).collect();
         Claim {

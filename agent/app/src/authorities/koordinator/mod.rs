@@ -4,14 +4,16 @@ mod claims;
 mod devices;
 mod pod;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use allocguard_core::model::{
-    ApiLedger, DeviceLedger, Doubt, Ledger, Overlay, Part, Precedence, Terms, Time, Workload,
+    ApiLedger, DeviceLedger, Doubt, GroupId, Ledger, Overlay, Part, Precedence, Terms, Time, Workload,
 };
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 
+use self::devices::Devices;
 use self::pod::is_koordlet;
 pub use self::pod::{Allocation, is_read};
 use super::devices::Resolver;
@@ -54,7 +56,7 @@ struct Koordinator {
     precedence: Option<Precedence>,
     /// When the newest pod with CPUs had come, at the first read. Shared pods may still have been on its CPUs.
     known_since: Option<Time>,
-    resolver: Resolver,
+    devices: Devices,
 }
 
 fn api_to_search(surroundings: &Surroundings) -> Option<&Api> {
@@ -65,12 +67,23 @@ fn live_pods(snapshot: &Snapshot) -> impl Iterator<Item = (&Pod, Allocation)> {
     snapshot.pods.values().filter(|pod| !pod.has_ended()).map(|pod| (pod, Allocation::of(pod)))
 }
 
-/// The class label is no sign: anyone can set it, on any node.
+/// A pod's labels and annotations are no sign: anyone can set them, on any node.
 fn is_in_use(snapshot: &Snapshot) -> bool {
+    let is_koordlets = |Pod { metadata, .. }: &Pod| {
+        let is_daemon = metadata.owner_references.iter().any(|owner| owner.kind == "DaemonSet");
+        is_koordlet(&metadata.namespace, &metadata.name) || (is_daemon && metadata.name.contains("koordlet"))
+    };
     snapshot.topology.as_ref().is_some_and(|topology| topology.annotations.contains_key(claims::POOLS))
-        || live_pods(snapshot).any(|(_, one)| {
-            one.cpus.is_some() || !one.devices.is_empty() || one.cpu_problem.is_some() || one.is_koordlet()
-        })
+        || snapshot.pods.values().filter(|pod| !pod.has_ended()).any(is_koordlets)
+}
+
+/// By the UID of each reservation pod that has been taken, that of the pod which has taken it.
+fn reservations(pods: &[(&Pod, Allocation)]) -> BTreeMap<GroupId, GroupId> {
+    let is_reservation = |uid: &&String| pods.iter().any(|(_, one)| one.is_reservation && one.uid == **uid);
+    let link = |taker: &Allocation| {
+        Some((taker.taken_from.as_ref().filter(is_reservation)?.as_str().into(), taker.uid.as_str().into()))
+    };
+    pods.iter().filter_map(|(_, one)| link(one)).collect()
 }
 
 fn unchecked(surroundings: &Surroundings, standing: Standing) -> Option<String> {
@@ -105,8 +118,8 @@ impl Koordinator {
             settings::Authority::Koordinator => Precedence::Overlay,
         });
         api.treat_as_ledger();
-        let resolver = Resolver::new(surroundings.settings.cdi_dirs());
-        Ok(Self { node: server.node.to_string(), api: api.clone(), precedence, known_since: None, resolver })
+        let devices = Devices::new(Resolver::new(surroundings.settings.cdi_dirs()));
+        Ok(Self { node: server.node.to_string(), api: api.clone(), precedence, known_since: None, devices })
     }
 }
 
@@ -133,6 +146,7 @@ impl Authority for Koordinator {
         let api = ApiLedger {
             groups: pods.iter().map(uid).collect(),
             agents: pods.iter().filter(|(_, one)| one.is_koordlet()).map(uid).collect(),
+            reservations: reservations(&pods),
             unreadable_cpus: unreadable(|one| &one.cpu_problem),
             unreadable_devices: unreadable(|one| &one.device_problem),
             ..ApiLedger::default()
@@ -147,9 +161,7 @@ impl Authority for Koordinator {
             precedence: self.precedence,
             known_since: self.known_since.unwrap_or_default(),
         };
-        self.resolver.begin_pass();
-        let allocations =
-            pods.iter().flat_map(|(pod, one)| devices::allocations(pod, one, &mut self.resolver)).collect();
+        let allocations = self.devices.allocations(&pods, &api.reservations);
         let problem =
             snapshot.problem.as_deref().or(snapshot.read_at.is_none().then_some("it has not answered yet"));
         let doubt = problem.map(|cause| doubt("in the Kubernetes API", cause));

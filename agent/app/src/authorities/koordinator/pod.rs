@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allocguard_core::model::CpuSet;
+use allocguard_core::model::{CpuSet, Quantity};
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,9 +13,11 @@ use crate::clients::kubernetes::{Container, Labels, Pod};
 const CLASS: &str = "koordinator.sh/qosClass";
 const RESOURCE_STATUS: &str = "scheduling.koordinator.sh/resource-status";
 const DEVICE_ALLOCATED: &str = "scheduling.koordinator.sh/device-allocated";
+const OPERATING_MODE: &str = "scheduling.koordinator.sh/operating-mode";
+const RESERVATION: &str = "scheduling.koordinator.sh/reservation-allocated";
 
 pub fn is_read(key: &str) -> bool {
-    [CLASS, RESOURCE_STATUS, DEVICE_ALLOCATED].contains(&key)
+    [CLASS, RESOURCE_STATUS, DEVICE_ALLOCATED, OPERATING_MODE, RESERVATION].contains(&key)
 }
 
 #[derive(Debug, Serialize)]
@@ -28,6 +30,12 @@ pub struct Allocation {
     /// The NUMA nodes to whose shared pools it is bound.
     pub numa_nodes: BTreeSet<u32>,
     pub devices: Vec<Device>,
+    /// It holds its resources for a later pod.
+    #[serde(skip)]
+    pub is_reservation: bool,
+    /// The UID of the reservation whose resources it has taken.
+    #[serde(skip)]
+    pub taken_from: Option<String>,
     /// Why an annotation cannot be read, in words for people.
     #[serde(skip)]
     pub cpu_problem: Option<String>,
@@ -58,6 +66,11 @@ struct NumaResources {
     #[serde(default)]
     node: u32,
     resources: Option<BTreeMap<String, Value>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Reservation {
+    uid: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -126,8 +139,12 @@ impl Allocation {
             annotation(&metadata.annotations, DEVICE_ALLOCATED).map_err(problem);
         let (cpu_problem, device_problem) = (status.as_ref().err().cloned(), devices.as_ref().err().cloned());
         let status = status.unwrap_or_default();
-        let has_cpu =
-            |one: &NumaResources| one.resources.iter().flatten().any(|(name, _)| name.ends_with("cpu"));
+        let is_cpu = |(name, amount): (&String, &Value)| {
+            name.ends_with("cpu") && Quantity::deserialize(amount).is_ok_and(|amount| !amount.is_zero())
+        };
+        // One entry with CPUs binds the pod to the nodes of all entries.
+        let entries = status.numa_node_resources.unwrap_or_default();
+        let is_bound = entries.iter().any(|one| one.resources.iter().flatten().any(is_cpu));
         let of_type = |(r#type, list): (String, Option<Vec<_>>)| {
             list.into_iter().flatten().map(move |one| Device::new(&r#type, one))
         };
@@ -137,13 +154,11 @@ impl Allocation {
             uid: pod.uid_on_node().clone(),
             qos_class: metadata.labels.get(CLASS).cloned(),
             cpus: status.cpuset.filter(|cpus| !cpus.is_empty()),
-            numa_nodes: status
-                .numa_node_resources
-                .into_iter()
-                .flatten()
-                .filter(has_cpu)
-                .map(|one| one.node)
-                .collect(),
+            numa_nodes: entries.iter().filter(|_| is_bound).map(|one| one.node).collect(),
+            is_reservation: metadata.labels.get(OPERATING_MODE).is_some_and(|mode| mode == "Reservation"),
+            taken_from: annotation(&metadata.annotations, RESERVATION)
+                .ok()
+                .and_then(|one: Reservation| one.uid),
             devices: devices.into_iter().flatten().flat_map(of_type).collect(),
             cpu_problem,
             device_problem,

@@ -21,7 +21,14 @@ fn cpus_of(ids: &[u64]) -> CpuSet {
     CpuSet::from_members(ids.iter().copied()).unwrap_or_default()
 }
 
-pub fn roster(pods: &[Pod]) -> Roster {
+pub fn roster(pods: &[Pod], with_devices: bool) -> Roster {
+    let devices = containers(pods).flat_map(|(pod, container)| {
+        let name = || (pod.namespace.clone(), pod.name.clone());
+        container
+            .devices
+            .iter()
+            .map(move |devices| (name(), container.name.clone(), devices.resource.as_str().into()))
+    });
     let members = |pod: &Pod| {
         pod.containers
             .iter()
@@ -30,6 +37,7 @@ pub fn roster(pods: &[Pod]) -> Roster {
     };
     Roster {
         pods: pods.iter().map(|pod| ((pod.namespace.clone(), pod.name.clone()), members(pod))).collect(),
+        devices: with_devices.then(|| devices.collect()),
     }
 }
 

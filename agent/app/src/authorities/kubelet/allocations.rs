@@ -1,12 +1,21 @@
-//! The kubelet's device allocations, from its device plugin and DRA checkpoints.
+//! The kubelet's device allocations, from its device plugins' checkpoint.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
 use std::time::Duration;
 
-use allocguard_core::model::{DeviceAllocation, DeviceNode, Holder, Outage, ResourceName, Time};
+use allocguard_core::model::{
+    DeviceAllocation, DeviceKind, DeviceNode, DeviceNumber, Holder, Outage, ResourceName, Time, Unhealthy,
+    Workload,
+};
 
-use super::checkpoint::{DeviceEntry, DeviceState, DraState};
+use super::checkpoint::{DeviceEntry, DeviceState};
 use crate::authorities::devices::{Handout, Resolver};
+use crate::host::clock;
+use crate::host::devices::{nvidia, sysfs};
 use crate::host::files::names_in;
 
 /// Its folders are named `<namespace>_<pod>_<uid>`, and outlast a reboot.
@@ -36,29 +45,52 @@ pub fn add_outages(allocations: &mut [DeviceAllocation], outages: Vec<Option<Out
     }
 }
 
-/// They have no `ids`: a claim with admin access rightly names a device that another has, and the file does
-/// not say which claims have it.
-pub fn from_claims(state: &DraState, resolver: &mut Resolver) -> Vec<DeviceAllocation> {
-    let mut allocations = Vec::new();
-    for claim in &state.claims {
-        for device in &claim.devices {
-            let found = resolver.resolve(&device.handout());
-            let of_pod = |uid: &String| DeviceAllocation {
-                holder: Holder::new(uid, ""),
-                resource: device.driver.as_str().into(),
-                ..found.clone()
-            };
-            allocations.extend(claim.pod_uids.iter().map(of_pod));
-        }
+/// Says of each of the file's entries which devices their plugin has left out of its last list. `plugin_dir` has the sockets.
+pub fn add_health(
+    allocations: &mut [DeviceAllocation],
+    (state, written): (&DeviceState, Time),
+    plugin_dir: &Path,
+) {
+    // A plugin that has begun to listen since the last save has yet to send its list.
+    let have_all_spoken = LazyCell::new(|| {
+        let files =
+            fs::read_dir(plugin_dir).into_iter().flatten().flatten().flat_map(|entry| entry.metadata());
+        files.filter(|file| file.file_type().is_socket()).all(|socket| clock::modified(&socket) <= written)
+    });
+    for allocation in allocations {
+        let Some(healthy) = state.registered.get(&*allocation.resource) else { continue };
+        let ids: Vec<_> = allocation.ids.iter().filter(|id| !healthy.contains(id)).cloned().collect();
+        // The kubelet empties the list of a plugin that has gone too.
+        let plugins_needed = if healthy.is_empty() { state.registered.len() } else { 0 };
+        allocation.unhealthy = (!ids.is_empty() && (plugins_needed == 0 || *have_all_spoken))
+            .then_some(Unhealthy { ids, plugins_needed, at: written });
     }
-    allocations
 }
 
-/// A DRA driver that hands out CPUs moves the containers without a claim too.
-pub fn cpu_driver(state: &DraState) -> Option<String> {
-    let mut drivers = state.claims.iter().flat_map(|claim| &claim.devices).map(|device| &device.driver);
-    let driver = drivers.find(|name| name.split(['.', '-']).any(|word| word == "cpu"))?;
-    Some(format!("the DRA driver {driver} places containers"))
+/// Where a spec was gone before it could be read, the runtime's record of the `containers` still shows the nodes.
+pub fn add_nodes_from_bundles<'a>(
+    allocations: &mut [DeviceAllocation],
+    containers: impl Iterator<Item = &'a Workload> + Clone,
+    resolver: &mut Resolver,
+) {
+    let is_lost = |one: &&mut DeviceAllocation| {
+        one.nodes.is_empty() && one.lost_spec.as_ref().is_some_and(|lost| !lost.lends)
+    };
+    for allocation in allocations.iter_mut().filter(is_lost) {
+        let Holder { group, member } = &allocation.holder;
+        let own = containers
+            .clone()
+            .filter(|one| one.holder.group == *group && (member.is_empty() || one.holder.member == *member));
+        // A block device there may be a volume that other pods share.
+        let numbers =
+            own.flat_map(|one| &one.initial_devices).filter(|number| number.kind == DeviceKind::Char);
+        let likely = |number: &DeviceNumber| nvidia::host_path(&format!("nvidia{}", number.minor));
+        let paths: Vec<_> = numbers.filter_map(|number| sysfs::node_path(*number, &likely(number))).collect();
+        // Nothing says any more whether a claim's devices were its own.
+        let divided = allocation.ids.is_empty() || allocation.ids.iter().any(|id| id.contains("::"));
+        let host_nodes = paths.iter().map(String::as_str).collect();
+        allocation.nodes = resolver.resolve(&Handout { host_nodes, divided, ..Handout::default() }).nodes;
+    }
 }
 
 /// The nodes of all registered devices, allocated or not.

@@ -113,6 +113,7 @@ impl Authority for Kubelet {
     /// The files are read before the kubelet is asked. A save that is under way ends before its answer, and so is noticed.
     fn ask(&mut self) {
         self.files = self.read_files();
+        self.claims.ask(self.server.as_ref(), &self.root, self.files.claims.value.as_deref());
         self.put_question();
     }
 
@@ -121,11 +122,11 @@ impl Authority for Kubelet {
     }
 
     fn is_asking(&mut self) -> bool {
-        self.question.is_pending() || self.runtime.awaits_first_answer()
+        self.question.is_pending() || self.runtime.awaits_first_answer() || self.claims.is_asking()
     }
 
     fn is_as_last_read(&mut self) -> bool {
-        self.answers_as_before()
+        self.answers_as_before() && self.resolver.is_host_unchanged()
     }
 
     fn is_naming(&self) -> bool {
@@ -143,6 +144,7 @@ impl Authority for Kubelet {
             () = self.question.arrival() => News::Answer,
             news = self.runtime.news() => news,
             () = api_changed => News::Change,
+            () = self.claims.changed() => News::Change,
         }
     }
 

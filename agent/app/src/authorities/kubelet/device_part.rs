@@ -43,6 +43,8 @@ impl Kubelet {
             });
             self.sharing.mark(allocation, ids);
         }
+        allocations::add_health(&mut allocations, (file, self.device_file.modified), &self.plugin_dir);
+        allocations::add_nodes_from_bundles(&mut allocations, self.containers.values(), &mut self.resolver);
         let stock = self.stock.nodes(file, self.device_file.modified, at, &mut self.resolver);
         DeviceLedger { allocations, stock, ..Default::default() }
     }
@@ -55,12 +57,15 @@ impl Kubelet {
     ) -> Part<DeviceLedger> {
         let (at, healthy) = allocatable.map_or((clock::now(), None), |(at, all)| (at, Some(healthy(all))));
         let mut doubt = plugins.doubt.or(claims.doubt);
-        if doubt.is_some() || (plugins.value.is_none() && claims.value.is_none()) {
+        if doubt.is_some()
+            || (plugins.value.is_none() && claims.value.is_none() && !self.claims.is_followed())
+        {
             return Part { value: None, doubt };
         }
         let is_new = |file| self.resolved.as_ref().is_none_or(|(known, _)| !Arc::ptr_eq(known, file));
-        let is_urgent =
-            pace == Pace::Urgent && claims.value.is_none() && !plugins.value.as_ref().is_some_and(is_new);
+        let has_dra =
+            self.claims.is_followed() || claims.value.as_ref().is_some_and(|file| !file.claims.is_empty());
+        let is_urgent = pace == Pace::Urgent && !has_dra && !plugins.value.as_ref().is_some_and(is_new);
         if !is_urgent {
             self.resolver.begin_pass();
         }
@@ -96,8 +101,11 @@ impl Kubelet {
         }
         if let Some(file) = &claims.value {
             self.dra_file.expected = !file.claims.is_empty();
-            ledger.allocations.extend(allocations::from_claims(file, &mut self.resolver));
+            let mut claimed = self.claims.allocations(file, self.api.as_ref(), &mut self.resolver);
+            allocations::add_nodes_from_bundles(&mut claimed, self.containers.values(), &mut self.resolver);
+            ledger.allocations.extend(claimed);
         }
+        ledger.stock.extend(self.claims.stock(&mut self.resolver, pace));
         Part { value: Some(ledger), doubt }
     }
 }

@@ -5,11 +5,13 @@ mod agreement;
 mod allocations;
 mod authority;
 pub mod checkpoint;
+mod claims;
 pub mod config;
 mod csi;
 mod device_part;
 mod discovery;
 mod naming;
+mod nature;
 mod pods;
 mod questions;
 mod readiness;
@@ -87,6 +89,9 @@ struct Kubelet {
     /// The runtime's socket and the folders for plugins, kept from one container to the next.
     landmarks: Option<(Option<PathBuf>, Vec<PathBuf>)>,
     stock: allocations::Stock,
+    claims: claims::Claims,
+    /// The resources that a plugin has ever registered. The file that has them can be lost.
+    plugins_resources: BTreeSet<String>,
     sharing: sharing::Sharing,
     readiness: readiness::Readiness,
 }
@@ -135,6 +140,8 @@ impl Kubelet {
             resolved: None,
             landmarks: None,
             stock: Default::default(),
+            claims: Default::default(),
+            plugins_resources: BTreeSet::new(),
             sharing: Default::default(),
             readiness: Default::default(),
             mounts: BTreeMap::new(),
@@ -201,16 +208,17 @@ impl Kubelet {
         self.note_changes(watch, is_steady);
         self.note_reconciler(&heard);
         self.api.iter_mut().for_each(Api::mark_seen);
+        self.claims.mark_seen();
         heard.pods = heard.pods.filter(|_| is_steady);
         if let Some(pods) = &heard.pods {
-            self.roster = Some(agreement::roster(pods));
+            self.roster = Some(agreement::roster(pods, self.files.devices.value.is_none()));
         }
         let (files, allocatable) = (self.files.clone(), heard.allocatable.as_ref().map(|(_, all)| all));
         let setup = self.setup(&files, allocatable, heard.is_awaited);
         let answers = heard.pods.as_deref().map(|pods| recheck::Answers::of(pods, allocatable));
         let vouched = is_steady && (heard.pods.is_some() || !self.is_present(&heard));
         let ledger = Ledger {
-            other_placer: files.claims.value.as_deref().and_then(allocations::cpu_driver),
+            other_placer: files.claims.value.as_deref().and_then(claims::cpu_driver),
             cpus: self.cpu_part(files.cpus, &heard),
             mems: self.memory_part(files.mems),
             devices: self.device_part((files.devices, files.claims), heard, pace),

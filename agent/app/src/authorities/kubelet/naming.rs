@@ -9,6 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use allocguard_core::model::{CpuSet, Holder, Mount, Role, Workload, WorkloadName};
 
+use super::nature;
 use crate::authorities::Recognition;
 use crate::authorities::bundle::{Bundle, container_id};
 use crate::clients::cri;
@@ -122,8 +123,15 @@ impl<'a> ContainerCgroup<'a> {
                 .map(|shares| shares / SHARES_PER_CPU),
             added_cpus: crios_shared_cpus(bundle, &workload.holder.member).unwrap_or_default(),
             leaf_name: bundle.leaf_name(),
+            has_device_filter: bundle.has_device_filter(),
             initial_devices: bundle.allowed_devices(),
             manages_devices: bundle.mounted().any(|mount| shows_a_plugin(&mount.source, plugin_dirs)),
+            nature: nature::of_container(&self.pod_uid, bundle.mounted().map(|mount| &mount.source)),
+            wants_cuda: (bundle
+                .variable("NVIDIA_DRIVER_CAPABILITIES")
+                .into_iter()
+                .flat_map(|list| list.split(',')))
+            .any(|capability| ["compute", "all"].contains(&capability.trim())),
             ..workload
         })
     }
@@ -135,6 +143,10 @@ impl<'a> ContainerCgroup<'a> {
                 return Ok(Workload {
                     manages_devices: (container.mounts.iter())
                         .any(|mount| shows_a_plugin(mount.host_path.as_ref(), plugin_dirs)),
+                    nature: nature::of_container(
+                        &self.pod_uid,
+                        container.mounts.iter().map(|mount| &mount.host_path),
+                    ),
                     created_at: since_boot(container.created_at),
                     ..self.named(&container.labels, false).ok_or(Unnamed::Unanswered)?
                 });
@@ -190,7 +202,7 @@ fn crios_shared_cpus(bundle: &Bundle, container: &str) -> Option<CpuSet> {
     bundle.variable("OPENSHIFT_SHARED_CPUS")?.parse().ok()
 }
 
-fn shows_a_plugin(mounted: &Path, plugin_dirs: &[PathBuf]) -> bool {
+pub fn shows_a_plugin(mounted: &Path, plugin_dirs: &[PathBuf]) -> bool {
     let folder = if mounted.ends_with("kubelet.sock") { mounted.parent() } else { Some(mounted) };
     plugin_dirs.iter().any(|own| Some(&**own) == folder)
 }

@@ -22,11 +22,9 @@ fn requests_of(pod: &Pod, is_from_plugin: impl Fn(&str) -> bool) -> impl Iterato
         let is_resizing =
             applied.any(|own| own.name == container.name && whole_cpus(own) != whole_cpus(container));
         let is_entitled = is_guaranteed && spec.resources == Default::default() && !is_resizing;
-        let asked = container
-            .resources
-            .limits
-            .iter()
-            .filter(|(name, amount)| !amount.is_zero() && is_from_plugin(name));
+        let asked = container.resources.limits.iter().filter(|(name, amount)| {
+            !amount.is_zero() && is_from_plugin(name) && status.extended_resource_claim_status.is_none()
+        });
         let request = Request {
             exclusive_cpus: whole_cpus(container)
                 .filter(|_| is_entitled)
@@ -105,6 +103,7 @@ mod tests {
         let spec = |limits: Value| json!({"containers": [{"name": "c", "resources": {"limits": limits}}]});
         assert_eq!(request(spec(json!({"x/gpu": "1"})), json!({})), Some((0, 1)));
         assert_eq!(request(spec(json!({"x/gpu": "1"})), json!({"phase": "Failed"})), None);
+        assert_eq!(request(spec(json!({"x/gpu": "1"})), json!({"extendedResourceClaimStatus": {}})), None);
         assert_eq!(request(spec(json!({"x/gpu": "0", "x/licence": "1"})), json!({})), None);
     }
 }

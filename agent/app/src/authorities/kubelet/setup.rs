@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::absences::Absences;
 use super::checkpoint::CpuState;
-use super::{Files, Kubelet, config, pods};
+use super::{Files, Kubelet, config, nature, pods};
 use crate::clients::kubernetes::{Snapshot, Topology};
 use crate::clients::pod_resources::{Allocatable, Near};
 use crate::clients::{Asked, cri};
@@ -126,7 +126,7 @@ impl Kubelet {
             policy: running.policy(),
             earlier_policy: running.earlier_policy.clone(),
             steady_since: up_at.max(self.device_file.modified),
-            unchecked: self.configuration.unchecked().chain(limited).collect(),
+            unchecked: self.configuration.unchecked().chain(limited).chain(self.claims.unchecked()).collect(),
             ..Setup::default()
         };
         let is_strict = matches!(setup.policy.policy.as_deref(), Some("restricted" | "single-numa-node"));
@@ -215,8 +215,11 @@ impl Kubelet {
 
     fn add_api(&mut self, setup: &mut Setup, files: &Files) {
         let Some(snapshot) = self.api.as_ref().map(|api| api.snapshot()) else { return };
-        let registered = files.devices.value.as_ref().map(|state| &state.registered);
-        let is_from_plugin = |resource: &str| registered.is_some_and(|known| known.contains_key(resource));
+        let registered = files.devices.value.iter().flat_map(|state| state.registered.keys());
+        self.plugins_resources.extend(registered.cloned());
+        let is_from_plugin = |resource: &str| self.plugins_resources.contains(resource);
+        setup.pods = nature::of_pods(snapshot.pods.values(), || self.plugin_dirs());
+        setup.follows_pods = snapshot.problem.is_none();
         setup.requests = pods::requests(snapshot.pods.values(), is_from_plugin);
         setup.rejected = pods::rejections(snapshot.pods.values());
         let is_current =

@@ -32,7 +32,7 @@ impl Sharing {
             let is_named = node.vfio_group().is_some()
                 || ids.iter().any(|id| id == file_name(node) || **id == *node.host_path)
                 || hardware.iter().any(|one| node.leads_to.contains(&one.id));
-            if is_named {
+            if is_named || node.borrowed {
                 continue;
             }
             let verdict =

@@ -55,7 +55,7 @@ impl Screen<'_> {
     }
 
     pub fn draw(&self) -> String {
-        let Overview { devices, plugins, findings, silences, not_covered, .. } = self.overview;
+        let Overview { devices, let_through, plugins, findings, silences, not_covered, .. } = self.overview;
         let pair = |left: &str, right: &str| format!("  {:<38}  {}\n", fit(left, 38), fit(right, 38));
         let mut devices: Vec<_> = devices.iter().collect();
         devices.sort_by_key(|device| device.owners.is_empty());
@@ -84,6 +84,11 @@ impl Screen<'_> {
             self.heading(),
             self.cpus(),
             self.section("Devices", devices.collect(), MOST_ITEMS),
+            self.section(
+                "Let through",
+                bullets(&mut let_through.iter().map(|(who, why)| format!("{who}: {why}"))),
+                MOST_ITEMS,
+            ),
             self.section("Plugins", plugins.collect(), MOST_ITEMS),
             findings,
             self.section(

@@ -1,5 +1,6 @@
 //! Following one node's pods and its NodeResourceTopology object.
 
+pub mod dra;
 mod listing;
 mod node;
 mod pauses;

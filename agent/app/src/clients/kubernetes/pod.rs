@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use allocguard_core::model::{Mount, Quantity};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -19,6 +20,42 @@ pub struct Metadata {
     pub deletion_timestamp: Option<String>,
     pub labels: Labels,
     pub annotations: Labels,
+    pub owner_references: Vec<Owner>,
+    managed_fields: Vec<ManagedFields>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Owner {
+    pub kind: String,
+}
+
+/// The scheduler's binding leaves no trace here, so this shows a node's name only if the pod was made with one.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct ManagedFields {
+    #[serde(rename = "fieldsV1")]
+    fields: Fields,
+}
+
+impl ManagedFields {
+    fn has_node_name(&self) -> bool {
+        self.fields.spec.node_name.is_some()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct Fields {
+    #[serde(rename = "f:spec")]
+    spec: SpecFields,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct SpecFields {
+    #[serde(rename = "f:nodeName")]
+    node_name: Option<IgnoredAny>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -41,15 +78,28 @@ impl Pod {
         ["Succeeded", "Failed"].contains(&&*self.status.phase)
     }
 
+    pub fn unhealthy_devices(&self) -> impl Iterator<Item = &String> {
+        let statuses = self.status.container_statuses.iter().chain(&self.status.init_container_statuses);
+        statuses.flat_map(Container::unhealthy_devices)
+    }
+
+    /// Whether it was made for this node, and not sent here by a scheduler.
+    pub fn is_pinned(&self) -> bool {
+        self.metadata.managed_fields.iter().any(ManagedFields::has_node_name)
+    }
+
     /// Drops what would only cost memory, or make a pod seem to have changed.
     pub(super) fn slim(mut self, keep: fn(&str) -> bool) -> Self {
         self.metadata.resource_version.clear();
+        self.metadata.managed_fields.retain(ManagedFields::has_node_name);
+        self.metadata.managed_fields.shrink_to_fit();
         self.spec.keep_host_paths();
         self.metadata.labels.retain(|key, _| keep(key));
         self.metadata.annotations.retain(|key, _| keep(key) || key == Self::MIRROR);
         for statuses in [&mut self.status.container_statuses, &mut self.status.init_container_statuses] {
             statuses.retain(|status| {
-                status.resources != Resources::default() && self.status.qos_class == "Guaranteed"
+                (status.resources != Resources::default() && self.status.qos_class == "Guaranteed")
+                    || status.unhealthy_devices().next().is_some()
             });
         }
         self
@@ -64,6 +114,8 @@ pub struct Spec {
     pub ephemeral_containers: Vec<Container>,
     /// The resources that are set for the pod as a whole.
     pub resources: Resources,
+    #[serde(rename = "hostPID")]
+    pub host_pid: bool,
     volumes: Vec<Volume>,
 }
 
@@ -79,6 +131,12 @@ impl Spec {
         for container in self.containers.iter_mut().chain(&mut self.init_containers) {
             container.volume_mounts.retain(|mount| Self::host_path(&self.volumes, mount).is_some());
         }
+    }
+
+    /// The host's paths that any container mounts.
+    pub fn host_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let mounts = self.containers.iter().chain(&self.init_containers).flat_map(|one| &one.volume_mounts);
+        mounts.filter_map(|mount| Self::host_path(&self.volumes, mount))
     }
 
     /// The host's paths that this container asks for.
@@ -121,6 +179,30 @@ pub struct Container {
     pub name: String,
     pub resources: Resources,
     volume_mounts: Vec<VolumeMount>,
+    /// Only a container's status has this.
+    allocated_resources_status: Vec<ResourceStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct ResourceStatus {
+    resources: Vec<ResourceHealth>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+struct ResourceHealth {
+    #[serde(rename = "resourceID")]
+    id: String,
+    health: String,
+}
+
+impl Container {
+    /// `Unknown` does not count, since a driver that is away causes it too.
+    fn unhealthy_devices(&self) -> impl Iterator<Item = &String> {
+        let all = self.allocated_resources_status.iter().flat_map(|status| &status.resources);
+        all.filter(|one| one.health == "Unhealthy").map(|one| &one.id)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -138,6 +220,8 @@ pub struct Status {
     pub start_time: Option<String>,
     pub reason: String,
     pub message: String,
+    /// Given if a DRA driver serves extended resources of the pod's, in place of a plugin.
+    pub extended_resource_claim_status: Option<IgnoredAny>,
     /// Their resources differ from the spec's while a resize waits.
     pub container_statuses: Vec<Container>,
     pub init_container_statuses: Vec<Container>,

@@ -20,6 +20,8 @@ struct Seen {
     number: DeviceNumber,
     leads_to: Vec<String>,
     registration: Option<u64>,
+    /// Given for a VFIO group.
+    blocked_by: Option<Option<(String, String)>>,
 }
 
 impl Seen {
@@ -38,6 +40,12 @@ impl Nodes {
         self.before = std::mem::take(&mut self.now);
     }
 
+    /// Whether no VFIO group has become viable, or stopped being so, since it was looked up.
+    pub fn are_groups_unchanged(&self) -> bool {
+        let is_same = |seen: &Seen, before: &Option<_>| sysfs::blocker_among(&seen.leads_to) == *before;
+        self.now.values().all(|seen| seen.blocked_by.as_ref().is_none_or(|before| is_same(seen, before)))
+    }
+
     pub fn look_up(&mut self, host_path: &str) -> DeviceNode {
         let mut node = DeviceNode { host_path: host_path.into(), ..DeviceNode::default() };
         match fs::metadata(host_path) {
@@ -51,8 +59,12 @@ impl Nodes {
         }
         if let Some(number) = node.number {
             sysfs::trace(&mut node);
-            let seen =
-                Seen { number, leads_to: node.leads_to.clone(), registration: sysfs::registration(number) };
+            let seen = Seen {
+                number,
+                leads_to: node.leads_to.clone(),
+                registration: sysfs::registration(number),
+                blocked_by: node.vfio_group().map(|_| node.blocked_by.clone()),
+            };
             self.now.insert(host_path.to_owned(), seen);
         } else if let Some(seen) = self.before.get(host_path) {
             node.leads_to.clone_from(&seen.leads_to);

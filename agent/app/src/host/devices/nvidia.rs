@@ -55,6 +55,7 @@ impl Gpus {
         }
     }
 
+    /// In the order of their addresses, which is that of NVML's indexes.
     pub fn all(&self) -> impl Iterator<Item = &Gpu> {
         self.present.values().map(|(_, gpu)| gpu)
     }
@@ -80,11 +81,6 @@ pub fn is_installed() -> bool {
 /// Whether this is the UUID of a whole GPU, and not an id that a plugin has made from one.
 pub fn is_uuid(text: &str) -> bool {
     text.strip_prefix("GPU-").is_some_and(|rest| rest.len() == 36)
-}
-
-/// The minor of the GPU that a node stands for, by its name.
-pub fn minor_of(path: &str) -> Option<u32> {
-    path.rsplit_once("/nvidia")?.1.parse().ok()
 }
 
 pub fn host_path(name: &str) -> String {

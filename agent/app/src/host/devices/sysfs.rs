@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use allocguard_core::model::{DeviceKind, DeviceNode, DeviceNumber, Hardware};
+use allocguard_core::model::{DeviceKind, DeviceNode, DeviceNumber, Hardware, Interface};
 
 use crate::host::files::names_in;
 
@@ -34,10 +34,16 @@ fn link_name(link: PathBuf) -> Option<String> {
 /// A function as it is now, and the paths of the nodes that lead to it.
 pub fn function(address: &str) -> (Hardware, Vec<String>) {
     let directory = Path::new(PCI).join(address);
+    let driver = link_name(directory.join("driver"));
+    // The link is made anew each time.
+    let binding = driver.as_ref().and_then(|_| fs::symlink_metadata(directory.join("driver")).ok());
+    let may_have_interface = driver.as_ref().is_some_and(|name| !name.contains("vfio"));
     let hardware = Hardware {
         id: address.to_owned(),
-        present: directory.exists(),
-        driver: link_name(directory.join("driver")),
+        present: driver.is_some() || directory.exists(),
+        driver,
+        binding: binding.map(|link| link.ino()),
+        interface: if may_have_interface { interface_of(&directory) } else { Interface::None },
         iommu_group: link_name(directory.join("iommu_group")).and_then(|group| group.parse().ok()),
     };
     let in_class = |(class, folder): (&str, &'static str)| {
@@ -53,12 +59,35 @@ pub fn function(address: &str) -> (Hardware, Vec<String>) {
     (hardware, paths)
 }
 
+/// The folder shows only the interfaces of the namespace in which sysfs was mounted.
+fn interface_of(function: &Path) -> Interface {
+    match fs::read_dir(function.join("net")).map(|mut names| names.next()) {
+        Ok(Some(_)) => Interface::OnTheHost,
+        Ok(None) => Interface::Elsewhere,
+        Err(_) => Interface::None,
+    }
+}
+
+/// Of the functions of one IOMMU group, the first whose driver keeps VFIO from using it. Asking the group itself
+/// would take it from its owner.
+pub fn blocker_among(functions: &[String]) -> Option<(String, String)> {
+    let blocks = |address: &String| {
+        let directory = Path::new(PCI).join(address);
+        let driver = link_name(directory.join("driver"))?;
+        let is_bridge =
+            || fs::read_to_string(directory.join("class")).is_ok_and(|class| class.starts_with("0x0604"));
+        (!driver.contains("vfio") && driver != "pci-stub" && !is_bridge()).then(|| (address.clone(), driver))
+    };
+    functions.iter().filter(|_| functions.len() > 1).find_map(blocks)
+}
+
 /// Fills in what the kernel says about a node of this name: the functions behind it, and its number.
 pub fn trace(node: &mut DeviceNode) {
     let Some((folder, name)) = node.host_path.rsplit_once('/') else { return };
     let class = match node.vfio_group() {
         Some(group) => {
             node.leads_to = names_in(format!("/sys/kernel/iommu_groups/{group}/devices"));
+            node.blocked_by = blocker_among(&node.leads_to);
             Path::new("/sys/class/vfio").join(name)
         }
         None => {

@@ -56,7 +56,7 @@ fn one_reload_that_revokes_many_devices_is_no_sign_of_a_wrong_ledger() {
         let cgroups = (10..25).map(CgroupId);
         cgroups.clone().for_each(|cgroup| node.start(cgroup, "s", "main", "0-1"));
         let gpu = DeviceNode { number: Some(GPU), ..Default::default() };
-        let view = NodeView { node: gpu, inside, passage: Passage::Denied(String::new(), None) };
+        let view = NodeView { node: gpu, inside, passage: Passage::Denied(String::new(), None), shut: None };
         for _ in 0..2 {
             cgroups.clone().for_each(|cgroup| node.feed(Input::Inspected(cgroup, vec![view.clone()])));
             node.wait(1);

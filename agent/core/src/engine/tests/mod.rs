@@ -84,6 +84,7 @@ impl Node {
             |pod: &str| [("main".to_owned(), entries.iter().any(|(holder, _)| *holder == pod))].into();
         self.ledger.roster = Some(Roster {
             pods: listed.iter().map(|pod| (("n".into(), pod.to_string()), members(pod))).collect(),
+            devices: None,
         });
         self.wait(0);
     }
@@ -186,6 +187,7 @@ impl Node {
             workload: Some(cgroup),
             device: GPU,
             outcome: Outcome::Done,
+            is_filtered: false,
             actor: Actor::default(),
         }));
         self.wait(0);

@@ -102,10 +102,9 @@ impl NodeCpus {
         let mut reached: BTreeMap<CgroupId, Vec<u64>> = BTreeMap::new();
         for cpu in (&(value & &known.ledgers.exclusive) - &known.ledger_of(tracked).ignored).iter() {
             for owner in self.owners.get(&cpu).into_iter().flatten() {
-                let is_sibling = known
-                    .workloads
-                    .get(*owner)
-                    .is_some_and(|one| one.holder().group == tracked.holder().group);
+                let is_sibling = known.workloads.get(*owner).is_some_and(|one| {
+                    known.ledger_of(tracked).are_one(&one.holder().group, &tracked.holder().group)
+                });
                 if !(is_sibling && own.is_some_and(|own| own.iter().any(|own| own == cpu))) {
                     reached.entry(*owner).or_default().push(cpu.into());
                 }

@@ -8,8 +8,8 @@ use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
 use crate::model::{
-    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, Holder, HostPath, Listing, Mode,
-    ResourceName, Rule,
+    AuthorityId, DeviceAllocation, DeviceGuard, DeviceNode, DeviceNumber, GroupId, Holder, HostPath, Listing,
+    Mode, ResourceName, Rule,
 };
 use crate::safety::{Matter, Safety};
 use crate::workloads::Tracked;
@@ -23,13 +23,20 @@ pub struct ManagedDevice {
     resource: ResourceName,
     /// The holders that are alive. With none, the device is unallocated.
     pub holders: Vec<Holder>,
+    parties: BTreeSet<GroupId>,
     divided: bool,
+    pub(super) is_gpu: bool,
+    has_one_user: bool,
 }
 
 impl ManagedDevice {
-    /// A node that is shared by design, or that several pods were given, is never refused.
+    /// A node that is shared by design, or that several pods were given apart from each other, is never refused.
     pub fn is_exclusive(&self) -> bool {
-        !self.divided && self.holders.windows(2).all(|pair| pair[0].group == pair[1].group)
+        !self.divided && self.parties.len() <= 1
+    }
+
+    pub fn can_be_locked(&self) -> bool {
+        self.has_one_user && !self.holders.is_empty()
     }
 
     pub(super) fn is_in_doubt(&self, known: &Known) -> bool {
@@ -51,9 +58,11 @@ pub struct Grants {
     opaque: BTreeSet<ResourceName>,
     /// What the runtime was asked to allow counts as granted.
     trusts_bundle: bool,
+    /// It has a GPU of its own.
+    pub(super) has_gpu: bool,
 }
 
-fn owned_number(node: &DeviceNode) -> Option<DeviceNumber> {
+pub fn owned_number(node: &DeviceNode) -> Option<DeviceNumber> {
     node.number.filter(|number| !is_shared(*number, &node.host_path))
 }
 
@@ -72,6 +81,8 @@ impl Devices {
                 grants.opaque.insert(allocation.resource.clone());
             }
             grants.trusts_bundle |= allocation.resolved_by_runtime || !allocation.unchecked.is_empty();
+            grants.has_gpu |= allocation.nodes.iter().any(|node| node.is_gpu() && !node.borrowed)
+                || allocation.ids.iter().any(|id| id.starts_with("GPU-") || id.starts_with("MIG-"));
         }
     }
 
@@ -91,24 +102,29 @@ impl Devices {
         let nodes = usable.clone().flat_map(|(authority, ledger)| {
             let live = ledger.allocations.iter().filter(|allocation| is_live(known, allocation));
             let allocated = live
-                .flat_map(|one| one.nodes.iter().map(move |node| (&one.resource, node, Some(&one.holder))));
+                .flat_map(|one| one.nodes.iter().map(move |node| (&one.resource, node, Some(one))))
+                .filter(|(_, node, _)| !node.borrowed);
             let stock = ledger.stock.iter().map(|(resource, node)| (resource, node, None));
             allocated.chain(stock).map(move |node| (authority, node))
         });
-        for (authority, (resource, node, holder)) in nodes {
+        for (authority, (resource, node, allocation)) in nodes {
             let Some(number) = owned_number(node) else { continue };
             let device = managed.entry(number).or_insert_with(|| ManagedDevice {
                 authority,
                 host_path: node.host_path.clone(),
                 resource: resource.clone(),
                 holders: Vec::new(),
+                parties: BTreeSet::new(),
                 divided: false,
+                is_gpu: node.is_gpu(),
+                has_one_user: node.has_one_user(),
             });
             if device.is_in_doubt(known) {
                 continue;
             }
-            device.authority = if holder.is_some() { authority } else { device.authority };
-            device.holders.extend(holder.cloned());
+            device.authority = if allocation.is_some() { authority } else { device.authority };
+            device.holders.extend(allocation.map(|one| one.holder.clone()));
+            device.parties.extend(allocation.map(|one| one.party().clone()));
             device.divided |= node.divided;
         }
         managed.values_mut().for_each(|device| device.holders.sort());
@@ -120,13 +136,18 @@ impl Devices {
                 let own = self.workloads.entry(member.cgroup).or_default();
                 own.ever_granted.extend(allocation.nodes.iter().filter_map(owned_number));
                 if *member.holder() == allocation.holder {
-                    own.resources.insert(allocation.resource.clone());
+                    self.resources
+                        .entry(allocation.holder.clone())
+                        .or_default()
+                        .insert(allocation.resource.clone());
                 }
             }
         }
+        self.resources.retain(|holder, _| known.workloads.has_group(&holder.group));
         if managed != self.managed {
             self.managed = managed;
-            out.worklist.add_each(known.workloads.iter().filter(|tracked| self.may_have_grants(tracked)));
+            out.worklist
+                .add_each(known.workloads.iter().filter(|tracked| self.may_have_grants(known, tracked)));
             out.effects.push(Effect::ScanDescriptors);
         }
     }
@@ -191,19 +212,22 @@ impl Devices {
     }
 
     /// Whether its grants can change with the devices that are managed.
-    fn may_have_grants(&self, tracked: &Tracked) -> bool {
-        !tracked.workload.initial_devices.is_empty()
+    fn may_have_grants(&self, known: &Known, tracked: &Tracked) -> bool {
+        self.observer(known, tracked).is_some()
+            || !tracked.workload.initial_devices.is_empty()
             || self.workloads.contains_key(&tracked.cgroup)
             || self.grants.contains_key(&tracked.holder().group)
     }
 
-    pub fn granted_to(&self, tracked: &Tracked) -> BTreeSet<DeviceNumber> {
-        let managed = &self.managed;
+    pub fn granted_to(&self, known: &Known, tracked: &Tracked) -> BTreeSet<DeviceNumber> {
+        let (managed, observes) = (&self.managed, self.observer(known, tracked).is_some());
         let is_granted = |number: &DeviceNumber| {
-            managed.get(number).is_some_and(|device| self.is_granted(tracked, *number, device))
+            managed.get(number).is_some_and(|device| {
+                (observes && device.is_gpu) || self.is_granted(tracked, *number, device)
+            })
         };
         let grants = self.grants.get(&tracked.holder().group);
-        if grants.is_some_and(|grants| !grants.opaque.is_empty()) {
+        if observes || grants.is_some_and(|grants| !grants.opaque.is_empty()) {
             return managed.keys().copied().filter(is_granted).collect();
         }
         // Any other grant names its device, so most workloads need not be compared with each one.

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::rules::health::{self, Examination};
-use super::suspicions::Suspicions;
-use super::{Devices, is_in_doubt, is_live, owner_of};
+use super::rules::health::{self, Examination, FirstSeen};
+use super::suspicions::{SECOND_LOOK, Suspicions};
+use super::{Devices, is_live, owner_of};
 use crate::decisions::Decisions;
-use crate::findings::Scope;
+use crate::findings::{Findings, Scope};
 use crate::known::Known;
 use crate::ledger::CurrentLedger;
 use crate::messages::Effect;
 use crate::model::{
-    Actor, AuthorityId, DeviceAllocation, Event, EventKind, Fault, Holder, Listing, ResourceName, Rule, Time,
+    Actor, AuthorityId, DeviceAllocation, Event, EventKind, Fault, Holder, Listing, Rule, Time, Unhealthy,
 };
 
 /// For how long an unbind explains a fault that has yet to show.
@@ -22,9 +22,12 @@ const UNBIND_MEMORY: Duration = Duration::from_secs(10);
 pub struct Health {
     /// When and by whom each PCI address was last unbound. An actor of `None` is the kernel itself.
     unbinds: BTreeMap<String, (Time, Option<Actor>)>,
-    first_drivers: BTreeMap<Holder, BTreeMap<String, String>>,
+    /// By holder and hardware id.
+    first_seen: BTreeMap<Holder, BTreeMap<String, FirstSeen>>,
     /// Holders that have unbound a device of their own, as some DPDK programs do. Its driver is their business.
     self_managed: BTreeSet<Holder>,
+    /// A verdict waits for a look at the plugins' connections.
+    awaits_sockets: bool,
     pub examined: BTreeMap<AuthorityId, Examined>,
 }
 
@@ -54,6 +57,10 @@ impl Devices {
         self.health.unbinds.insert(address, (known.now, actor));
     }
 
+    pub fn awaits_sockets(&self) -> bool {
+        self.health.awaits_sockets
+    }
+
     pub(super) fn judge_health(&mut self, known: &Known, out: &mut Decisions) {
         let has_departed = |allocation: &DeviceAllocation| {
             known
@@ -72,7 +79,8 @@ impl Devices {
             let earlier = live.len();
             live.extend(ledger.allocations().iter().filter(|one| is_live(known, one) && !has_departed(one)));
             let mut examined = self.health.examined.remove(&ledger.authority).unwrap_or_default();
-            let mut faults = self.health.examine(known, &mut examined.troubled, &live[earlier..]);
+            let mut faults =
+                self.health.examine(known, &out.findings, &mut examined.troubled, &live[earlier..]);
             faults.extend(conflicts(known, &mut examined.troubled, &live, earlier));
             faults.extend(self.lost_entries(known, ledger));
             // By the second look, the event that names an unbinder has been read too.
@@ -93,48 +101,23 @@ impl Devices {
             }
             self.health.examined.insert(ledger.authority, examined);
         }
+        for ledger in known.ledgers.iter().filter(|ledger| !is_sound(ledger)) {
+            if let Some(lost) = self.lost_with_the_file(known, ledger) {
+                let faults = &mut self.health.examined.entry(ledger.authority).or_default().faults;
+                faults.retain(|fault| fault.rule != Rule::EntitlementLost);
+                faults.extend(lost);
+            }
+        }
+        let awaits_sockets =
+            |unhealthy: &Unhealthy| unhealthy.plugins_needed > 0 && known.device_plugins.1 <= unhealthy.at;
+        self.health.awaits_sockets = live.iter().filter_map(|one| one.unhealthy.as_ref()).any(awaits_sockets);
+        out.effects
+            .extend(self.health.awaits_sockets.then_some(Effect::LookAtSockets(known.now + SECOND_LOOK)));
         if are_all_sound {
             self.health.keep_to(&live, known.now);
         }
         let faults = self.health.examined.values().flat_map(|one| one.faults.iter().cloned());
         out.findings.set(Scope::DeviceNodes, faults.collect(), known.now);
-    }
-
-    /// Running containers that the kubelet still lists, without an entry that they had or that their spec asks for.
-    fn lost_entries<'a>(
-        &'a self,
-        known: &'a Known,
-        ledger: &'a CurrentLedger,
-    ) -> impl Iterator<Item = Fault> {
-        let asking = known.setup.requests.iter().filter(|(_, spec)| !spec.devices.is_empty());
-        let asking =
-            asking.flat_map(|(holder, _)| known.workloads.members(&holder.group)).map(|one| one.cgroup);
-        let concerned: BTreeSet<_> = asking.chain(self.workloads.keys().copied()).collect();
-        let listed =
-            concerned.into_iter().filter_map(|cgroup| known.workloads.get(cgroup)).filter(|tracked| {
-                ledger.confirmation.is_current
-                    && tracked.judge == ledger.authority
-                    && tracked.state.running
-                    && matches!(tracked.listing, Listing::Listed { .. })
-                    && !is_in_doubt(known, tracked)
-            });
-        listed.flat_map(|tracked| {
-            let is_lost = |resource: &&ResourceName| {
-                self.allocations_of(known, &tracked.holder().group)
-                    .all(|allocation| allocation.resource != **resource)
-            };
-            static NONE: BTreeSet<ResourceName> = BTreeSet::new();
-            let (name, had) =
-                (tracked.name(), self.workloads.get(&tracked.cgroup).map_or(&NONE, |own| &own.resources));
-            let asked = known
-                .setup
-                .requests
-                .get(tracked.holder())
-                .into_iter()
-                .flat_map(|spec| spec.devices.difference(had));
-            let lost = had.iter().filter(is_lost).map(|resource| health::entitlement_lost(name, resource));
-            lost.chain(asked.filter(is_lost).map(|resource| health::never_given(name, resource)))
-        })
     }
 }
 
@@ -192,6 +175,7 @@ impl Health {
     fn examine(
         &mut self,
         known: &Known,
+        findings: &Findings,
         troubled: &mut BTreeSet<Holder>,
         live: &[&DeviceAllocation],
     ) -> Vec<Fault> {
@@ -203,17 +187,30 @@ impl Health {
         let mut faults = Vec::new();
         troubled.clear();
         for allocation in live {
-            let first_drivers = self.first_drivers.entry(allocation.holder.clone()).or_default();
+            let (first_seen, owner) =
+                (self.first_seen.entry(allocation.holder.clone()).or_default(), owner_of(known, allocation));
             // Before the holder runs, a network plugin may still be binding its devices.
-            let runs = known.workloads.find(&allocation.holder).is_some_and(|tracked| tracked.state.running);
-            for hardware in allocation.hardware.iter().filter(|_| runs) {
-                if let Some(driver) = &hardware.driver {
-                    first_drivers.entry(hardware.id.clone()).or_insert_with(|| driver.clone());
+            let running = known.workloads.find(&allocation.holder).filter(|tracked| tracked.state.running);
+            for hardware in &allocation.hardware {
+                let Some(tracked) = running else { break };
+                let now = || FirstSeen::of(hardware, allocation, tracked.cgroup);
+                let first = first_seen.entry(hardware.id.clone()).or_insert_with(|| {
+                    let has_returned = |fault| health::is_return_of(fault, &owner, &hardware.id);
+                    if hardware.driver.is_none() || findings.carried().any(has_returned) {
+                        now().unseen()
+                    } else {
+                        now()
+                    }
+                });
+                first.hardware.driver = first.hardware.driver.take().or_else(|| hardware.driver.clone());
+                // A new container gets the nodes as they are by then.
+                if first.container != tracked.cgroup {
+                    *first = FirstSeen { hardware: first.hardware.clone(), ..now() };
                 }
             }
-            let owner = owner_of(known, allocation);
-            let found =
-                Examination { owner: &owner, allocation, first_drivers, unbinders: &unbinders }.faults();
+            let examination = Examination { owner: &owner, allocation, first_seen, unbinders: &unbinders };
+            let found = examination.faults();
+            faults.extend(examination.warnings(known).into_iter().filter(|_| found.is_empty()));
             if !found.is_empty() {
                 troubled.insert(allocation.holder.clone());
             }
@@ -228,7 +225,7 @@ impl Health {
 
     fn keep_to(&mut self, live: &[&DeviceAllocation], now: Time) {
         let holders: BTreeSet<_> = live.iter().map(|allocation| &allocation.holder).collect();
-        self.first_drivers.retain(|holder, _| holders.contains(holder));
+        self.first_seen.retain(|holder, _| holders.contains(holder));
         self.self_managed.retain(|holder| holders.contains(holder));
         self.unbinds.retain(|_, (at, _)| now < *at + UNBIND_MEMORY);
     }

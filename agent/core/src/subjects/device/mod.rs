@@ -2,6 +2,9 @@
 
 mod grants;
 mod health;
+mod lockouts;
+mod lost;
+mod observers;
 mod opens;
 mod reach;
 mod rules;
@@ -18,7 +21,7 @@ use crate::known::Known;
 use crate::ledger::Change;
 use crate::messages::Effect;
 use crate::model::{
-    Actor, CgroupId, DeviceAllocation, DeviceNumber, GroupId, Listing, ResourceName, WorkloadName,
+    Actor, CgroupId, DeviceAllocation, DeviceNumber, GroupId, Holder, Listing, ResourceName, WorkloadName,
 };
 use crate::workloads::Tracked;
 
@@ -31,6 +34,10 @@ pub struct Devices {
     exempt: BTreeSet<GroupId>,
     /// Only the workloads that have had to do with a device.
     workloads: BTreeMap<CgroupId, WorkloadDevices>,
+    /// The resources that the ledger has had entries for. These outlast a container, for as long as its group does.
+    resources: BTreeMap<Holder, BTreeSet<ResourceName>>,
+    /// What host processes have open, of the devices with room for one user.
+    on_the_host: Vec<(DeviceNumber, Actor)>,
     health: health::Health,
     holds: starts::Holds,
 }
@@ -40,8 +47,6 @@ pub struct Devices {
 struct WorkloadDevices {
     /// It keeps these after the ledger drops them: a deleted pod uses its devices until it is killed.
     ever_granted: BTreeSet<DeviceNumber>,
-    /// The resources that the ledger has had entries for.
-    resources: BTreeSet<ResourceName>,
     descriptors: Vec<(DeviceNumber, Actor)>,
     reach: reach::Reach,
     started_early: starts::Verdicts,
@@ -68,12 +73,15 @@ impl Subject for Devices {
     }
 
     fn concerns_others(&self, tracked: &Tracked) -> bool {
-        tracked.workload.manages_devices || self.grants.contains_key(&tracked.holder().group)
+        tracked.workload.manages_devices
+            || self.resources.contains_key(tracked.holder())
+            || self.grants.contains_key(&tracked.holder().group)
     }
 
     fn judge_node(&mut self, known: &Known, out: &mut Decisions) {
         self.index(known, out);
         self.judge_health(known, out);
+        self.judge_lockouts(known, out);
         self.judge_holds(known, out);
     }
 

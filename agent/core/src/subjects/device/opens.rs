@@ -1,7 +1,7 @@
 //! Judging who opens a managed device, or has it open.
 
 use super::grants::may_precede_a_plugin;
-use super::rules::access::{Access, foreign};
+use super::rules::access::{Access, by_possible_observer, foreign};
 use super::{Devices, is_in_doubt};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
@@ -29,6 +29,7 @@ impl Devices {
     ) -> Option<Fault> {
         let device = self.managed.get(&number)?;
         let is_granted = self.is_granted(tracked, number, device);
+        let observer = self.observer(known, tracked).filter(|_| device.is_gpu);
         // A former owner that lives on beside the new one is reported, though never refused.
         let has_outstayed = !device.holders.is_empty()
             && !self.is_allocated(tracked, number, device)
@@ -37,10 +38,12 @@ impl Devices {
         let in_order = is_in_doubt(known, tracked)
             || device.is_in_doubt(known)
             || self.may_open_any_device(known, tracked)
+            || observer.is_some_and(|observer| !observer.is_in_question(known, tracked))
             || (is_granted && !has_outstayed);
         let action = match access.1 {
             Access::Attempted => Action::Refused,
             _ if in_order => return None,
+            _ if observer.is_some() => Action::None,
             Access::Opened
                 if device.is_refusable(known) && !is_granted && !may_precede_a_plugin(known, tracked) =>
             {
@@ -49,7 +52,12 @@ impl Devices {
             _ => Action::None,
         };
         let owner = device.holders.last().map(|holder| known.name_of(holder));
-        Some(foreign(tracked.name(), owner.as_ref(), (number, &device.host_path), access).with_action(action))
+        let fault =
+            foreign(tracked.name(), owner.as_ref(), (number, &device.host_path), access).with_action(action);
+        Some(match observer.filter(|_| action == Action::None) {
+            Some(observer) => by_possible_observer(fault, observer.plumbing),
+            None => fault,
+        })
     }
 
     fn is_doubtful(&self, known: &Known, number: DeviceNumber) -> bool {
@@ -57,6 +65,10 @@ impl Devices {
     }
 
     pub fn on_open(&mut self, known: &Known, out: &mut Decisions, open: DeviceOpen) {
+        // ROCm and NVML ask about every GPU. The kernel runs all filters, so ours is asked even after another has denied.
+        if open.is_filtered {
+            return;
+        }
         let tracked = open.workload.and_then(|cgroup| known.workloads.get(cgroup));
         let judged = tracked.filter(|tracked| !predates_ledger(known, tracked, &open));
         let DeviceOpen { workload, device, outcome, actor, .. } = open;

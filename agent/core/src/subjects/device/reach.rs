@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::grants::owned_number;
 use super::rules::access;
 use super::suspicions::{SECOND_LOOK, Suspicions};
 use super::{Devices, is_in_doubt};
@@ -12,14 +13,16 @@ use crate::findings::Scope;
 use crate::known::Known;
 use crate::messages::Effect;
 use crate::model::{
-    Action, CgroupId, DeviceNode, DeviceNumber, Event, EventKind, Fault, Inside, Listing, Mode, NodeView,
-    Passage, Permissions, Rule, Time, WorkloadName,
+    Action, CgroupId, DeviceAllocation, DeviceNode, DeviceNumber, Event, EventKind, Fault, Inside, Listing,
+    Mode, NodeView, Passage, Permissions, Rule, Time, WorkloadName,
 };
 use crate::safety::{Fight, Matter};
+use crate::workloads::Tracked;
 
 /// A repair also fails if the device is revoked again before it is verified, so the first retry comes soon.
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const UVM: &str = "/dev/nvidia-uvm";
 const UNREADABLE_FILTER: &str = "a device filter that allocguard cannot read";
 
 #[derive(Default)]
@@ -62,7 +65,46 @@ impl Devices {
                 ..node.clone()
             })
         });
-        own.collect()
+        let mut own: Vec<_> = own.collect();
+        if tracked.workload.wants_cuda
+            && own.iter().any(|node| node.nvidia_minor().is_some())
+            && own.iter().all(|node| node.container_path.as_deref() != Some(UVM))
+        {
+            // No allocation names it, so only its presence can be looked at.
+            let (host_path, container_path) = (UVM.into(), Some(UVM.into()));
+            own.push(DeviceNode { host_path, container_path, optional: true, ..DeviceNode::default() });
+        }
+        own
+    }
+
+    /// The faults that only all the `views` together show.
+    fn judge_views(&self, known: &Known, tracked: &Tracked, views: &[NodeView]) -> Vec<Fault> {
+        let is_found = |view: &&NodeView| view.node.number.map(Inside::Found) == Some(view.inside);
+        // A plugin hands out nodes for administration too, and a program needs only some of them.
+        let shut_out = |allocation: &DeviceAllocation| {
+            let is_owned = |node: &DeviceNode| !node.borrowed && owned_number(node).is_some();
+            let is_its_own = |view: &&NodeView| {
+                allocation.nodes.iter().any(|node| is_owned(node) && node.number == view.node.number)
+            };
+            let mut own = views.iter().filter(is_found).filter(is_its_own);
+            let first = own.next()?;
+            let shut = first.shut.filter(|_| own.all(|view| view.shut.is_some()))?;
+            Some(access::shut_out(tracked.name(), &first.node, shut))
+        };
+        let mut faults: Vec<_> =
+            self.allocations_of(known, &tracked.holder().group).filter_map(shut_out).collect();
+        let lacks_uvm = |view: &NodeView| {
+            view.node.optional
+                && view.node.container_path.as_deref() == Some(UVM)
+                && view.inside == Inside::Absent
+        };
+        if tracked.workload.wants_cuda
+            && views.iter().any(lacks_uvm)
+            && views.iter().filter(is_found).any(|view| view.node.nvidia_minor().is_some())
+        {
+            faults.push(access::no_uvm(tracked.name(), UVM));
+        }
+        faults
     }
 
     pub fn on_denied(
@@ -97,11 +139,12 @@ impl Devices {
         let Some(tracked) = known.workloads.get(cgroup).filter(|tracked| !is_in_doubt(known, tracked)) else {
             return;
         };
+        let mut faults = self.judge_views(known, tracked, &views);
         let (reach, now) = (&mut self.workloads.entry(cgroup).or_default().reach, known.now);
         if reach.repairing.is_some() {
             return;
         }
-        let faults = views.iter().filter_map(|view| reach.judge(tracked.name(), view, &views)).collect();
+        faults.extend(views.iter().filter_map(|view| reach.judge(tracked.name(), view, &views)));
         reach.note_unchecked(out, tracked.name(), &views);
         let lasting = reach.suspicions.lasting(faults, now);
         if reach.suspicions.is_waiting() {

@@ -15,7 +15,7 @@ use super::Subject;
 use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{Party, Sockets, Time};
+use crate::model::{Listener, Party, SocketKind, Sockets, Time};
 use crate::safety::Safety;
 
 /// For how long a plugin whose process has ended is missed. After that it was probably removed on purpose.
@@ -78,6 +78,16 @@ impl Plugins {
         self.judge_listeners(known, out, &before);
         self.judge_duplicates(known, out, &before);
         self.judge_lost_plugins(known, out, &before);
+    }
+
+    pub fn connected_device_plugins(&self) -> usize {
+        let is_connected = |one: &&Listener| one.is_reachable && !one.lacks_kubelet;
+        self.sockets
+            .listeners
+            .iter()
+            .filter(|one| one.kind == SocketKind::DevicePlugin)
+            .filter(is_connected)
+            .count()
     }
 
     pub fn sockets(&self) -> &Sockets {

@@ -10,8 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::checksum::{Checksum, go_list, go_map, go_nullable_list};
 use super::{Fields, lower_case, take};
-use crate::authorities::devices::Handout;
-use crate::authorities::devices::is_gpu;
+use crate::authorities::devices::{Handout, is_gpu, names_all};
+use crate::host::devices::nvidia;
+use crate::host::files::names_in;
+
+const RDMA_NODES: &str = "/dev/infiniband";
 
 #[derive(Debug, Serialize)]
 pub struct DeviceState {
@@ -187,7 +190,20 @@ impl DeviceEntry {
             visible_gpus.extend(ids.clone());
         }
         visible_gpus.dedup();
+        // NVIDIA's runtime adds these by the plugin's switches.
+        let has_mofed = env.get("NVIDIA_MOFED").is_some_and(|switch| switch == "enabled");
+        let adapters = has_mofed
+            .then(|| names_in(RDMA_NODES))
+            .into_iter()
+            .flatten()
+            .filter(|name| name.starts_with("uverbs"));
+        let channels = env.get("NVIDIA_IMEX_CHANNELS").into_iter().flat_map(|list| list.split(','));
+        let channels = channels.filter_map(|id| id.parse::<u32>().ok());
+        let riders = (adapters.map(|name| format!("{RDMA_NODES}/{name}")))
+            .chain(channels.map(|id| nvidia::host_path(&format!("nvidia-caps-imex-channels/channel{id}"))));
         Handout {
+            borrowed: self.device_ids.iter().any(|id| names_all(id)),
+            riders: riders.collect(),
             host_nodes: Vec::new(),
             nodes: device_nodes
                 .iter()

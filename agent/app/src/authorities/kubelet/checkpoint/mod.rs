@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 pub use self::checksum::Checksum;
 pub use self::cpu::{CpuEntry, CpuState};
 pub use self::device::{DeviceEntry, DeviceState};
-pub use self::dra::DraState;
+pub use self::dra::{ClaimedDevice, DraState};
 pub use self::memory::MemoryState;
 
 #[derive(Debug, Serialize)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Actor, DeviceNode, DeviceNumber, Fault, Rule, Severity, WorkloadName};
+use crate::model::{Actor, DeviceNode, DeviceNumber, Fault, Rule, Severity, Shut, WorkloadName};
 
 /// How a workload was found with a device.
 #[derive(Clone, Copy)]
@@ -38,6 +38,49 @@ pub fn foreign(
         Some(owner) => fault.against(owner),
         None => fault.with_severity(Severity::Warning),
     }
+}
+
+/// The `foreign` access of a pod that may be a node agent.
+pub fn by_possible_observer(foreign: Fault, plumbing: &str) -> Fault {
+    let (what, _) = foreign.message.rsplit_once("; ").unwrap_or_default();
+    let message = format!(
+        "{what}. It mounts {plumbing}, and only its spec can tell whether it is a node agent; let allocguard read the \
+         Kubernetes API, or declare the pod as infrastructure."
+    );
+    Fault { message, ..foreign }.with_severity(Severity::Warning)
+}
+
+pub fn locked_out(
+    owner: &Arc<WorkloadName>,
+    (number, host_path): (DeviceNumber, &str),
+    actor: &Actor,
+) -> Fault {
+    let message = format!(
+        "{owner} cannot open its {host_path} ({number}), since {actor} on the host has it open and it has room for \
+         one user; stop that process."
+    );
+    let fault = Fault::new(Rule::DeviceUnusable, message).of(owner).by(Some(actor));
+    fault.about(format!("{owner} {number}")).comparing(host_path, "open on the host")
+}
+
+pub fn shut_out(owner: &Arc<WorkloadName>, node: &DeviceNode, shut: Shut) -> Fault {
+    let (path, Shut { mode, owner: (uid, gid), user: (user, group) }) =
+        (node.container_path.as_deref().unwrap_or_default(), shut);
+    let message = format!(
+        "{owner} runs as {user}:{group}, and its {path} has mode {mode:04o} and belongs to {uid}:{gid}, so an open fails \
+         with EACCES; turn on the runtime's device_ownership_from_security_context, or change the node's mode or group."
+    );
+    let fault =
+        Fault::new(Rule::DeviceUnusable, message).of(owner).about(path).with_severity(Severity::Warning);
+    fault.comparing(format!("access for {user}:{group}"), format!("{mode:04o} {uid}:{gid}"))
+}
+
+pub fn no_uvm(owner: &Arc<WorkloadName>, path: &str) -> Fault {
+    let message = format!(
+        "{owner} has a GPU and asks for compute, but has no {path}, so CUDA will fail; load nvidia-uvm on the host, \
+         make any CDI spec anew, and restart the container."
+    );
+    Fault::new(Rule::DeviceMissing, message).of(owner).about(path).comparing(path, "absent in the container")
 }
 
 pub fn missing_inside(owner: &Arc<WorkloadName>, node: &DeviceNode) -> Fault {

@@ -3,16 +3,61 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::model::{Actor, DeviceAllocation, DeviceNode, Fault, Hardware, Rule, WorkloadName};
+use crate::known::Known;
+use crate::model::{
+    Actor, CgroupId, DeviceAllocation, DeviceNode, DeviceNumber, Fault, Hardware, Interface, LostSpec, Rule,
+    Severity, WorkloadName,
+};
 
 /// An allocation of a live workload, with what is remembered about its hardware.
 pub struct Examination<'a> {
     pub owner: &'a Arc<WorkloadName>,
     pub allocation: &'a DeviceAllocation,
-    /// By hardware id, the driver that it had when this holder was first seen with it.
-    pub first_drivers: &'a BTreeMap<String, String>,
+    /// By hardware id.
+    pub first_seen: &'a BTreeMap<String, FirstSeen>,
     /// By PCI address, the process that has lately unbound it.
     pub unbinders: &'a BTreeMap<String, Actor>,
+}
+
+/// A function or a GPU as it was when its holder was first seen running with it.
+pub struct FirstSeen {
+    pub hardware: Hardware,
+    /// The holder's latest container, and the numbers that the handed-out nodes had at its start.
+    pub container: CgroupId,
+    pub numbers: Option<Vec<DeviceNumber>>,
+}
+
+impl FirstSeen {
+    pub fn of(hardware: &Hardware, allocation: &DeviceAllocation, container: CgroupId) -> Self {
+        Self { hardware: hardware.clone(), container, numbers: Some(numbers_of(hardware, allocation)) }
+    }
+
+    /// What is assumed of a function that was first seen while it was away, or after it had come back.
+    pub fn unseen(self) -> Self {
+        Self {
+            hardware: Hardware { binding: None, interface: Interface::Elsewhere, ..self.hardware },
+            numbers: None,
+            ..self
+        }
+    }
+}
+
+const RETURNED: &str = "back, and out of reach";
+
+pub fn is_return_of(fault: &Fault, owner: &WorkloadName, id: &str) -> bool {
+    (fault.expected.as_deref(), fault.observed.as_deref()) == (Some(id), Some(RETURNED))
+        && fault
+            .workload
+            .as_ref()
+            .is_some_and(|its| (&its.name, &its.pod_uid) == (&owner.name, &owner.pod_uid))
+}
+
+fn numbers_of(hardware: &Hardware, allocation: &DeviceAllocation) -> Vec<DeviceNumber> {
+    allocation
+        .handed_out()
+        .filter(|node| node.leads_to.contains(&hardware.id))
+        .filter_map(|node| node.number)
+        .collect()
 }
 
 fn is_vfio(driver: &str) -> bool {
@@ -28,9 +73,72 @@ impl Examination<'_> {
             faults.extend(
                 self.allocation.handed_out().filter(|node| !node.present).map(|node| self.no_node(node)),
             );
+            faults.extend(
+                self.allocation
+                    .nodes
+                    .iter()
+                    .filter(|node| !node.borrowed)
+                    .filter_map(|node| self.not_viable(node)),
+            );
         }
         faults.extend(self.allocation.handed_out().filter_map(|node| self.wrong_number(node)));
         faults
+    }
+
+    /// What is amiss while the devices are all there.
+    pub fn warnings(&self, known: &Known) -> Vec<Fault> {
+        let DeviceAllocation { holder, unhealthy, lost_spec, .. } = self.allocation;
+        let members = known.workloads.members(&holder.group).filter(|one| one.is_judged());
+        let members = members.filter(|one| holder.member.is_empty() || one.holder() == holder);
+        let Some(created_at) = members.map(|one| one.workload.created_at).min() else { return Vec::new() };
+        let unhealthy = unhealthy.iter().filter(|one| {
+            let (connected, looked_at) = known.device_plugins;
+            one.plugins_needed == 0 || (one.plugins_needed <= connected && one.at < looked_at)
+        });
+        let unhealthy = unhealthy.flat_map(|one| &one.ids).map(|id| {
+            let but = "its plugin no longer calls it healthy; read the plugin's log, and move the workload";
+            self.fault(Rule::DeviceUnhealthy, id, but).comparing(id, "not healthy")
+        });
+        let lost = lost_spec.iter().filter(|lost| created_at < lost.by).map(|LostSpec { name, why, .. }| {
+            let but = format!(
+                "{why}, so its next restart will fail; have the driver write the spec again, or add the runtime's \
+                 folder to cdi_dirs"
+            );
+            self.fault(Rule::DeviceMissing, name, &but).comparing(name, "no CDI spec").with_severity(Severity::Warning)
+        });
+        unhealthy.chain(lost).collect()
+    }
+
+    fn not_viable(&self, node: &DeviceNode) -> Option<Fault> {
+        let (function, driver) = node.blocked_by.as_ref()?;
+        let but = format!(
+            "that group is not viable, since {function} is in it and is bound to {driver}; unbind that function, or \
+             bind it to vfio-pci"
+        );
+        let fault = self.fault(Rule::DeviceUnusable, &node.host_path, &but);
+        Some(fault.comparing(&node.host_path, format!("{function} on {driver}")))
+    }
+
+    /// A function that has been bound anew, and that its holder cannot use as it did. This goes on the finding of its absence.
+    fn returned(&self, hardware: &Hardware, is_on_vfio: bool) -> Option<Fault> {
+        let first =
+            self.first_seen.get(&hardware.id).filter(|first| first.hardware.binding != hardware.binding)?;
+        let has_no_node = self.allocation.nodes.iter().all(|node| !node.leads_to.contains(&hardware.id));
+        let how = match (first.hardware.interface, hardware.interface) {
+            (Interface::Elsewhere, Interface::OnTheHost) => "with its network interface on the host",
+            (_, Interface::None) if has_no_node => "with no node through which it could be opened again",
+            _ if self.stale_mapping(hardware, is_on_vfio).is_some() => "under another node",
+            _ if first
+                .numbers
+                .as_ref()
+                .is_some_and(|first| *first != numbers_of(hardware, self.allocation)) =>
+            {
+                "with another number for its node"
+            }
+            _ => return None,
+        };
+        let but = format!("it has gone and come back, {how}; recreate the pod");
+        Some(self.fault(Rule::DeviceMissing, &hardware.id, &but).comparing(&hardware.id, RETURNED))
     }
 
     fn fault(&self, rule: Rule, what: &str, but: &str) -> Fault {
@@ -66,7 +174,8 @@ impl Examination<'_> {
             (None, _) => return Some(self.missing(id, "no driver is bound to it", "no driver", &addresses)),
             (Some(driver), _) => driver,
         };
-        let first = self.first_drivers.get(id).unwrap_or(driver);
+        let first =
+            self.first_seen.get(id).and_then(|first| first.hardware.driver.as_ref()).unwrap_or(driver);
         let has_group_node = self
             .allocation
             .handed_out()
@@ -87,7 +196,7 @@ impl Examination<'_> {
                     .comparing(first, driver),
             );
         }
-        self.stale_mapping(hardware, is_vfio(driver))
+        self.returned(hardware, is_vfio(driver)).or_else(|| self.stale_mapping(hardware, is_vfio(driver)))
     }
 
     /// No node leads to this hardware, and one leads to none of the allocation's.
@@ -144,14 +253,15 @@ pub fn double_allocations<'a>(live: &[&'a DeviceAllocation]) -> Vec<(&'a str, us
         let ids =
             allocation.ids.iter().map(|id| (id.as_str(), (!is_hardware(id)).then_some(&allocation.resource)));
         // Only one process can use a VFIO group, whatever ids led to it.
-        let groups = (allocation.nodes.iter())
-            .filter(|node| node.vfio_group().is_some() && !node.divided && !allocation.ids.is_empty());
+        let groups = (allocation.nodes.iter()).filter(|node| {
+            node.vfio_group().is_some() && !node.divided && !node.borrowed && !allocation.ids.is_empty()
+        });
         let mut rivals = BTreeSet::new();
         for (is_id, key) in
             ids.map(|key| (true, key)).chain(groups.map(|node| (false, (&*node.host_path, None))))
         {
             let first = *first_holders.entry(key).or_insert(index);
-            let is_rival = live.get(first).is_some_and(|first| first.holder.group != allocation.holder.group);
+            let is_rival = live.get(first).is_some_and(|first| first.party() != allocation.party());
             if is_rival && (rivals.insert(first) || is_id) {
                 found.push((key.0, first, index));
             }
@@ -193,6 +303,7 @@ pub fn rival_grants<'a>(
         {
             let is_rival = |node: &&DeviceNode| {
                 !node.divided
+                    && !node.borrowed
                     && node.number.is_some_and(|number| !super::is_shared(number, &node.host_path))
                     && shared.nodes.iter().any(|own| own.number == node.number)
             };

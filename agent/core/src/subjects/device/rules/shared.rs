@@ -27,7 +27,7 @@ const SHARED_NAMES: [&str; 21] = [
     "/gdrdrv",
     "/dxg",
 ];
-const SHARED_FOLDERS: [&str; 3] = ["/nvidia-caps-imex-channels/", "/nvidia-fs", "/sgx"];
+const SHARED_FOLDERS: [&str; 2] = ["/nvidia-fs", "/sgx"];
 
 /// Whether this is a control node, or one that runtimes give to every container. It has no owner.
 pub fn is_shared(number: DeviceNumber, host_path: &str) -> bool {
