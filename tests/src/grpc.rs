@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use prost::Message;
 use tokio::net::UnixListener;
+use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::body::Body;
 use tonic::server::Grpc;
@@ -11,6 +12,8 @@ use tonic::transport::{Endpoint, Server};
 use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
+
+use crate::grpc_authority::with_valid_authority;
 
 pub type Call = http::Request<Body>;
 pub type Answer = http::Response<Body>;
@@ -45,6 +48,15 @@ where
 {
     let service = service_fn(move |call| async move { Ok::<_, Infallible>(answer(call).await) });
     Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)).await.unwrap();
+}
+
+pub async fn serve_to_kubelet<Pending>(listener: UnixListener, answer: fn(Call) -> Pending)
+where
+    Pending: Future<Output = Answer> + Send + 'static,
+{
+    let clients = UnixListenerStream::new(listener).map(|client| client.map(with_valid_authority));
+    let service = service_fn(move |call| async move { Ok::<_, Infallible>(answer(call).await) });
+    Server::builder().serve_with_incoming(service, clients).await.unwrap();
 }
 
 #[derive(Message)]

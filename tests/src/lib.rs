@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod demo;
 pub mod grpc;
+mod grpc_authority;
 pub mod harness;
 pub mod plugin_api;
 pub mod scenarios;

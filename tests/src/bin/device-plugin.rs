@@ -3,7 +3,6 @@
 //! Any other kind is a vendor's, whose resource and answers are in `/var/lib/lab/<kind>.json`.
 //! A device is unhealthy while `/var/lib/lab/<id>.broken` exists. The plugin registers again whenever a starting kubelet removes its socket.
 
-use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,14 +14,12 @@ use allocguard_tests::plugin_api::{
 use http::uri::PathAndQuery;
 use prost::Message;
 use serde_json::Value;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixListener;
 use tokio_stream::StreamExt;
-use tokio_stream::wrappers::{IntervalStream, UnixListenerStream};
-use tonic::transport::{Endpoint, Server};
+use tokio_stream::wrappers::IntervalStream;
+use tonic::transport::Endpoint;
 use tonic::{Request, Response};
 use tonic_prost::ProstCodec;
-use tower::service_fn;
 
 const DIRECTORY: &str = "/var/lib/kubelet/device-plugins";
 
@@ -79,17 +76,17 @@ fn list() -> DeviceList {
     DeviceList { devices: ids.into_iter().map(device).collect() }
 }
 
-async fn answer(call: Call) -> Result<Answer, Infallible> {
+async fn answer(call: Call) -> Answer {
     let changes = || {
         let mut last = None;
         let lists = IntervalStream::new(tokio::time::interval(Duration::from_secs(1))).map(|_| list());
         lists.filter(move |list| last.replace(list.encode_to_vec()) != last).map(Ok)
     };
-    Ok(match &*grpc::method(&call) {
+    match &*grpc::method(&call) {
         "Allocate" => grpc::unary(call, allocate).await,
         "ListAndWatch" => grpc::stream(call, changes).await,
         _ => grpc::unary(call, |()| ()).await,
-    })
+    }
 }
 
 async fn register() -> Result<(), Box<dyn std::error::Error>> {
@@ -107,53 +104,12 @@ async fn register() -> Result<(), Box<dyn std::error::Error>> {
     Ok(())
 }
 
-/// An old kubelet sends the socket's path as the HTTP authority, which the server would reject.
-fn with_valid_authority(client: UnixStream) -> DuplexStream {
-    const HEADERS: u8 = 1;
-    let (near, far) = tokio::io::duplex(1 << 16);
-    let ((mut requests, mut replies), (mut from_server, mut to_server)) =
-        (client.into_split(), tokio::io::split(near));
-    tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut replies).await });
-    tokio::spawn(async move {
-        let (mut preface, mut head) = ([0; 24], [0; 9]);
-        requests.read_exact(&mut preface).await?;
-        to_server.write_all(&preface).await?;
-        while requests.read_exact(&mut head).await.is_ok() {
-            let mut frame = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
-            requests.read_exact(&mut frame).await?;
-            if head[3] == HEADERS {
-                blank_authority(&mut frame);
-            }
-            to_server.write_all(&[&head, &frame[..]].concat()).await?;
-        }
-        to_server.shutdown().await
-    });
-    far
-}
-
-/// Go sends the method and the scheme by index, and then the path and the authority, each new only once.
-fn blank_authority(mut fields: &mut [u8]) {
-    loop {
-        fields = match fields {
-            [0x80..=0xff, rest @ ..] => rest,
-            [0x44 | 0x45, length, rest @ ..] => &mut rest[usize::from(*length & 0x7f)..],
-            [0x41, length, rest @ ..] => {
-                *length &= 0x7f;
-                return rest[..usize::from(*length)].fill(b'a');
-            }
-            _ => return,
-        };
-    }
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> std::io::Result<()> {
     let socket = Path::new(DIRECTORY).join(format!("{}.sock", kind()));
     loop {
         let _ = std::fs::remove_file(&socket);
-        let incoming = UnixListenerStream::new(UnixListener::bind(&socket)?)
-            .map(|client| client.map(with_valid_authority));
-        let server = tokio::spawn(Server::builder().serve_with_incoming(service_fn(answer), incoming));
+        let server = tokio::spawn(grpc::serve_to_kubelet(UnixListener::bind(&socket)?, answer));
         let mut registered = false;
         while socket.exists() {
             registered = registered || register().await.is_ok();

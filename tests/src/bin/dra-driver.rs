@@ -127,7 +127,7 @@ async fn main() {
     let listen = |path: &str| {
         std::fs::create_dir_all(path.rsplit_once('/').unwrap().0).unwrap();
         let _ = std::fs::remove_file(path);
-        grpc::serve(UnixListener::bind(path).unwrap(), answer)
+        grpc::serve_to_kubelet(UnixListener::bind(path).unwrap(), answer)
     };
     std::thread::spawn(keep_publishing);
     tokio::join!(listen(SOCKET), listen(REGISTRATION));
