@@ -169,6 +169,19 @@ mod tests {
     }
 
     #[test]
+    fn one_numa_entry_with_cpus_binds_a_pod_to_all_entries() {
+        let nodes = |cpus: &str| {
+            let entries =
+                json!([{"node": 0, "resources": {"cpu": cpus}}, {"node": 1, "resources": {"memory": "1Gi"}}]);
+            Vec::from_iter(
+                Allocation::of(&pod("a", "LS", &json!({"numaNodeResources": entries}).to_string()))
+                    .numa_nodes,
+            )
+        };
+        assert_eq!([nodes("500m"), nodes("0")], [vec![0, 1], vec![]]);
+    }
+
+    #[test]
     fn only_a_pod_that_koordlet_places_can_be_disputed() {
         let pods = [
             pod("same", "LSR", r#"{"cpuset": "1"}"#),

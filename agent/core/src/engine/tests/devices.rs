@@ -126,3 +126,53 @@ fn a_gpu_that_two_authorities_give_out_is_a_conflict_and_shares_that_fit_are_not
         assert_eq!(node.opened(), findings);
     }
 }
+
+#[test]
+fn an_empty_list_is_a_plugins_word_only_if_it_was_seen_connected_after_the_save() {
+    for (is_connected, is_seen_after, expected) in [(true, true, 1), (true, false, 0), (false, true, 0)] {
+        let mut node = Node::new(Mode::Audit);
+        node.give_gpu(&["a"]);
+        let look = |node: &mut Node| {
+            let plugin =
+                Listener { kind: SocketKind::DevicePlugin, is_reachable: true, ..Listener::default() };
+            let listeners = Vec::from_iter(is_connected.then_some(plugin));
+            node.feed(Input::Sockets(Sockets { at: node.now, listeners, ..Sockets::default() }));
+        };
+        look(&mut node);
+        let unhealthy = Unhealthy { ids: vec!["0".into()], plugins_needed: 1, at: node.now };
+        node.ledger.devices.value.as_mut().unwrap().allocations[0].unhealthy = Some(unhealthy);
+        node.wait(1);
+        if is_seen_after {
+            look(&mut node);
+        }
+        (0..3).for_each(|_| node.wait(1));
+        assert_eq!(node.opened(), vec![Rule::DeviceUnhealthy; expected]);
+    }
+}
+
+#[test]
+fn a_pod_is_an_observer_only_for_as_long_as_its_spec_may_make_it_one() {
+    let (plumbing, may_open) =
+        (Some("/dev".into()), |node: &Node| node.engine.policy.guards[&OTHER].granted.contains(&GPU));
+    let mut node = Node::new(Mode::Enforce);
+    let mut setup = Setup { follows_pods: true, ..Setup::default() };
+    node.feed(Input::Setup(FIRST, setup.clone().into()));
+    node.give_gpu(&["a"]);
+    let nature = PodNature { agent: None, plumbing };
+    node.feed(Input::Workload(
+        OTHER,
+        Workload { nature: nature.clone(), ..node.workload("b", "main", "0-1") }.into(),
+    ));
+    node.allocate("0-1", &[("a", "2-3")], &["a", "b", "s"]);
+    node.observe(OTHER, "0-1");
+    node.open_gpu(OTHER);
+    assert!(may_open(&node) && node.opened().is_empty(), "the watch has yet to bring its spec");
+
+    node.wait(40);
+    for agent in [Some(NodeAgent::DaemonSet), None] {
+        setup.pods.insert("b".into(), PodNature { agent, ..nature.clone() });
+        node.feed(Input::Setup(FIRST, setup.clone().into()));
+        node.feed(Input::Tick);
+        assert_eq!(may_open(&node), agent.is_some());
+    }
+}
