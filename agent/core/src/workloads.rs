@@ -159,7 +159,7 @@ impl Workloads {
                         continue;
                     }
                     Some(group) if *group != tracked.holder().group => Listing::Departed,
-                    _ => roster.listing(tracked.name()),
+                    _ => roster.listing_in(pod, tracked.name().container.as_ref()),
                 };
                 changed
                     .extend((std::mem::replace(&mut tracked.listing, listing) != listing).then_some(*cgroup));

@@ -137,15 +137,15 @@ impl Resolver {
             found.unchecked.push("it names no device node, PCI function or GPU".to_owned());
         }
         // The instances of a MIG GPU all use its own node.
-        let is_mig = |node: &DeviceNode| node.host_path.contains("/nvidia-caps/") && !node.borrowed;
+        let is_mig = |node: &DeviceNode| node.is_capability() && !node.borrowed;
         let has_mig =
             found.nodes.iter().any(is_mig) || handout.names.iter().any(|name| name.starts_with("MIG-"));
         let first_rider = found.nodes.len();
         handout.riders.iter().for_each(|path| self.add_path(&mut found, path, None, Permissions::default()));
         for (place, node) in found.nodes.iter_mut().enumerate() {
             // All pods of one job on several nodes use one IMEX channel.
-            let is_channel = node.host_path.contains("/nvidia-caps-imex-channels/");
-            node.divided |= handout.divided || is_channel || (has_mig && node.nvidia_minor().is_some());
+            node.divided |=
+                handout.divided || node.is_imex_channel() || (has_mig && node.nvidia_minor().is_some());
             node.borrowed |= handout.borrowed || place >= first_rider;
         }
         found

@@ -176,7 +176,8 @@ pub async fn run(options: Options) -> Result<u8> {
         return recording.conclude(&recording.judge(&recording.replay()), &options.output);
     }
     let settings = super::prepare(options.settings)?;
-    let mut monitor = scan(&settings, false).await?;
+    // The process ends after this, so freeing each workload would only take time.
+    let mut monitor = std::mem::ManuallyDrop::new(scan(&settings, false).await?);
     let recording = Recording::of(&mut monitor, &settings, &Silences::load(&settings.state_dir()));
     let report = Report {
         devices: options.devices.then(|| devices(&monitor)),

@@ -155,11 +155,10 @@ fn inspect(inventory: &Inventory, id: CgroupId, nodes: Vec<DeviceNode>) -> Vec<N
     // Afterwards, so that a workload that has ended meanwhile is not taken for one that cannot be read.
     let pids = inventory.own_processes(id);
     let Some(roots) = Roots::of(&pids) else { return Vec::new() };
-    let view = |node: DeviceNode| NodeView {
-        inside: roots.find(&node),
-        passage: node.number.map_or(Passage::Allowed, |number| filter.passage(number, node.permissions)),
-        shut: roots.file(&node).and_then(|file| inside::shut(&pids, &node, &file)),
-        node,
+    let view = |node: DeviceNode| {
+        let (inside, file) = roots.find(&node);
+        let passage = node.number.map_or(Passage::Allowed, |number| filter.passage(number, node.permissions));
+        NodeView { inside, passage, shut: file.and_then(|file| inside::shut(&pids, &node, &file)), node }
     };
     nodes.into_iter().map(view).collect()
 }

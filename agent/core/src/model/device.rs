@@ -84,28 +84,44 @@ pub struct DeviceNode {
 }
 
 impl DeviceNode {
+    /// The name of the node's folder, and its own.
+    fn place(&self) -> (&str, &str) {
+        let mut names = self.host_path.rsplit('/');
+        let name = names.next().unwrap_or_default();
+        (names.next().unwrap_or_default(), name)
+    }
+
     /// The IOMMU group, if this is a VFIO group's node.
     pub fn vfio_group(&self) -> Option<u32> {
-        let name = self.host_path.rsplit_once("/vfio/")?.1;
+        let ("vfio", name) = self.place() else { return None };
         name.strip_prefix("noiommu-").unwrap_or(name).parse().ok()
     }
 
     /// The minor of the NVIDIA GPU that this node stands for, by its name.
     pub fn nvidia_minor(&self) -> Option<u32> {
-        self.host_path.rsplit_once("/nvidia")?.1.parse().ok()
+        self.place().1.strip_prefix("nvidia")?.parse().ok()
+    }
+
+    /// Whether it is one of NVIDIA's capabilities, as a MIG instance has.
+    pub fn is_capability(&self) -> bool {
+        self.place().0 == "nvidia-caps"
+    }
+
+    pub fn is_imex_channel(&self) -> bool {
+        self.place().0 == "nvidia-caps-imex-channels"
     }
 
     /// Whether it is a GPU's, or belongs to the fabric between GPUs.
     pub fn is_gpu(&self) -> bool {
-        let is_named =
-            ["/nvidia-caps", "/nvidia-nvswitch", "/dri/"].iter().any(|part| self.host_path.contains(part));
+        let (folder, name) = self.place();
         self.number.is_some_and(|number| number.kind == DeviceKind::Char)
-            && (is_named || self.nvidia_minor().is_some())
+            && (folder == "dri" || name.starts_with("nvidia") || folder.starts_with("nvidia-caps"))
     }
 
     /// Whether one process's open keeps all others out.
     pub fn has_one_user(&self) -> bool {
-        self.vfio_group().is_some() || self.host_path.contains("/vfio/devices/")
+        let (folder, name) = self.place();
+        self.vfio_group().is_some() || (folder == "devices" && name.starts_with("vfio"))
     }
 }
 

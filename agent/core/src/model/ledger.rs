@@ -205,8 +205,12 @@ impl Roster {
     }
 
     pub fn listing(&self, name: &WorkloadName) -> Listing {
-        let (Some(_), Some(container)) = (&name.pod, &name.container) else { return Listing::Unknown };
-        match self.containers_of(name).map(|containers| containers.get(container)) {
+        name.pod_name().map_or(Listing::Unknown, |pod| self.listing_in(&pod, name.container.as_ref()))
+    }
+
+    pub fn listing_in(&self, pod: &PodName, container: Option<&String>) -> Listing {
+        let Some(container) = container else { return Listing::Unknown };
+        match self.pods.get(pod).map(|containers| containers.get(container)) {
             Some(Some(has_cpus)) => Listing::Listed { has_cpus: *has_cpus },
             Some(None) => Listing::PodOnly,
             None => Listing::Departed,

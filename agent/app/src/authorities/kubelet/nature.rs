@@ -8,17 +8,18 @@ use allocguard_core::model::{GroupId, HostPath, NodeAgent, PodNature};
 use super::naming::shows_a_plugin;
 use crate::clients::kubernetes::Pod;
 
-/// The root is where NVIDIA's driver is, unless a container of its operator has it.
-const PLUMBING: [&str; 3] = ["/dev", "/sys", "/"];
+/// Without a final slash. The root is where NVIDIA's driver is, unless a container of its operator has it.
+const PLUMBING: [&str; 3] = ["/dev", "/sys", ""];
 /// The kubelet's list of allocations, a driver root such as `/run/nvidia/driver`, and the folder of NVIDIA's DRA driver.
 const FOLDER_NAMES: [&str; 3] = ["pod-resources", "nvidia", "gpu.nvidia.com"];
 
 fn plumbing_among(mut mounted: impl Iterator<Item = impl AsRef<Path>>) -> Option<HostPath> {
-    let is_plumbing = |path: &Path| {
-        PLUMBING.iter().any(|whole| path == Path::new(whole))
-            || path.iter().any(|name| FOLDER_NAMES.iter().any(|known| name == *known))
-    };
-    Some(mounted.find(|path| is_plumbing(path.as_ref()))?.as_ref().to_string_lossy().as_ref().into())
+    mounted.find_map(|path| {
+        let path = path.as_ref().to_str()?;
+        let is_plumbing = PLUMBING.contains(&path.trim_end_matches('/'))
+            || path.split('/').any(|name| FOLDER_NAMES.contains(&name));
+        is_plumbing.then(|| path.into())
+    })
 }
 
 /// The kubelet makes a static pod's UID from a hash, which has no dashes.

@@ -26,7 +26,7 @@ const CAP_DAC_OVERRIDE: u64 = 1 << 1;
 pub fn shut(pids: &[i32], node: &DeviceNode, file: &Metadata) -> Option<Shut> {
     let (mode, owner) = (file.mode() & 0o7777, (file.uid(), file.gid()));
     // NVIDIA's capabilities are only ever opened for reading.
-    let writes = node.permissions.write && !node.host_path.contains("/nvidia-caps/");
+    let writes = node.permissions.write && !node.is_capability();
     let wanted = u32::from(node.permissions.read) << 2 | u32::from(writes) << 1;
     let allows = |shift: u32| mode >> shift & wanted == wanted;
     let is_owners =
@@ -52,13 +52,14 @@ pub fn shut(pids: &[i32], node: &DeviceNode, file: &Metadata) -> Option<Shut> {
     (!holds_it).then_some(Shut { mode, owner, user: (first.fuid, first.fgid) })
 }
 
-fn look(root: &File, path: &str) -> Inside {
-    match open_in(root, path.as_ref()) {
-        Ok(node) => node
-            .metadata()
-            .map_or(Inside::Unknown, |node| number_of(&node).map_or(Inside::Absent, Inside::Found)),
-        Err(Errno::ENOENT | Errno::ENOTDIR) => Inside::Absent,
-        Err(_) => Inside::Unknown,
+/// What is at this path, with its metadata if it is a device node.
+fn look(root: &File, path: &str) -> (Inside, Option<Metadata>) {
+    match open_in(root, path.as_ref()).map(|node| node.metadata()) {
+        Ok(Ok(node)) => {
+            number_of(&node).map_or((Inside::Absent, None), |number| (Inside::Found(number), Some(node)))
+        }
+        Err(Errno::ENOENT | Errno::ENOTDIR) => (Inside::Absent, None),
+        _ => (Inside::Unknown, None),
     }
 }
 
@@ -70,7 +71,7 @@ impl Roots {
         let opened: Vec<_> = opened.filter(|root| !root.as_ref().is_err_and(has_ended)).collect();
         let count = Some(opened.len()).filter(|count| *count > 0)?;
         // A process that has shut itself into a folder of its own says nothing about the container.
-        let has_dev = |root: &File| matches!(look(root, "/dev/null"), Inside::Found(_));
+        let has_dev = |root: &File| look(root, "/dev/null").1.is_some();
         let roots: Vec<_> = opened.into_iter().flatten().filter(has_dev).collect();
         let is_one = |pid: &i32| namespace(pid, "mnt");
         let is_uniform =
@@ -78,25 +79,28 @@ impl Roots {
         Some(Self { is_whole: roots.len() == count && (pids.len() <= MAX_PROCESSES || is_uniform()), roots })
     }
 
-    /// The node as the first of the processes has it.
-    pub fn file(&self, node: &DeviceNode) -> Option<Metadata> {
-        open_in(self.roots.first()?, node.container_path.as_ref()?.as_ref()).ok()?.metadata().ok()
-    }
-
-    /// The best that any of the processes has. A container that mounts the host's `/dev` has only the host's name.
-    pub fn find(&self, node: &DeviceNode) -> Inside {
-        let right = node.number.map(Inside::Found);
-        let in_root = |root: &File| match look(root, node.container_path.as_deref().unwrap_or_default()) {
-            Inside::Absent => Some(look(root, &node.host_path))
-                .filter(|found| Some(*found) == right)
-                .unwrap_or(Inside::Absent),
-            found => found,
-        };
-        let seen: Vec<_> = self.roots.iter().map(in_root).collect();
-        match seen.iter().find(|found| Some(**found) == right) {
-            Some(found) => *found,
-            None if !self.is_whole || seen.contains(&Inside::Unknown) => Inside::Unknown,
-            None => seen.into_iter().find(|found| *found != Inside::Absent).unwrap_or(Inside::Absent),
+    /// The best that any of the processes has, with its metadata if it is the right one. A container that mounts the
+    /// host's `/dev` has only the host's name.
+    pub fn find(&self, node: &DeviceNode) -> (Inside, Option<Metadata>) {
+        let is_right = |found: &Inside| node.number.map(Inside::Found) == Some(*found);
+        let mut seen = Vec::new();
+        for root in &self.roots {
+            let (found, file) = match look(root, node.container_path.as_deref().unwrap_or_default()) {
+                (Inside::Absent, _) => Some(look(root, &node.host_path))
+                    .filter(|(found, _)| is_right(found))
+                    .unwrap_or((Inside::Absent, None)),
+                found => found,
+            };
+            if is_right(&found) {
+                return (found, file);
+            }
+            seen.push(found);
+        }
+        match !self.is_whole || seen.contains(&Inside::Unknown) {
+            true => (Inside::Unknown, None),
+            false => {
+                (seen.into_iter().find(|found| *found != Inside::Absent).unwrap_or(Inside::Absent), None)
+            }
         }
     }
 }

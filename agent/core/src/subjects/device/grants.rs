@@ -23,7 +23,9 @@ pub struct ManagedDevice {
     resource: ResourceName,
     /// The holders that are alive. With none, the device is unallocated.
     pub holders: Vec<Holder>,
-    parties: BTreeSet<GroupId>,
+    /// Whose the first holder's allocation is, and whether another party has one too.
+    party: Option<GroupId>,
+    has_rivals: bool,
     divided: bool,
     pub(super) is_gpu: bool,
     has_one_user: bool,
@@ -32,7 +34,7 @@ pub struct ManagedDevice {
 impl ManagedDevice {
     /// A node that is shared by design, or that several pods were given apart from each other, is never refused.
     pub fn is_exclusive(&self) -> bool {
-        !self.divided && self.parties.len() <= 1
+        !self.divided && !self.has_rivals
     }
 
     pub fn can_be_locked(&self) -> bool {
@@ -81,7 +83,10 @@ impl Devices {
                 grants.opaque.insert(allocation.resource.clone());
             }
             grants.trusts_bundle |= allocation.resolved_by_runtime || !allocation.unchecked.is_empty();
-            grants.has_gpu |= allocation.nodes.iter().any(|node| node.is_gpu() && !node.borrowed)
+            grants.has_gpu |= allocation
+                .nodes
+                .iter()
+                .any(|node| node.is_gpu() && !node.borrowed && owned_number(node).is_some())
                 || allocation.ids.iter().any(|id| id.starts_with("GPU-") || id.starts_with("MIG-"));
         }
     }
@@ -114,7 +119,8 @@ impl Devices {
                 host_path: node.host_path.clone(),
                 resource: resource.clone(),
                 holders: Vec::new(),
-                parties: BTreeSet::new(),
+                party: None,
+                has_rivals: false,
                 divided: false,
                 is_gpu: node.is_gpu(),
                 has_one_user: node.has_one_user(),
@@ -124,7 +130,9 @@ impl Devices {
             }
             device.authority = if allocation.is_some() { authority } else { device.authority };
             device.holders.extend(allocation.map(|one| one.holder.clone()));
-            device.parties.extend(allocation.map(|one| one.party().clone()));
+            if let Some(party) = allocation.map(DeviceAllocation::party) {
+                device.has_rivals |= device.party.get_or_insert_with(|| party.clone()) != party;
+            }
             device.divided |= node.divided;
         }
         managed.values_mut().for_each(|device| device.holders.sort());
