@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allocguard_core::model::{GroupId, Time};
+use allocguard_core::model::{Action, Finding, GroupId, Time};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,8 @@ pub struct Starts {
     /// By socket inode, the names of NRI plugins. They can be seen only as they register.
     pub nri_names: BTreeMap<u64, String>,
     pub setup: SetupHistory,
+    /// By id, the `count` and `actions` of the open findings whose last records have lower ones.
+    pub counts: BTreeMap<String, (u64, BTreeMap<Action, u64>)>,
 }
 
 const FILE: &str = "starts.json";
@@ -26,6 +28,16 @@ const FILE: &str = "starts.json";
 impl Starts {
     pub fn load() -> Self {
         run_dir::load(FILE)
+    }
+
+    /// Returns these findings with what was counted after their last records.
+    pub fn recount(&self, mut findings: Vec<Finding>) -> Vec<Finding> {
+        for finding in &mut findings {
+            if let Some(later) = self.counts.get(&finding.id).filter(|(count, _)| *count > finding.count) {
+                (finding.count, finding.actions) = later.clone();
+            }
+        }
+        findings
     }
 
     pub fn save(&self) -> Result<()> {

@@ -93,6 +93,10 @@ pub enum Input {
     GuardLeftOut(CgroupId),
     /// An earlier run left these open.
     Carried(Vec<Finding>),
+    /// Every authority has been heard and every container named, so a fault that has not shown by now is not there.
+    AllSeen,
+    /// This run is about to end, so counts that are in no record get one at the next tick.
+    Leaving,
     /// The operator has run `arm`, which releases the brake.
     Armed,
     /// Action is suspended or resumed.
@@ -140,6 +144,10 @@ pub enum Effect {
     ConfirmLedger,
     /// A verdict waits for a fresh read of the API: answer with [`Input::ApiRead`].
     ReadApi(AuthorityId),
+    /// A cpuset write changed nothing or concerned nobody, so it is only counted.
+    QuietWrite,
+    /// An outsider's write may have been wrong, and can no longer be judged.
+    UnjudgedWrite,
     /// The brake has begun to hold this part of the ledger.
     ActionLimitReached(&'static str),
 }

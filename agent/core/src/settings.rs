@@ -28,6 +28,9 @@ pub struct Settings {
     pub refuse_takeover: bool,
     /// How often the topology exporter publishes.
     pub topology_period: Duration,
+    /// Also record the cpuset writes that change nothing or concern nobody.
+    #[serde(default)]
+    pub log_all_writes: bool,
     /// Makes finding ids unique to this run.
     pub id_prefix: String,
 }
@@ -47,6 +50,7 @@ impl Default for Settings {
             end_nri_duplicates: true,
             refuse_takeover: false,
             topology_period: Duration::from_secs(60),
+            log_all_writes: false,
             id_prefix: "0".to_owned(),
         }
     }

@@ -41,12 +41,18 @@ pub mod kind {
     pub const CONFIG_WRITTEN: u32 = 17;
     /// A task in `cgroup` is being handed a descriptor of device `detail`.
     pub const DEVICE_RECEIVED: u32 = 18;
-    /// A process has connected to a container runtime's socket.
+    /// A process has made the connection with inode `detail` to a container runtime. The first `origin` bytes of `text`
+    /// are its arguments.
     pub const RUNTIME_CALLED: u32 = 19;
+    /// The same for systemd, directly or over the system bus.
+    pub const SYSTEMD_CALLED: u32 = 20;
+    /// The connection with inode `detail`, of one of those two calls, was closed.
+    pub const CALL_ENDED: u32 = 21;
 
-    /// Whether a record can name the actor. Finding its executable is most of a program, for the verifier too.
+    /// Whether a record can name the actor. Only then is its executable found and its [`super::Identity`] sent, which is
+    /// most of a program, for the verifier too.
     #[inline(always)]
-    pub const fn has_executable(kind: u32) -> bool {
+    pub const fn names_actor(kind: u32) -> bool {
         !matches!(
             kind,
             CGROUP_CREATED
@@ -58,7 +64,7 @@ pub mod kind {
                 | NRI_SENT
                 | NRI_BARRED
                 | DEVICE_RECEIVED
-                | RUNTIME_CALLED
+                | CALL_ENDED
         )
     }
 }
@@ -68,6 +74,10 @@ pub const TEXT_LEN: usize = 256;
 /// No component of an executable's path starts past this offset. A power of two.
 pub const PATH_LEN: usize = 256;
 pub const COMPONENT_LEN: usize = 80;
+/// How many processes above an actor's parent are named.
+pub const ANCESTORS: usize = 4;
+/// The login uid of a task that no login has led to.
+pub const NO_LOGIN: u32 = u32::MAX;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -103,6 +113,24 @@ pub struct Actor {
     pub path: [u8; PATH_LEN + COMPONENT_LEN],
 }
 
+/// Whose task an actor is. In the ring it follows its [`Event`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Identity {
+    pub uid: u32,
+    pub login_uid: u32,
+    pub terminal: [u8; NAME_LEN],
+    /// The nearest comes first. The list ends after pid 1, or before pid 0.
+    pub ancestors: [Ancestor; ANCESTORS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ancestor {
+    pub pid: u32,
+    pub name: [u8; NAME_LEN],
+}
+
 /// Indices of the `COUNTERS` map. They keep their meaning in every version.
 pub mod counter {
     /// Rises whenever a ledger file changes.
@@ -114,5 +142,7 @@ pub mod counter {
     pub const DISARMED: u32 = 2;
     /// How many of the lost events an agent has reported. The next agent reports the rest.
     pub const LOSSES_REPORTED: u32 = 3;
-    pub const COUNT: u32 = 4;
+    /// Empty values that were written to empty cpusets, and made no event.
+    pub const IDLE_WRITES: u32 = 4;
+    pub const COUNT: u32 = 5;
 }

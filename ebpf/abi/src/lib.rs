@@ -15,6 +15,6 @@ pub mod socket;
 pub mod witness;
 pub mod writer;
 
-/// Raised with every change to an event's layout or a counter's meaning: those maps outlive the agent, and the
+/// Raised whenever a field of an event moves or a counter changes its meaning: those maps outlive the agent, and the
 /// next one reads them.
 pub const VERSION: u32 = 3;

@@ -22,6 +22,9 @@ const WRITERS: [Pattern; 12] = patterns([
 ]);
 const RUNTIME_SOCKETS: [Pattern; 4] = patterns([b"containe", b"crio.soc", b"cri-dock", b"docker.s"]);
 
+const SYSTEMD_SOCKETS: [Pattern; 2] = patterns([b"private\0", b"system_b"]);
+const SYSTEMD_FOLDERS: [Pattern; 2] = patterns([b"systemd\0", b"dbus\0"]);
+
 const fn patterns<const N: usize>(names: [&[u8]; N]) -> [Pattern; N] {
     let (mut patterns, mut index) = ([(0, 0); N], 0);
     while index < N {
@@ -48,6 +51,12 @@ pub fn name(text: &str) -> Name {
 #[inline(always)]
 pub fn is_runtime_socket(file: Name) -> bool {
     is_among(RUNTIME_SOCKETS, file)
+}
+
+/// systemd's own socket, or that of the system bus.
+#[inline(always)]
+pub fn is_systemd_socket(file: Name, folder: impl FnOnce() -> Name) -> bool {
+    is_among(SYSTEMD_SOCKETS, file) && is_among(SYSTEMD_FOLDERS, folder())
 }
 
 #[derive(Clone, Copy)]

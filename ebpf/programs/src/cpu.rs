@@ -1,22 +1,30 @@
-//! Writes to `cpuset.cpus` and `cpuset.mems`: all are reported, and bad ones can be refused.
+//! Writes to `cpuset.cpus` and `cpuset.mems`: they are reported, and bad ones can be refused.
 
 use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
-use allocguard_abi::event::kind;
+use allocguard_abi::event::{counter, kind};
 use allocguard_abi::policy::{MAX_POOLS, SetRule};
-use allocguard_abi::writer::{self, Writer};
+use allocguard_abi::writer::Writer;
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::{fexit, lsm, map};
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::{HashMap, LruHashMap};
 use aya_ebpf::programs::{FExitContext, LsmContext};
 use aya_log_ebpf::debug;
 
-use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent, now_ns};
+use crate::kernel::{Address, cgroup_node, current_task, layout, node_id, node_parent, now_ns, unfolded};
 use crate::written_value::Buffer;
 use crate::{events, ledger, maps};
 
 /// The rule for the CPUs of all shared workloads that hold one pool.
 #[map]
 static POOLS: HashMap<u64, SetRule> = HashMap::with_max_entries(MAX_POOLS, BPF_F_NO_PREALLOC);
+
+/// The files to which an empty value was last written.
+#[map]
+static EMPTY_FILES: LruHashMap<u64, u32> = LruHashMap::with_max_entries(4096, 0);
+
+/// The agent sets this to 1 if every write is to be logged.
+#[unsafe(no_mangle)]
+static TELLS_ALL_WRITES: u32 = 0;
 
 const MAY_WRITE: u64 = 2;
 const ALLOW: i32 = 0;
@@ -43,24 +51,30 @@ fn write_kind(file: Address) -> Option<u32> {
 fn cpuset_written(context: FExitContext) -> i32 {
     let file = Address(context.arg(0)).follow(layout!(kernfs_open_file_kn));
     let (value, length, returned) = (Address(context.arg(1)), context.arg(2), context.arg::<i64>(4));
-    if let Some(kind) = write_kind(file) {
-        events::send(kind, node_id(node_parent(file)), length, |event| {
-            value.copy_string(&mut event.text);
-            events::set_result(event, returned as i32);
-        });
+    let Some(kind) = write_kind(file) else { return 0 };
+    if is_idle(node_id(file), value, returned < 0) {
+        maps::increment(counter::IDLE_WRITES);
+        return 0;
     }
+    events::send(kind, node_id(node_parent(file)), length, |event| {
+        value.copy_string(&mut event.text);
+        events::set_result(event, returned as i32);
+    });
     0
 }
 
-/// Whoever else calls the runtime may be behind its next writes, which are then not the orchestrator's.
-#[fexit(function = "unix_stream_connect")]
-fn runtime_called(context: FExitContext) -> i32 {
-    let listener = Address(context.arg(0)).follow(layout!(socket_sk)).follow(layout!(unix_sock_peer));
-    let name = listener.follow(layout!(unix_sock_dentry)).follow(layout!(dentry_name));
-    if context.arg::<i32>(4) == 0 && writer::is_runtime_socket(name.u64(0)) {
-        events::send(kind::RUNTIME_CALLED, 0, 0, |_| {});
+/// Whether the write is one of systemd's many that leave an empty file empty. Only the first to a file is told, since
+/// what that replaced is not known here.
+#[inline(always)]
+fn is_idle(file: u64, value: Address, has_failed: bool) -> bool {
+    let (is_empty, was_empty) =
+        (matches!(value.bytes(), [0, _] | [b'\n', 0]), EMPTY_FILES.get_ptr(file).is_some());
+    if is_empty && !was_empty && !has_failed && unfolded(&TELLS_ALL_WRITES) == 0 {
+        let _ = EMPTY_FILES.insert(file, 0, 0);
+    } else if was_empty && !is_empty {
+        let _ = EMPTY_FILES.remove(file);
     }
-    0
+    is_empty && was_empty
 }
 
 /// Runs on every `read` and `write` of the machine, so it leaves as early as it can, on plain loads.

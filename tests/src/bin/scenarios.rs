@@ -23,6 +23,13 @@ fn main() -> ExitCode {
         ["poller"] => Some(bench::poller::run as fn()),
         // Its arguments are a kubelet's.
         ["--config", _] => Some(bench::crowd::stand_ins::run as fn()),
+        // These are crictl's arguments. Neither Debian nor conda-forge has that program.
+        ["update", "--cpuset-cpus", cpus, id] => {
+            assert!(harness::in_guest());
+            let updated =
+                allocguard_tests::grpc::update_container("/run/containerd/containerd.sock", id, cpus);
+            return if updated.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+        }
         ["demo"] => Some(demo::run as fn()),
         ["picture"] => Some(demo::picture as fn()),
         _ => None,

@@ -207,8 +207,9 @@ impl Agent {
         for _ in 0..2 {
             let path = format!("/marker-{}", CALLS.fetch_add(1, Ordering::Relaxed));
             let marker = Cgroup::create(&path);
-            marker.set_cpus("0").unwrap();
-            self.record(&[("cgroup", &path), ("file", "cpuset.cpus"), ("observed", "0")]);
+            // A value that is no list is logged wherever it is written.
+            marker.set_cpus("marker").unwrap_err();
+            self.record(&[("cgroup", &path), ("file", "cpuset.cpus"), ("observed", "marker")]);
         }
     }
 

@@ -55,6 +55,8 @@ macro_rules! scenarios {
 }
 
 mod kernel {
+    pub mod answers;
+    pub mod audit_log;
     pub mod brake;
     pub mod commands;
     pub mod config;
@@ -87,6 +89,7 @@ mod kernel {
 
 mod node {
     pub mod api_pods;
+    pub mod audit_log;
     pub mod config;
     pub mod csi;
     pub mod devices;
@@ -140,7 +143,9 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::config::ALL,
         kernel::distributions::ALL,
         kernel::journal::ALL,
+        kernel::audit_log::ALL,
         kernel::commands::ALL,
+        kernel::answers::ALL,
         kernel::sockets::ALL,
         kernel::nri::ALL,
         kernel::stress::ALL,
@@ -148,6 +153,7 @@ pub fn all() -> Vec<&'static Scenario> {
         node::repair::ALL,
         node::runtimes::ALL,
         node::strangers::ALL,
+        node::audit_log::ALL,
         node::devices::ALL,
         node::holds::ALL,
         node::nri::ALL,

@@ -128,6 +128,7 @@ impl Host<'_> {
             Event::Removed(id) => self.remove(id, batch),
             Event::Open { at, cgroup, device, outcome } => {
                 let open = DeviceOpen {
+                    is_past_judging: false,
                     at,
                     workload: known(cgroup),
                     device,
@@ -161,6 +162,9 @@ impl Host<'_> {
                     actor,
                     origin,
                     is_outer,
+                    previous: None,
+                    is_near_workloads: false,
+                    is_past_judging: false,
                 };
                 batch.inputs.push(Input::Write(write.into()));
             }

@@ -38,6 +38,10 @@ impl Losses {
         }
     }
 
+    pub fn has(&self, stage: &Stage) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains_key(stage)
+    }
+
     pub fn take(&self, is_due: impl Fn(&Stage) -> bool) -> Vec<(Stage, u64)> {
         self.0
             .lock()

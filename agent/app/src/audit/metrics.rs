@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allocguard_core::engine::Engine;
@@ -37,6 +38,7 @@ pub struct Metrics {
     findings: Family<Labels, Counter>,
     actions: Family<Labels, Counter>,
     events: Counter,
+    quiet_writes: Counter,
     lost: Family<Labels, Counter>,
     skips: Family<Labels, Counter>,
     capabilities: Family<Labels, Gauge>,
@@ -45,6 +47,8 @@ pub struct Metrics {
     maintenance: Gauge,
     workloads: Gauge,
     ledger_age: Gauge<f64, AtomicU64>,
+    /// In milliseconds since the boot. The age follows from it at each scrape, so that it also grows while the loop is stuck.
+    ledger_confirmed_at: AtomicU64,
     ledger_trusted: Family<Labels, Gauge>,
     write_to_record: Histogram,
     write_to_repair: Histogram,
@@ -81,6 +85,12 @@ impl Metrics {
             findings: add(all, "findings", "Findings opened, by the first action taken", Family::default()),
             actions: add(all, "actions", "Refusals, repairs and holds, taken or not", Family::default()),
             events: add(all, "events", "Changes that were in order", Counter::default()),
+            quiet_writes: add(
+                all,
+                "quiet_writes",
+                "Cpuset writes that changed nothing or concerned nobody",
+                Counter::default(),
+            ),
             lost: add(all, "events_lost", "Events and records lost", Family::default()),
             skips: add(all, "hook_skips", "Runs of a hook that the kernel left out", Family::default()),
             capabilities: add(
@@ -99,6 +109,7 @@ impl Metrics {
                 "Time since the ledger was last confirmed",
                 Gauge::default(),
             ),
+            ledger_confirmed_at: AtomicU64::default(),
             ledger_trusted: add(
                 all,
                 "ledger_trusted",
@@ -148,6 +159,10 @@ impl Metrics {
         }
     }
 
+    pub fn count_quiet_writes(&self, count: u64) {
+        self.quiet_writes.inc_by(count);
+    }
+
     pub fn count_skips(&self, skips: impl Iterator<Item = (&'static str, u64)>) {
         for (program, runs) in skips {
             self.skips.get_or_create(&label("program", program)).inc_by(runs);
@@ -180,8 +195,7 @@ impl Metrics {
         for (part, is_trusted) in engine.ledger_parts() {
             self.ledger_trusted.get_or_create(&label("part", part)).set(is_trusted.into());
         }
-        self.ledger_age
-            .set(clock::now().saturating_sub(engine.confirmed_at().unwrap_or_default()).as_secs_f64());
+        self.ledger_confirmed_at.store(engine.confirmed_at().unwrap_or_default().as_millis() as u64, Relaxed);
         self.maintenance.set(silences.maintenance().is_some().into());
     }
 
@@ -234,6 +248,8 @@ impl Metrics {
     }
 
     pub fn render(&self) -> String {
+        let confirmed_at = Duration::from_millis(self.ledger_confirmed_at.load(Relaxed));
+        self.ledger_age.set(clock::now().saturating_sub(confirmed_at).as_secs_f64());
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);

@@ -5,6 +5,7 @@ mod cluster;
 pub mod journal;
 mod losses;
 mod metrics;
+mod numbering;
 mod plain_line;
 mod record;
 mod silences;
@@ -13,9 +14,7 @@ mod stored;
 mod stream;
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::BufWriter;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -29,11 +28,12 @@ use self::journal::{Entry, Journal, Opened, Series};
 use self::losses::Losses;
 pub use self::losses::Stage;
 pub use self::metrics::Metrics;
+use self::numbering::Numbering;
 pub use self::record::{Body, Status, schema, summary};
 use self::record::{Record, SCHEMA};
 pub use self::silences::{Silence, Silences};
 use self::sinks::Sinks;
-pub use self::stored::{Stored, names};
+pub use self::stored::Stored;
 pub use self::stream::Log;
 use self::stream::Stream;
 use crate::clients::in_time;
@@ -47,13 +47,13 @@ pub const STATE_ENTRIES: [&str; 3] = [journal::FOLDER, sinks::CURSORS, silences:
 const GAP_INTERVAL: Duration = Duration::from_secs(10);
 /// The main loop waits no longer for the disk.
 const SAVE_TIME: Duration = Duration::from_secs(1);
+/// A record that is made later than this after its act also says when that was.
+const LATE: Duration = Duration::from_secs(1);
 const LAST_DELIVERY: Duration = Duration::from_secs(2);
 
 pub struct Audit {
     node: String,
-    seq: u64,
-    /// In memory-backed storage, the last `seq` given out. It tells the next agent what the journal missed.
-    seq_file: Option<File>,
+    numbering: Numbering,
     stream: Stream,
     pub journal: Journal,
     opened: Opened,
@@ -82,15 +82,11 @@ impl Audit {
     pub fn start(settings: &Settings, run_dir: &Path) -> Result<Self> {
         let (state_dir, losses) = (settings.state_dir(), Losses::default());
         let (journal, opened) = Journal::open(&state_dir, settings.journal_limits(), losses.clone())?;
-        let seq_path =
-            run_dir.join(format!("seq-{:08x}", crc32fast::hash(state_dir.as_os_str().as_encoded_bytes())));
-        let given = text::read(&seq_path).ok().and_then(|(content, _)| content.trim().parse().ok());
-        let seq = opened.last_seq.max(given.unwrap_or(0));
-        losses.add(Stage::Journal, (seq - opened.last_seq).max(opened.is_torn.into()));
+        let (numbering, loss) = Numbering::start(&state_dir, run_dir, &opened);
+        losses.add(Stage::Journal, loss.records);
         let mut audit = Self {
             node: settings.node_name(),
-            seq,
-            seq_file: File::options().write(true).create(true).truncate(false).open(seq_path).ok(),
+            numbering,
             stream: Stream::start(BufWriter::with_capacity(64 << 10, std::io::stdout()), losses.clone())?,
             journal,
             opened,
@@ -104,6 +100,8 @@ impl Audit {
             silences: Silences::load(&state_dir),
         };
         audit.configure(settings);
+        let jump = (loss.skipped > 0).then(|| Body::jump(loss.skipped));
+        audit.publish(jump.or_else(|| loss.was_cut_off.then(Body::cut_off)));
         Ok(audit)
     }
 
@@ -114,7 +112,7 @@ impl Audit {
             &settings.sinks(),
             &sinks::Context {
                 node,
-                seq: self.seq,
+                seq: self.numbering.last,
                 state_dir: &settings.state_dir(),
                 journal,
                 losses,
@@ -125,11 +123,13 @@ impl Audit {
 
     /// Returns the open findings as their last records have them.
     pub fn open_findings(&self) -> Vec<Finding> {
-        self.journal
-            .open_findings()
-            .iter()
-            .filter_map(|entry| serde_json::from_slice(&entry.line).ok())
-            .collect()
+        let parse = |entry: &Entry| {
+            let mut finding: Finding = serde_json::from_slice(&entry.line).ok()?;
+            finding.since =
+                finding.since.or_else(|| Some(Stored::parse(&entry.line)?.text("time").to_owned()));
+            Some(finding)
+        };
+        self.journal.open_findings().iter().filter_map(parse).collect()
     }
 
     pub fn publish(&mut self, records: impl IntoIterator<Item = Body>) {
@@ -137,11 +137,13 @@ impl Audit {
         if records.is_empty() {
             return;
         }
-        if let Some(file) = &self.seq_file {
-            let _ = file.write_all_at(format!("{:020}\n", self.seq + records.len() as u64).as_bytes(), 0);
-        }
-        let time =
-            humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
+        self.numbering.announce(records.len() as u64, &self.runtime);
+        let (now, date) = (clock::now(), SystemTime::now());
+        let stamp = |ago| {
+            let then = date.checked_sub(ago).unwrap_or(date).max(SystemTime::UNIX_EPOCH);
+            humantime::format_rfc3339_micros(then).to_string()
+        };
+        let time = stamp(Duration::ZERO);
         let (mut lines, mut buffer) = (Vec::with_capacity(records.len()), Vec::with_capacity(2048));
         for mut body in records {
             match &mut body {
@@ -157,11 +159,20 @@ impl Audit {
                 _ => {}
             }
             self.metrics.count(&body);
-            self.seq += 1;
-            let record = Record { schema: SCHEMA, seq: self.seq, time: &time, node: &self.node, body: &body };
+            self.numbering.last += 1;
+            let (seq, ago) = (self.numbering.last, body.acted_at().map(|at| now.saturating_sub(at)));
+            let occurred = ago.filter(|ago| *ago > LATE).map(stamp);
+            let record = Record {
+                schema: SCHEMA,
+                seq,
+                time: &time,
+                occurred: occurred.as_deref(),
+                node: &self.node,
+                body: &body,
+            };
             match record.to_line(&mut buffer) {
                 Some(line) => {
-                    self.journal.append(body.series(), Entry { seq: self.seq, line: line.clone() });
+                    self.journal.append(body.series(), Entry { seq, line: line.clone() });
                     lines.push((body.series(), line));
                 }
                 None => self.losses.add(Stage::Journal, 1),
@@ -176,6 +187,7 @@ impl Audit {
 
     /// Records what the other threads have to tell, and what has expired.
     pub fn catch_up(&mut self, mode: Mode) {
+        self.settle(clock::now());
         let failure = self.journal.failure();
         let has_changed = failure.is_some() != self.was_failing;
         if has_changed {
@@ -202,7 +214,13 @@ impl Audit {
             let message = format!("{} (has expired).", silence.describe());
             self.publish([Body::agent(Status::SilenceEnded, mode, message).with_silence(silence)]);
         }
-        self.metrics.set_delivery(!self.was_failing, self.seq, self.sinks.progress());
+        self.metrics.set_delivery(!self.was_failing, self.numbering.last, self.sinks.progress());
+    }
+
+    fn settle(&mut self, now: Time) {
+        if let Some(seq) = self.journal.all_written().filter(|_| !self.losses.has(&Stage::Journal)) {
+            self.numbering.settle(seq, now);
+        }
     }
 
     /// Returns the record's message.
@@ -219,7 +237,7 @@ impl Audit {
         let sinks = self.sinks.progress().filter_map(|(name, progress)| {
             Some(format!(
                 "the sink {name} is {} records behind: {}",
-                self.seq.saturating_sub(progress.cursor),
+                self.numbering.last.saturating_sub(progress.cursor),
                 progress.failure?
             ))
         });
@@ -235,12 +253,19 @@ impl Audit {
         let gaps = self.losses.take(|_| true).into_iter().map(|(stage, count)| Body::gap(stage, count));
         self.publish(gaps.chain([last]));
         self.journal.finish(&self.opened);
+        self.settle(Time::MAX);
+        let last = self.numbering.last;
+        let released = self.runtime.spawn_blocking(self.numbering.release());
         let cluster = async {
             if let Some(cluster) = self.cluster {
                 cluster.stop().await;
             }
         };
-        let _ = tokio::join!(cluster, tokio::time::timeout(LAST_DELIVERY, self.sinks.reach(self.seq)));
+        let _ = tokio::join!(
+            cluster,
+            tokio::time::timeout(LAST_DELIVERY, self.sinks.reach(last)),
+            tokio::time::timeout(LAST_DELIVERY, released)
+        );
         self.stream.finish();
     }
 }

@@ -1,7 +1,7 @@
 //! The short way to an event's line. Only events come by the thousand, and serde looks at each byte of each key
 //! and value. This copies them as they are, and then checks the whole line at once.
 
-use allocguard_core::model::{Actor, Event, WorkloadName};
+use allocguard_core::model::{Actor, Ancestor, Event, Identity, WorkloadName};
 use serde::Serialize;
 
 use super::record::{Body, Record};
@@ -70,7 +70,18 @@ impl Line<'_> {
 
     fn actor(&mut self, actor: Option<&Actor>) {
         self.syntax(r#","actor":"#, 2);
-        let Some(Actor { pid, name, executable, parent, parent_pid, cgroup }) = actor else {
+        let Some(Actor {
+            pid,
+            name,
+            executable,
+            parent,
+            parent_pid,
+            cgroup,
+            identity,
+            request: _,
+            acted_at: _,
+        }) = actor
+        else {
             return self.syntax("null", 0);
         };
         self.number(r#"{"pid":"#, Some(pid));
@@ -79,7 +90,21 @@ impl Line<'_> {
         self.text(r#","parent":"#, Some(parent));
         self.number(r#","parent_pid":"#, Some(parent_pid));
         self.text(r#","cgroup":"#, Some(cgroup));
+        identity.iter().for_each(|identity| self.identity(identity));
         self.syntax("}", 0);
+    }
+
+    fn identity(&mut self, Identity { uid, login_uid, terminal, ancestors }: &Identity) {
+        self.number(r#","uid":"#, Some(uid));
+        self.number(r#","login_uid":"#, *login_uid);
+        self.text(r#","terminal":"#, terminal.as_deref());
+        self.syntax(r#","ancestors":["#, 2);
+        for (index, Ancestor { pid, name }) in ancestors.iter().enumerate() {
+            self.number(if index == 0 { r#"{"pid":"# } else { r#",{"pid":"# }, Some(pid));
+            self.text(r#","name":"#, Some(name));
+            self.syntax("}", 0);
+        }
+        self.syntax("]", 0);
     }
 
     /// Whether no value needed escaping. With no branch for a byte, the loop takes many at a time.
@@ -100,14 +125,32 @@ impl Line<'_> {
 
 /// Returns whether `bytes` now holds what serde would have made of the record.
 pub fn write(record: &Record, bytes: &mut Vec<u8>) -> bool {
-    let Record { schema, seq, time, node, body: Body::Event(event) } = record else { return false };
-    let Event { event, message, workload, actor, cgroup, file, observed, previous, errno, duration_ms } =
-        &**event;
+    let Record { schema, seq, time, occurred, node, body: Body::Event(event) } = record else { return false };
+    let Event {
+        event,
+        message,
+        workload,
+        actor,
+        cgroup,
+        file,
+        observed,
+        previous,
+        errno,
+        duration_ms,
+        unjudged,
+    } = &**event;
+    // These are rare.
+    let has_callers =
+        |actor: &Actor| actor.request.as_ref().is_some_and(|request| **request != Default::default());
+    if *unjudged || actor.as_ref().is_some_and(has_callers) {
+        return false;
+    }
     bytes.clear();
     let mut line = Line { bytes, quotes: 0 };
     line.number(r#"{"schema":"#, Some(schema));
     line.number(r#","seq":"#, Some(seq));
     line.text(r#","time":"#, Some(time));
+    line.text(r#","occurred":"#, *occurred);
     line.text(r#","node":"#, Some(node));
     line.syntax(r#","type":"event","event":"#, 8);
     let _ = serde_json::to_writer(&mut *line.bytes, event);
@@ -132,7 +175,8 @@ mod tests {
     fn fuzz_the_short_way_to_a_line() {
         let full = r#"{"event":"task-move","message":"m","workload":{"name":"a","namespace":"b","pod":"c",
             "container":"d","pod_uid":"e","job":"f","group":"g","task":"h","allocation":"i","container_id":"j",
-            "cgroup":"k"},"actor":{"pid":1,"name":"l","executable":"n","parent":"o","parent_pid":2,"cgroup":"p"},
+            "cgroup":"k"},"actor":{"pid":1,"name":"l","executable":"n","parent":"o","parent_pid":2,"cgroup":"p",
+            "uid":5,"login_uid":6,"terminal":"t","ancestors":[{"pid":7,"name":"u"},{"pid":8,"name":"v"}]},
             "cgroup":"q","file":"r","observed":"s","errno":-3,"duration_ms":4}"#;
         let bare = r#"{"event":"cpuset-write","message":"m"}"#;
         crate::fuzz::bytes(&[full.as_bytes(), bare.as_bytes()], |json| {
@@ -145,7 +189,14 @@ mod tests {
     }
 
     fn is_written(event: Event) -> bool {
-        let record = Record { schema: 1, seq: 7, time: "t", node: "n", body: &Body::Event(event.into()) };
+        let record = Record {
+            schema: 1,
+            seq: 7,
+            time: "t",
+            occurred: Some("o"),
+            node: "n",
+            body: &Body::Event(event.into()),
+        };
         let (mut line, by_serde) = (Vec::new(), serde_json::to_vec(&record).unwrap());
         let is_plain = by_serde.iter().all(|byte| *byte < 0x7f && *byte != b'\\');
         assert_eq!(write(&record, &mut line).then_some(line), is_plain.then_some(by_serde));

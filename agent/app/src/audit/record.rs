@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use allocguard_core::model::{Event, Finding, Mode};
+use allocguard_core::model::{Event, Finding, Mode, State, Time};
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::Serialize;
 
 use super::journal::Series;
 use super::losses::Stage;
+use super::numbering::LEAST_JUMP;
 use super::plain_line;
 use super::silences::Silence;
+use crate::host::clock;
 use crate::kernel::Coverage;
-use crate::text::{inert, inert_json};
+use crate::text::{date, inert, inert_json};
 
 pub const SCHEMA: u32 = 1;
 
@@ -22,10 +24,14 @@ pub const SCHEMA: u32 = 1;
 pub struct Record<'a> {
     #[schemars(extend("const" = SCHEMA))]
     pub schema: u32,
-    /// Rises by one with each record, across restarts.
+    /// Rises by one with each record, across restarts, except where a `gap` says that numbers were `skipped`.
     pub seq: u64,
     #[schemars(extend("format" = "date-time"))]
     pub time: &'a str,
+    /// When its actor acted, if that was more than a second before `time`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = "date-time"))]
+    pub occurred: Option<&'a str>,
     pub node: &'a str,
     #[serde(flatten)]
     pub body: &'a Body,
@@ -62,6 +68,9 @@ pub enum Body {
         #[serde(skip_serializing_if = "Option::is_none")]
         sink: Option<String>,
         count: u64,
+        /// How many numbers `seq` has passed over, since records that are lost may have had them.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        skipped: Option<u64>,
         message: String,
     },
     /// A change in the agent itself.
@@ -72,6 +81,9 @@ pub enum Body {
         message: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         coverage: Option<Coverage>,
+        /// When the node booted. Only `ready` has it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        booted: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         silence: Option<Box<Silence>>,
     },
@@ -102,8 +114,10 @@ pub fn schema() -> schemars::Schema {
 impl Body {
     pub fn gap(stage: Stage, count: u64) -> Self {
         let message = match &stage {
+            // The record of the jump was itself lost.
+            Stage::Journal if count >= LEAST_JUMP => return Self::jump(count),
             Stage::Kernel => {
-                format!("{count} events were missed: the kernel's buffer was full, or a hook did not run.")
+                format!("{count} events were missed or could not be judged.")
             }
             Stage::Stdout => {
                 format!("{count} records were not printed, since the reader of stdout fell behind.")
@@ -118,13 +132,49 @@ impl Body {
             stage: stage.name(),
             sink: if let Stage::Sink(name) = stage { Some(name) } else { None },
             count,
+            skipped: None,
             message,
+        }
+    }
+
+    /// `seq` has passed over so many numbers.
+    pub fn jump(skipped: u64) -> Self {
+        let message = "Records may be missing, as after a power cut or with a disk that cannot be written, so seq has jumped ahead.";
+        Self::Gap {
+            stage: Stage::Journal.name(),
+            sink: None,
+            count: 0,
+            skipped: Some(skipped),
+            message: message.to_owned(),
+        }
+    }
+
+    pub fn cut_off() -> Self {
+        let message = "The last agent was cut off, so what it was judging at that moment may be missing.";
+        Self::Gap {
+            stage: Stage::Kernel.name(),
+            sink: None,
+            count: 0,
+            skipped: None,
+            message: message.to_owned(),
+        }
+    }
+
+    /// When the act happened that this record tells of.
+    pub fn acted_at(&self) -> Option<Time> {
+        match self {
+            Self::Event(event) => event.actor.as_ref()?.acted_at,
+            Self::Finding { finding, .. } if finding.state == State::Open => {
+                finding.fault.actor.as_ref()?.acted_at
+            }
+            _ => None,
         }
     }
 
     pub fn agent(status: Status, mode: Mode, message: impl ToString) -> Self {
         let (version, message) = (env!("CARGO_PKG_VERSION"), message.to_string());
-        Self::Agent { status, version, mode, message, coverage: None, silence: None }
+        let booted = matches!(status, Status::Ready).then(|| date(clock::booted()));
+        Self::Agent { status, version, mode, message, coverage: None, booted, silence: None }
     }
 
     pub fn with_coverage(mut self, new: Coverage) -> Self {

@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::SystemTime;
 
-use allocguard_core::model::{Finding, Rule};
+use allocguard_core::model::{Finding, Rule, names};
 use anyhow::{Context, Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use super::stored::names;
 use crate::host::files::{make_folder, replace_file};
 use crate::text;
 

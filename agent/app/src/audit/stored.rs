@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use allocguard_core::model::Rule;
+use allocguard_core::model::{Action, Rule};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::text::inert;
+use crate::text::{inert, parse_name};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stored(pub Value);
@@ -33,14 +33,14 @@ impl Stored {
     }
 
     pub fn next_step(&self) -> Option<&'static str> {
-        Some(
-            Rule::deserialize(self.0.get("rule").filter(|_| self.text("state") == "open")?).ok()?.next_step(),
-        )
+        let rule = Rule::deserialize(self.0.get("rule").filter(|_| self.text("state") == "open")?).ok()?;
+        Some(rule.next_step(parse_name(self.text("action")).unwrap_or(Action::None), None))
     }
 
-    /// Returns the record's time to the second, in UTC.
+    /// Returns when it happened, to the second and in UTC.
     pub fn date(&self) -> String {
-        inert(&self.text("time").chars().take(19).collect::<String>().replace('T', " "))
+        let field = if self.text("occurred").is_empty() { "time" } else { "occurred" };
+        inert(&self.text(field).chars().take(19).collect::<String>().replace('T', " "))
     }
 
     /// What kind of record it is, in a few words.
@@ -55,15 +55,5 @@ impl Stored {
             action.into_iter().chain((!self.text("silenced_by").is_empty()).then_some("silenced")).collect();
         let notes = if notes.is_empty() { String::new() } else { format!(" ({})", notes.join(", ")) };
         inert(&(words.into_iter().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ") + &notes))
-    }
-}
-
-/// Whether `pattern` is this name, its first parts, or its beginning with a final `*`.
-pub fn names(pattern: &str, name: &str) -> bool {
-    match pattern.strip_suffix('*') {
-        Some(start) => !name.is_empty() && name.starts_with(start),
-        None => name
-            .strip_prefix(pattern.trim_end_matches('/'))
-            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/')),
     }
 }

@@ -193,6 +193,13 @@ impl Authorities {
         }
     }
 
+    /// Whether the Kubernetes API has listed the node's pods, or there is no API to ask.
+    pub fn has_heard_api(&self) -> bool {
+        self.surroundings
+            .kubernetes()
+            .is_none_or(|(_, api)| api.has_been_tried() && api.snapshot().read_at.is_some())
+    }
+
     /// Reads each ledger once, and waits for the answers that this needs. It is for use outside the agent's rounds.
     pub async fn read_all(&mut self) -> Vec<(AuthorityId, Reading)> {
         self.follow_files();
@@ -271,6 +278,10 @@ impl Authorities {
             Some((kind.name, self.failures.get(&kind.id()).cloned().or_else(own)?))
         };
         KINDS.into_iter().filter_map(why).collect()
+    }
+
+    pub fn silent_peers(&self) -> Vec<&'static str> {
+        self.iter().filter_map(|authority| authority.silent_peer()).collect()
     }
 
     /// Whether this user may not read a ledger, which is no fault of the node.

@@ -141,6 +141,11 @@ pub trait Authority {
         Vec::new()
     }
 
+    /// Who of it and its runtime does not answer, where that is no `ledger-unusable`.
+    fn silent_peer(&self) -> Option<&'static str> {
+        None
+    }
+
     // Its runtime and its cluster.
 
     /// The CPUs that it last gave this cgroup, where that can be asked. This and the next are for when the agent stops.

@@ -102,7 +102,7 @@ pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
         let engine = &monitor.rounds.engine;
         engine.suspects_a_device()
             || engine.setup().is_settling
-            || !(engine.undecided().is_empty() || engine.is_outage())
+            || !(engine.is_all_decided() || engine.is_outage())
     };
     while is_worth_waiting(&monitor) && clock::now() < deadline {
         tokio::time::sleep(RECHECK).await;
@@ -129,7 +129,7 @@ impl Recording {
             settings: only_reporting(settings),
             node: settings.node_name(),
             source: monitor.host.authorities.describe().ok(),
-            workloads: monitor.host.inventory.workloads.len(),
+            workloads: monitor.rounds.engine.running_workloads(),
             unchecked: monitor.unchecked_now().into_iter().chain(undecided).collect(),
             out_of_reach: monitor.out_of_reach(),
             silences: silences.in_force().cloned().collect(),
@@ -198,7 +198,11 @@ impl Report {
     fn text(&self) -> String {
         let finding = |OpenFinding { finding, silenced_by }: &OpenFinding| match silenced_by {
             Some(_) => format!("silenced: {}", summary(finding)),
-            None => format!("{}\n  Next: {}", summary(finding), finding.fault.rule.next_step()),
+            None => format!(
+                "{}\n  Next: {}",
+                summary(finding),
+                finding.fault.rule.next_step(finding.fault.action, None)
+            ),
         };
         let mut lines: Vec<String> = self.findings.iter().map(finding).collect();
         lines.extend(self.unchecked.iter().map(|what| format!("not checked: {}", text::inert(what))));

@@ -3,21 +3,22 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
-use allocguard_core::model::{Rule, Severity};
+use allocguard_core::model::{Rule, Severity, names};
 use anyhow::Result;
 use clap::ValueEnum;
 
 use super::{Format, complain, parse_time};
-use crate::audit::journal::{self, Entry, Series};
-use crate::audit::{Stored, names};
+use crate::audit::Stored;
+use crate::audit::journal::{self, Entry};
 use crate::daemon::client;
+use crate::daemon::control::Wanted;
 use crate::settings::{Settings, StateDir};
 use crate::text;
 use crate::text::parse_name;
 
 const RECONNECT: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Type {
     Finding,
     Event,
@@ -33,10 +34,10 @@ pub struct Options {
     /// Begin after the record with this seq
     #[arg(long, value_name = "N", default_value_t = 0)]
     after_seq: u64,
-    /// From this long ago, such as 2h, or from this date in UTC
+    /// From this long ago, such as 2h, or from this date, which is in UTC unless it has an offset
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<SystemTime>,
-    /// Up to this long ago, or up to this date in UTC
+    /// Up to this long ago, or up to this date
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<SystemTime>,
     /// Only findings of these rules
@@ -45,7 +46,7 @@ pub struct Options {
     /// Only findings of at least this severity: info, warning or critical
     #[arg(long, value_parser = parse_name::<Severity>)]
     severity: Option<Severity>,
-    /// Only records about this workload, pod or namespace; a final * matches any ending
+    /// Only records about this workload, pod, job or namespace; a final * matches any ending
     #[arg(long, value_name = "NAME")]
     workload: Option<String>,
     /// Only records of these types
@@ -58,11 +59,29 @@ pub struct Options {
     place: StateDir,
 }
 
+/// A pod or a job is also found without its namespace.
+fn is_about(record: &Stored, pattern: &str) -> bool {
+    ["workload", "other"].iter().any(|party| {
+        let [name, namespace] = ["name", "namespace"].map(|field| record.text(&format!("{party}.{field}")));
+        let bare = name
+            .strip_prefix(namespace)
+            .and_then(|rest| rest.strip_prefix('/'))
+            .filter(|_| !namespace.is_empty());
+        names(pattern, name) || bare.is_some_and(|bare| names(pattern, bare))
+    })
+}
+
 impl Options {
+    fn wanted(&self, after: u64) -> Wanted {
+        let takes_events = self.rule.is_empty()
+            && self.severity.is_none()
+            && (self.r#type.is_empty() || self.r#type.contains(&Type::Event));
+        // A reader that is told of each missing `seq` needs them all.
+        let skips_events = !takes_events && self.after_seq == 0 && !self.follow;
+        Wanted { after, follow: self.follow, since: self.since.filter(|_| self.after_seq == 0), skips_events }
+    }
+
     fn wants(&self, record: &Stored) -> bool {
-        let is_about = |pattern: &String| {
-            ["workload.name", "other.name"].iter().any(|path| names(pattern, record.text(path)))
-        };
         let is_of = |r#type: &Type| {
             r#type.to_possible_value().is_some_and(|name| name.get_name() == record.text("type"))
         };
@@ -72,7 +91,6 @@ impl Options {
             && self.severity.is_none_or(|least| {
                 parse_name(record.text("severity")).is_ok_and(|own: Severity| least <= own)
             })
-            && self.workload.as_ref().is_none_or(is_about)
             && (self.r#type.is_empty() || self.r#type.iter().any(is_of))
     }
 }
@@ -95,16 +113,22 @@ struct Printer<'a> {
     /// Only a reader that counts on each `seq` is told of those that have expired.
     minds_holes: bool,
     is_closed: bool,
+    /// Some record has been about the workload that is asked for.
+    has_met_workload: bool,
 }
 
 impl Printer<'_> {
     /// Returns whether anyone still reads.
     fn print(&mut self, entry: Entry) -> bool {
         let expected = std::mem::replace(&mut self.last, entry.seq) + 1;
-        if self.minds_holes && entry.seq > expected {
+        if self.minds_holes && entry.seq > expected && entry.holes().skipped == 0 {
             complain(&format!("records {expected} to {} are not in the journal", entry.seq - 1));
         }
-        if let Some(record) = Stored::parse(&entry.line).filter(|record| self.options.wants(record)) {
+        let is_about_it =
+            |record: &Stored| self.options.workload.as_ref().is_none_or(|name| is_about(record, name));
+        let record = Stored::parse(&entry.line).filter(is_about_it);
+        self.has_met_workload |= record.is_some();
+        if let Some(record) = record.filter(|record| self.options.wants(record)) {
             let text = if self.is_text {
                 line(&record)
             } else {
@@ -116,7 +140,14 @@ impl Printer<'_> {
     }
 
     fn print_stored(&mut self, settings: &Settings) -> Result<()> {
-        client::stored_records(settings, &Series::BOTH, self.last, |entry| self.print(entry))
+        client::stored_records(settings, self.options.wanted(self.last), |entry| self.print(entry))
+    }
+
+    fn finish(&self) -> u8 {
+        if let Some(name) = self.options.workload.as_ref().filter(|_| !self.has_met_workload) {
+            complain(&format!("none of the records that were searched is about a workload named {name:?}"));
+        }
+        0
     }
 }
 
@@ -129,11 +160,12 @@ pub fn run(options: &Options) -> Result<u8> {
         last: options.after_seq,
         minds_holes: options.after_seq > 0,
         is_closed: false,
+        has_met_workload: false,
     };
     let (folder, mut read_at) = (journal::folder(&settings.state_dir()), None);
     loop {
         let before = printer.last;
-        if let Some(live) = client::live_records(&settings, printer.last, options.follow)? {
+        if let Some(live) = client::live_records(&settings, options.wanted(printer.last))? {
             let newest = live.newest;
             if newest < printer.last {
                 complain(&format!(
@@ -145,11 +177,11 @@ pub fn run(options: &Options) -> Result<u8> {
                 printer.print(entry)
             };
             if live.each(print) {
-                return Ok(0);
+                return Ok(printer.finish());
             }
         }
         if !options.follow {
-            return printer.print_stored(&settings).map(|()| 0);
+            return printer.print_stored(&settings).map(|()| printer.finish());
         }
         // Each run of an agent adds a file.
         let changed_at = folder.metadata().and_then(|folder| folder.modified()).ok();
@@ -163,5 +195,19 @@ pub fn run(options: &Options) -> Result<u8> {
         }
         printer.minds_holes |= printer.last > 0;
         std::thread::sleep(RECONNECT);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_is_found_with_or_without_its_namespace() {
+        let record = Stored(serde_json::json!({"other": {"name": "prod/db-0/main", "namespace": "prod"}}));
+        assert!(
+            ["prod", "prod/db-0", "db-0", "db-*", "db-0/main"].iter().all(|name| is_about(&record, name))
+        );
+        assert!(!["db", "main", "test/db-0"].iter().any(|name| is_about(&record, name)));
     }
 }

@@ -1,23 +1,24 @@
 //! `allocguard explain`: who was promised one thing, who can reach it, and who last changed it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use allocguard_core::engine::WorkloadView;
-use allocguard_core::model::{CpuSet, WorkloadName};
-use anyhow::{Result, bail, ensure};
+use allocguard_core::model::{CpuSet, Rule, WorkloadName, names};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Output, status};
-use crate::audit::journal::{self, Series};
-use crate::audit::{Stored, names};
+use super::{Output, runbook, status};
+use crate::audit::Stored;
+use crate::audit::journal::{self, Entry, Series};
 use crate::daemon::client;
+use crate::daemon::control::Wanted;
 use crate::host::devices::number_at;
 use crate::monitor::overview::{Device, OpenFinding, Overview};
 use crate::settings::Settings;
 use crate::text;
 
 const MOST_CHANGES: usize = 10;
-/// How much of the journal's events is searched.
+/// How much of each series of the journal is searched.
 const RECENT_BYTES: u64 = 16 << 20;
 const WIDTH: usize = 100;
 
@@ -34,6 +35,8 @@ enum Kind {
     Alloc,
     /// By the name that records give it, or the first parts of that
     Workload,
+    /// By its name in a finding. This prints its entry in the runbook
+    Rule,
 }
 
 #[derive(clap::Args)]
@@ -56,13 +59,35 @@ struct Explanation {
     devices: Vec<Device>,
     findings: Vec<OpenFinding>,
     /// The oldest comes first.
-    changes: VecDeque<Stored>,
+    changes: Vec<Stored>,
     #[serde(skip_serializing_if = "Option::is_none")]
     no_history: Option<String>,
 }
 
-/// Whether a record bears on the subject. It is shown each record in turn.
-type Concerns<'a> = Box<dyn FnMut(&Stored) -> bool + 'a>;
+/// Which records bear on the subject.
+struct Concerns<'a> {
+    /// The line of each has this text, so the others need not be parsed.
+    text: String,
+    test: Box<dyn Fn(&Stored) -> bool + 'a>,
+}
+
+impl<'a> Concerns<'a> {
+    /// Of `text`, only a beginning counts that JSON spells as it is.
+    fn new(text: &str, test: impl Fn(&Stored) -> bool + 'a) -> Self {
+        let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || "/-_.".contains(*letter);
+        Self {
+            text: String::from_iter(text.chars().take_while(is_plain)).trim_end_matches('/').to_owned(),
+            test: Box::new(test),
+        }
+    }
+
+    fn select(&self, entry: Entry) -> Option<(u64, Stored)> {
+        Some((
+            entry.seq,
+            entry.has(&self.text).then(|| Stored::parse(&entry.line)).flatten().filter(&self.test)?,
+        ))
+    }
+}
 
 fn of_cpu<'a>(number: &str, overview: &Overview) -> Result<(Explanation, Concerns<'a>)> {
     let Some(cpu) = number.parse().ok().and_then(|number| CpuSet::from_members([number]).ok()) else {
@@ -89,21 +114,24 @@ fn of_cpu<'a>(number: &str, overview: &Overview) -> Result<(Explanation, Concern
     if promised_to.is_empty() && overview.exclusive_cpus.intersects(&cpu) {
         promised_to.push("a workload that does not run".to_owned());
     }
+    let is_offline = core.is_none();
     // A write counts if it gives the CPU to a cgroup or takes it away.
-    let mut had = BTreeMap::new();
     let concerns = move |record: &Stored| {
         let has = |field| record.text(field).parse().is_ok_and(|cpus: CpuSet| cpus.intersects(&cpu));
         match (record.text("rule"), record.text("file")) {
-            ("mems-drift" | "config-drift" | "topology-stale", _) => false,
-            ("", "cpuset.cpus") if record.number("errno") == 0 => {
-                had.insert(record.text("cgroup").to_owned(), has("observed")).unwrap_or(false)
-                    != has("observed")
-            }
+            // What the kernel shows of an owner can still include a CPU that is offline.
+            ("cpu-offline", _) => has("expected") && (is_offline || !has("observed")),
+            ("config-drift", _) => is_offline && has("expected") != has("observed"),
+            ("mems-drift" | "topology-stale", _) => false,
+            ("", "cpuset.cpus") if record.number("errno") == 0 => has("previous") != has("observed"),
             ("", _) => false,
             _ => has("expected") != has("observed"),
         }
     };
-    Ok((Explanation { subject, promised_to, reached_by, ..Explanation::default() }, Box::new(concerns)))
+    Ok((
+        Explanation { subject, promised_to, reached_by, ..Explanation::default() },
+        Concerns::new("", concerns),
+    ))
 }
 
 fn of_device<'a>(path: &str, overview: &Overview) -> Result<(Explanation, Concerns<'a>)> {
@@ -112,7 +140,7 @@ fn of_device<'a>(path: &str, overview: &Overview) -> Result<(Explanation, Concer
     let Some(Device { path, number, owners, open_in }) = device.cloned() else {
         ensure!(number.is_some(), "{path} is not a device node, and no allocation names it");
         let subject = format!("{path}, which no orchestrator hands out, so its opens are not watched");
-        return Ok((Explanation { subject, ..Explanation::default() }, Box::new(|_| false)));
+        return Ok((Explanation { subject, ..Explanation::default() }, Concerns::new(path, |_| false)));
     };
     let explanation = Explanation {
         subject: format!("{path} ({number})"),
@@ -120,17 +148,18 @@ fn of_device<'a>(path: &str, overview: &Overview) -> Result<(Explanation, Concer
         reached_by: open_in.unwrap_or_default(),
         ..Explanation::default()
     };
+    let text = path.clone();
     let concerns = move |record: &Stored| {
         let mut words = ["message", "expected", "observed"]
             .into_iter()
             .flat_map(|field| record.text(field).split([' ', ',', ';', '(', ')']));
         words.any(|word| word.trim_end_matches('.') == path)
     };
-    Ok((explanation, Box::new(concerns)))
+    Ok((explanation, Concerns::new(&text, concerns)))
 }
 
 fn of_workloads<'a>(
-    subject: String,
+    (subject, name): (String, &str),
     overview: &Overview,
     is_it: impl Fn(&str, &str) -> bool + 'a,
 ) -> (Explanation, Concerns<'a>) {
@@ -156,45 +185,72 @@ fn of_workloads<'a>(
             is_it(record.text(&format!("{party}.name")), record.text(&format!("{party}.allocation")))
         })
     };
-    (Explanation { subject, reached_by, workloads, devices, ..Explanation::default() }, Box::new(concerns))
+    (
+        Explanation { subject, reached_by, workloads, devices, ..Explanation::default() },
+        Concerns::new(name, concerns),
+    )
+}
+
+/// The last records that bear on the subject, the oldest first. An agent may have more than the disk has taken.
+fn recent_changes(settings: &Settings, concerns: &Concerns) -> Result<Vec<Stored>> {
+    let state_dir = settings.state_dir();
+    let newest = |series| journal::newest_first(&state_dir, series, (u64::MAX, RECENT_BYTES), "").next();
+    let stored = Series::BOTH.into_iter().filter_map(newest).map(|entry| entry.seq).max().unwrap_or(0);
+    let mut found = BTreeMap::new();
+    for series in Series::BOTH {
+        let entries = journal::newest_first(&state_dir, series, (stored, RECENT_BYTES), &concerns.text);
+        found.extend(entries.filter_map(|entry| concerns.select(entry)).take(MOST_CHANGES));
+    }
+    match client::live_records(settings, Wanted { after: stored, ..Wanted::default() })? {
+        Some(live) => drop(live.each(|entry| {
+            found.extend(concerns.select(entry));
+            true
+        })),
+        // This says why there is nothing, if the journal cannot be read.
+        None => drop(journal::read(&state_dir, &[], stored)?),
+    }
+    let surplus = found.len().saturating_sub(MOST_CHANGES);
+    Ok(found.into_values().skip(surplus).collect())
+}
+
+fn explain_rule(name: &str, output: &Output) -> Result<u8> {
+    let rule: Rule = text::parse_name(name).with_context(|| format!("there is no rule {name:?}"))?;
+    let entry = runbook::entry(rule);
+    output.print(&serde_json::json!({"rule": rule, "runbook": entry}), || format!("{rule}\n\n{entry}"))?;
+    Ok(0)
 }
 
 pub async fn run(Options { kind, name, output, settings }: Options) -> Result<u8> {
+    if matches!(kind, Kind::Rule) {
+        return explain_rule(&name, &output);
+    }
     let overview = status::overview(&settings, !matches!(kind, Kind::Cpu)).await?;
-    let (mut explanation, mut concerns) = match kind {
+    let (mut explanation, concerns) = match kind {
         Kind::Cpu => of_cpu(&name, &overview)?,
         Kind::Device => of_device(&name, &overview)?,
         Kind::Pod if name.split('/').count() != 2 => bail!("{name:?} is not of the form NAMESPACE/NAME"),
-        Kind::Pod | Kind::Workload => of_workloads(name.clone(), &overview, |own, _| names(&name, own)),
-        Kind::Alloc => of_workloads(format!("Allocation {name}"), &overview, |_, id| {
+        Kind::Alloc => of_workloads((format!("Allocation {name}"), &name), &overview, |_, id| {
             !name.is_empty() && id.starts_with(&name)
         }),
+        _ => of_workloads((name.clone(), &name), &overview, |own, _| names(&name, own)),
     };
     let as_record = |finding: &OpenFinding| Stored(serde_json::to_value(finding).unwrap_or_default());
     explanation.findings =
-        overview.findings.iter().filter(|finding| concerns(&as_record(finding))).cloned().collect();
-    let (settings, changes) = (settings.state_dir_only().settings()?, &mut explanation.changes);
-    let mut keep = |entry: journal::Entry| {
-        changes.extend(Stored::parse(&entry.line).filter(&mut concerns));
-        changes.drain(..changes.len().saturating_sub(MOST_CHANGES));
-        true
-    };
-    let after = journal::recent(&settings.state_dir(), RECENT_BYTES);
-    if !client::live_records(&settings, after, false)?.is_some_and(|live| live.each(&mut keep)) {
-        explanation.no_history = client::stored_records(&settings, &Series::BOTH, after, keep)
-            .err()
-            .map(|error| format!("{error:#}"));
+        overview.findings.iter().filter(|finding| (concerns.test)(&as_record(finding))).cloned().collect();
+    match recent_changes(&settings.state_dir_only().settings()?, &concerns) {
+        Ok(changes) => explanation.changes = changes,
+        Err(error) => explanation.no_history = Some(format!("{error:#}")),
     }
     let Explanation { workloads, devices, findings, changes, .. } = &explanation;
     let is_workload = !matches!(kind, Kind::Cpu | Kind::Device);
     let is_unknown = workloads.is_empty() && devices.is_empty() && findings.is_empty() && changes.is_empty();
     ensure!(!(is_workload && is_unknown), "{name:?} does not run on this node, and is in no recent record");
-    output.print(&explanation, || explanation.text(kind))?;
+    output.print(&explanation, || explanation.text(kind, &overview))?;
     Ok(0)
 }
 
 impl Explanation {
-    fn text(&self, kind: Kind) -> String {
+    fn text(&self, kind: Kind, overview: &Overview) -> String {
         let line = |title: &str, names: &[String], none: &str| {
             text::wrap(
                 &format!("  {title:<14}"),
@@ -237,7 +293,7 @@ impl Explanation {
                     fault.severity,
                     fault.rule,
                     fault.message,
-                    fault.rule.next_step()
+                    overview.next_step(fault)
                 ),
                 WIDTH,
             );

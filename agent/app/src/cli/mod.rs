@@ -9,6 +9,7 @@ mod inspect;
 mod purge;
 mod report;
 mod retire;
+mod runbook;
 mod status;
 mod summary;
 mod switch;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use clap::{Args, CommandFactory, Parser, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use serde::Serialize;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -51,7 +52,7 @@ enum Command {
     Status(status::Options),
     /// Print the journal's records, from the agent or without one
     Events(events::Options),
-    /// Say who was promised a CPU, a device or a workload's share, who can reach it, and who changed it
+    /// Say who was promised a CPU, a device or a workload's share, who can reach it, and who changed it; or what a rule means
     Explain(explain::Options),
     /// Say what enforce would have done. Exits 0 if it is safe to turn on, and else 1
     Summary(summary::Options),
@@ -140,19 +141,37 @@ fn complain(message: &str) {
     let _ = writeln!(io::stderr(), "allocguard: {}", text::inert(message));
 }
 
+/// A duration before now, or a date. One with no offset is in UTC.
 fn parse_time(text: &str) -> Result<SystemTime, String> {
     let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
-    let utc = text.strip_suffix("+00:00").unwrap_or(text);
-    let date = ["", ":00", " 00:00:00"]
-        .iter()
-        .find_map(|rest| humantime::parse_rfc3339_weak(&format!("{utc}{rest}")).ok());
-    date.or_else(ago)
-        .ok_or_else(|| "give a duration such as 2h, or a date in UTC such as 2026-05-01T14:30".to_owned())
+    let date =
+        ["", "Z", "T00:00Z"].iter().find_map(|rest| format!("{text}{rest}").parse::<jiff::Timestamp>().ok());
+    date.map(SystemTime::from).or_else(ago).ok_or_else(|| {
+        "give a duration such as 2h, or a date such as 2026-05-01T14:30 in UTC or 2026-05-01T16:30+02:00"
+            .to_owned()
+    })
+}
+
+/// For a command that asks the agent, and needs the agent's settings only to scan in its place.
+fn without_the_agents_flags(command: clap::Command) -> clap::Command {
+    let agents = Settings::augment_args(clap::Command::new("run"));
+    let is_the_agents = |flag: &clap::Arg| {
+        !["config", "state_dir"].contains(&flag.get_id().as_str())
+            && agents.get_arguments().any(|own| own.get_id() == flag.get_id())
+    };
+    command
+        .mut_args(|flag| if is_the_agents(&flag) { flag.hide(true) } else { flag })
+        .after_help("It also takes the flags of `allocguard run`, which matter when no agent runs.")
+}
+
+fn command_line() -> clap::Command {
+    let brief = ["status", "explain", "report", "purge"];
+    brief.into_iter().fold(Command::command(), |all, name| all.mut_subcommand(name, without_the_agents_flags))
 }
 
 /// One page, with a section for each command.
 fn manual() -> Result<String> {
-    let (mut command, mut page) = (Command::command().disable_help_subcommand(true), Vec::new());
+    let (mut command, mut page) = (command_line().disable_help_subcommand(true), Vec::new());
     command.build();
     let whole = clap_mangen::Man::new(command.clone());
     whole.render_title(&mut page)?;
@@ -244,7 +263,8 @@ async fn dispatch(command: Command) -> Result<u8> {
 
 pub fn main() -> ExitCode {
     names::use_built_in_services();
-    let command = Command::parse();
+    let command =
+        Command::from_arg_matches(&command_line().get_matches()).unwrap_or_else(|error| error.exit());
     if !command.enters_host() {
         return conclude(execute(command)).into();
     }
@@ -266,4 +286,37 @@ fn conclude(result: Result<u8>) -> u8 {
         }
         FAILED
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_date_may_have_an_offset_and_is_else_in_utc() {
+        let dates = [
+            "2026-01-05T10:00:00+01:00",
+            "2026-01-05T03:30-05:30",
+            "2026-01-05 09:00",
+            "2026-01-05T09:00:00.0Z",
+            "2026-01-05T09:00:00",
+        ];
+        assert_eq!(dates.map(|one| text::date(parse_time(one).unwrap())), ["2026-01-05T09:00:00Z"; 5]);
+        assert_eq!(text::date(parse_time("2026-01-05").unwrap()), "2026-01-05T00:00:00Z");
+        assert!(
+            parse_time("2h").unwrap().elapsed().unwrap().as_secs() >= 7200
+                && parse_time("2026-13-01").is_err()
+        );
+    }
+
+    #[test]
+    fn status_lists_its_own_flags_and_takes_the_agents() {
+        let help =
+            command_line().try_get_matches_from(["allocguard", "status", "--help"]).unwrap_err().to_string();
+        assert!(
+            help.contains("--watch") && help.contains("--state-dir") && !help.contains("--lease"),
+            "{help}"
+        );
+        assert!(command_line().try_get_matches_from(["allocguard", "status", "--lease", "1h"]).is_ok());
+    }
 }

@@ -1,6 +1,5 @@
 //! `allocguard report`: one archive for a bug report, from which `check --from` can judge the node again.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
@@ -27,7 +26,6 @@ const RECORDING: &str = "scan.cbor";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How many records of each series go into a report.
 const MOST_RECORDS: usize = 5000;
-const RECENT_BYTES: u64 = 8 << 20;
 const MAX_UNPACKED_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
@@ -63,20 +61,12 @@ fn state_file(path: &Path) -> Option<Result<(String, Vec<u8>)>> {
 }
 
 fn recent_records(settings: &Settings) -> Vec<u8> {
-    let mut all = Vec::new();
-    let _ = client::wait_for_journal(settings);
-    for (series, after) in
-        [(Series::Findings, 0), (Series::Events, journal::recent(&settings.state_dir(), RECENT_BYTES))]
-    {
-        let mut last = VecDeque::new();
-        let _ = client::stored_records(settings, &[series], after, |entry| {
-            last.drain(..(last.len() + 1).saturating_sub(MOST_RECORDS));
-            last.push_back(entry);
-            true
-        });
-        all.extend(last);
-    }
+    let (_, state_dir) = (client::wait_for_journal(settings), settings.state_dir());
+    let recent =
+        |series| journal::newest_first(&state_dir, series, (u64::MAX, u64::MAX), "").take(MOST_RECORDS);
+    let mut all: Vec<_> = Series::BOTH.into_iter().flat_map(recent).collect();
     all.sort_by_key(|entry| entry.seq);
+    all.dedup_by_key(|entry| entry.seq);
     Entry::join(&all)
 }
 

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::control::{Envelope, Reply, Request, SOCKET};
-use crate::audit::journal::{self, Entry, Series};
+use super::control::{Envelope, Reply, Request, SOCKET, Wanted};
+use crate::audit::journal::{self, Entry};
 use crate::host::run_dir::RUN_DIR;
 use crate::settings::{Mistakes, Settings};
 use crate::text;
@@ -64,10 +64,10 @@ pub fn ask<T: DeserializeOwned>(settings: &Settings, request: Request) -> Result
 /// Hands the journal's records to `take`, for as long as that returns true.
 pub fn stored_records(
     settings: &Settings,
-    series: &[Series],
-    after: u64,
+    wanted: Wanted,
     mut take: impl FnMut(Entry) -> bool,
 ) -> Result<()> {
+    let (after, series) = wanted.place(&settings.state_dir());
     let mut reader = journal::read(&settings.state_dir(), series, after)?;
     while reader.next(u64::MAX)?.is_some_and(&mut take) {}
     Ok(())
@@ -79,15 +79,15 @@ pub struct Live {
     stream: BufReader<UnixStream>,
 }
 
-pub fn live_records(settings: &Settings, after: u64, follow: bool) -> Result<Option<Live>> {
-    let Some((newest, stream)) = call(settings, Request::Records { after, follow })? else { return Ok(None) };
-    stream.get_ref().set_read_timeout(Some(ANSWER_TIME).filter(|_| !follow))?;
+pub fn live_records(settings: &Settings, wanted: Wanted) -> Result<Option<Live>> {
+    let Some((newest, stream)) = call(settings, Request::Records(wanted))? else { return Ok(None) };
+    stream.get_ref().set_read_timeout(Some(ANSWER_TIME).filter(|_| !wanted.follow))?;
     Ok(Some(Live { newest: newest.as_u64().unwrap_or(0), stream }))
 }
 
 /// Returns once a running agent has written all that it has, or cannot.
 pub fn wait_for_journal(settings: &Settings) -> Result<()> {
-    live_records(settings, u64::MAX, false)?.map(|live| live.each(|_| false));
+    live_records(settings, Wanted { after: u64::MAX, ..Wanted::default() })?.map(|live| live.each(|_| false));
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use crate::audit::journal::{Entry, Journal};
+use crate::audit::journal::{self, Entry, Journal, Series};
 use crate::audit::{Audit, Silence};
 use crate::clients::in_time;
 
@@ -27,10 +27,7 @@ const BATCH_BYTES: usize = 64 << 10;
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
     /// The reply is the newest `seq`. Without `follow`, they end with an empty line.
-    Records {
-        after: u64,
-        follow: bool,
-    },
+    Records(Wanted),
     Overview {
         with_users: bool,
     },
@@ -42,6 +39,24 @@ pub enum Request {
     HandOver {
         successor: u32,
     },
+}
+
+/// Which records a client is after. It may get more.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wanted {
+    pub after: u64,
+    pub follow: bool,
+    pub since: Option<SystemTime>,
+    pub skips_events: bool,
+}
+
+impl Wanted {
+    /// The `seq` to begin after, and the series to read.
+    pub fn place(self, state_dir: &Path) -> (u64, &'static [Series]) {
+        let before = self.since.map_or(0, |since| journal::seq_before(state_dir, since));
+        (self.after.max(before), Series::with_events_if(!self.skips_events))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -134,16 +149,17 @@ impl Server {
         }) {
             return reply(stream, Reply::AnotherAgent).await;
         }
-        if let Request::Records { after, follow } = request {
-            return self.send_records(stream, after, follow).await;
+        if let Request::Records(wanted) = request {
+            return self.send_records(stream, wanted).await;
         }
         let (sender, answer) = oneshot::channel();
         self.calls.send((request, sender)).await.ok().context("the agent is stopping")?;
         reply(stream, Reply::Done(answer.await.context("the agent is stopping")??)).await
     }
 
-    async fn send_records(&self, stream: &mut BufReader<UnixStream>, after: u64, follow: bool) -> Result<()> {
-        let (mut tail, newest) = (self.journal.tail(after), self.journal.newest());
+    async fn send_records(&self, stream: &mut BufReader<UnixStream>, wanted: Wanted) -> Result<()> {
+        let ((after, series), follow) = (wanted.place(&self.state_dir), wanted.follow);
+        let (mut tail, newest) = (self.journal.tail_of(series, after), self.journal.newest());
         reply(stream, Reply::Done(newest.into())).await?;
         // On a disk that hangs, what is there will have to do.
         let _ = tokio::time::timeout(REQUEST_TIME / 2, tail.reach(newest)).await;

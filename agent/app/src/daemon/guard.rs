@@ -44,16 +44,13 @@ impl Guard {
                 .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
                 .ok(),
         };
-        let cutoff = kernel.as_ref().map_or_else(clock::now, |kernel| kernel.attached_at);
         let mut monitor = Monitor::new(&settings, settings.engine(), hierarchy, kernel)?;
-        let unread =
-            earlier.iter().filter_map(Pinned::unread_events).flatten().filter(|event| event.at < cutoff);
-        let unread: Vec<_> = unread.collect();
-        let taken_over = unread.len() as u64;
-        monitor.inherit(unread, narrowed::load());
+        if let Some(kernel) = &mut monitor.host.kernel {
+            kernel.events.take_over(earlier.iter().filter_map(Pinned::events).collect());
+        }
         let starts = Starts::load();
         monitor.recall(&starts);
-        monitor.feed([Input::Carried(audit.open_findings())]);
+        monitor.inherit(starts.recount(audit.open_findings()), narrowed::load());
         let pinned = monitor.host.kernel.as_mut().and_then(|kernel| {
             kernel
                 .pin()
@@ -74,7 +71,10 @@ impl Guard {
         };
         guard.follow_switch(audit);
         let records = guard.monitor.first_round().await.inspect_err(|_| {
-            audit.lose(Stage::Kernel, taken_over);
+            audit.lose(
+                Stage::Kernel,
+                guard.monitor.host.kernel.as_ref().map_or(0, |own| own.events.taken_over()),
+            );
             guard.pinned.as_ref().map(Pinned::remove);
         })?;
         let server = guard.monitor.host.authorities.cluster();
@@ -95,6 +95,7 @@ impl Guard {
             audit.lose(Stage::Kernel, old.unreported_losses());
             old.remove().unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
+        guard.monitor.host.kernel.iter_mut().for_each(|kernel| kernel.events.end_handover());
         guard.after_round(audit);
         for what in guard.monitor.unchecked_authorities() {
             tracing::warn!("not checked: {what}");
@@ -197,6 +198,7 @@ impl Guard {
         }
         self.stay_off_exclusive_cpus();
         audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.host.output.lost_events));
+        audit.metrics.count_quiet_writes(std::mem::take(&mut self.monitor.host.output.quiet_writes));
         audit.metrics.count_skips(self.monitor.host.output.skips.drain(..));
         audit.catch_up(self.monitor.rounds.engine.mode());
         audit.metrics.set_engine(&self.monitor.rounds.engine, &audit.silences, &mut self.counted_actions);
@@ -297,8 +299,8 @@ impl Guard {
         overview
     }
 
-    /// Each event from before this call is recorded, or counted as lost.
-    async fn last_round(&mut self, audit: &mut Audit) {
+    /// Records each event from before this call. Returns how many writes could not be judged yet.
+    pub async fn last_round(&mut self, audit: &mut Audit) -> u64 {
         // A round that was waiting has not taken the latest events.
         if self.monitor.rounds.is_waiting() {
             self.patient_round(audit).await;
@@ -308,12 +310,15 @@ impl Guard {
             self.monitor.rounds.request_ledger_now();
             self.patient_round(audit).await;
         }
-        audit.lose(Stage::Kernel, self.monitor.rounds.engine.unjudged_writes());
+        self.monitor.rounds.engine.unjudged_writes()
     }
 
     /// In `enforce` the programs stay, so that an upgrade leaves no gap. In the other modes nothing does.
     pub async fn stop(mut self, audit: &mut Audit) -> Body {
-        self.last_round(audit).await;
+        let unjudged = self.last_round(audit).await;
+        audit.lose(Stage::Kernel, unjudged);
+        // `/run` has these too, but not after a reboot.
+        audit.publish(self.monitor.last_counts());
         // With no agent to follow the pool, what it narrowed could stay narrow for good.
         if let Err(error) = narrowed::undo(&self.settings).await.and_then(|undone| undone.ensure_whole()) {
             tracing::warn!("{error:#}");

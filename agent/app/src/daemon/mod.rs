@@ -20,7 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::control::Request;
 use self::guard::Guard;
 use self::label::DisarmLabel;
-use crate::audit::{Audit, Body, Silence, Status};
+use crate::audit::{Audit, Body, Silence, Stage, Status};
 use crate::clients::systemd;
 use crate::host::files::make_folder;
 use crate::host::run_dir::RUN_DIR;
@@ -123,7 +123,7 @@ impl Daemon {
                 return Ok(self.successor.is_some().into());
             }
             Request::Reload => return self.reload().await.map(|()| "The configuration is reloaded.".into()),
-            Request::Records { .. } => bail!("records are not asked of the main loop"),
+            Request::Records(_) => bail!("records are not asked of the main loop"),
             Request::Silence(silence, finding) => {
                 (Status::Silenced, "begins", self.add_silence(silence, finding)?)
             }
@@ -170,7 +170,9 @@ impl Daemon {
         if let Some(key) = settings.needs_restart(&self.guard.settings) {
             bail!("{key} can be changed only by a restart");
         }
+        let unjudged = self.guard.last_round(&mut self.audit).await;
         self.guard = Guard::start(settings, &mut self.audit, Some(&self.guard)).await?;
+        self.audit.lose(Stage::Kernel, unjudged);
         self.label = DisarmLabel::follow(&self.guard.settings);
         self.audit.configure(&self.guard.settings);
         memory::return_free();

@@ -7,11 +7,15 @@ use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
-use allocguard_core::model::{Actor, CpuSet, DeviceKind, DeviceNumber};
+use allocguard_abi::event::{ANCESTORS, NO_LOGIN};
+use allocguard_core::model::{Actor, Ancestor, CpuSet, DeviceKind, DeviceNumber, Identity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use procfs::process::Process;
+use procfs::process::{Process, Stat};
 
 use super::folder::{self, Folder};
+
+/// The first of the eight major numbers of pseudo-terminals, which have no entry in sysfs.
+const PSEUDO_TERMINALS: i32 = 136;
 
 pub fn all() -> impl Iterator<Item = i32> {
     numbers_in("/proc")
@@ -60,9 +64,20 @@ pub fn cgroup_of(pid: i32) -> Option<String> {
     memberships.into_iter().min_by_key(|one| one.hierarchy).map(|one| one.pathname)
 }
 
+pub fn executable(pid: i32) -> Option<PathBuf> {
+    Some(Process::new(pid).ok()?.exe().unwrap_or_default())
+}
+
 pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
+    describe_again(pid, cgroup, None)
+}
+
+/// Its identity is costly to read, so that is taken from the `earlier` description of the same process.
+pub fn describe_again(pid: i32, cgroup: &str, earlier: Option<&Actor>) -> Option<Actor> {
     let process = Process::new(pid).ok()?;
     let stat = process.stat().ok()?;
+    let identity =
+        earlier.and_then(|own| own.identity.clone()).or_else(|| identity(&process, &stat).map(Into::into));
     Some(Actor {
         pid: pid.try_into().ok()?,
         name: stat.comm.into(),
@@ -73,6 +88,36 @@ pub fn describe(pid: i32, cgroup: &str) -> Option<Actor> {
             .unwrap_or_default(),
         parent_pid: stat.ppid.try_into().ok()?,
         cgroup: cgroup.into(),
+        identity,
+        ..Actor::default()
+    })
+}
+
+fn identity(process: &Process, stat: &Stat) -> Option<Identity> {
+    let parent = |stat: &Stat| Process::new(stat.ppid).and_then(|parent| parent.stat()).ok();
+    let above = std::iter::successors(parent(stat), parent).skip(1).take(ANCESTORS);
+    let terminal = match stat.tty_nr() {
+        (0, _) => None,
+        (major @ PSEUDO_TERMINALS..=143, minor) => {
+            Some(format!("pts{}", (major - PSEUDO_TERMINALS) * 256 + minor))
+        }
+        (major, minor) => fs::read_link(format!("/sys/dev/char/{major}:{minor}"))
+            .ok()
+            .and_then(|device| Some(device.file_name()?.to_string_lossy().into_owned())),
+    };
+    // The whole of this file is not always UTF-8, since it has the process's name.
+    let status = folder::read(&*format!("/proc/{}/status", stat.pid))?;
+    Some(Identity {
+        uid: status
+            .lines()
+            .find_map(|line| line.strip_prefix("Uid:"))?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()?,
+        login_uid: process.loginuid().ok().filter(|uid| *uid != NO_LOGIN),
+        terminal,
+        ancestors: above.map(|one| Ancestor { pid: one.pid.cast_unsigned(), name: one.comm }).collect(),
     })
 }
 

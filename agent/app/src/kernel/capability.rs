@@ -61,7 +61,7 @@ impl Capability {
                 "a device that is handed to a workload open is found only by the next scan"
             }
             Self::RuntimeCallers => {
-                "updates through the runtime count towards the action limit, whoever asked for them"
+                "nobody is named who asks systemd or the runtime for a write, and all updates through the runtime count towards the action limit"
             }
             Self::DeviceDenials => "a revoked device is found only by the next scan",
             Self::DeviceUnbinds => "a device that is unbound or unplugged is found without who did it",

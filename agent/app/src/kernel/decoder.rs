@@ -2,17 +2,20 @@
 
 use std::ffi::CStr;
 use std::mem::offset_of;
+use std::sync::Arc;
 
 use allocguard_abi::cpulist::{MAX_MEMORY_NODES, Masks, Parser};
-use allocguard_abi::event::{self, Event, TEXT_LEN, kind};
+use allocguard_abi::event::{self, Event, NO_LOGIN, TEXT_LEN, kind};
 use allocguard_abi::mounts::PATH_BYTES;
 use allocguard_abi::policy::split_device_key;
 use allocguard_core::model::{
-    Actor, CgroupId, CpuSet, DeviceKind, DeviceNumber, Outcome, Permissions, Resource, Time,
+    Actor, Ancestor, CgroupId, CpuSet, DeviceKind, DeviceNumber, Identity, Outcome, Permissions, Resource,
+    Time,
 };
 use bytemuck::Zeroable;
+use itertools::Itertools;
 
-use super::{FailedBind, Happening, KernelEvent, SocketHappening};
+use super::{Call, FailedBind, Happening, KernelEvent, Service, SocketHappening};
 use crate::host::devices::program::{READ, WRITE};
 use crate::text::lossy;
 
@@ -21,6 +24,8 @@ pub struct Decoder {
     cpu_count: u32,
     /// Its head, its path, and what they came to.
     actor: Option<(Vec<u8>, Vec<u8>, Actor)>,
+    /// Its bytes, and what they came to.
+    identity: Option<(Vec<u8>, Option<Arc<Identity>>)>,
     /// Its limit, its text, and what they came to.
     list: Option<(u32, Vec<u8>, Option<CpuSet>)>,
 }
@@ -48,7 +53,7 @@ fn parse_any_list(bytes: &[u8], bits: u32) -> Option<CpuSet> {
 
 impl Decoder {
     pub fn new(cpu_count: u32) -> Self {
-        Self { cpu_count, actor: None, list: None }
+        Self { cpu_count, actor: None, identity: None, list: None }
     }
 
     fn list(&mut self, bytes: &[u8], bits: u32) -> Option<CpuSet> {
@@ -63,7 +68,16 @@ impl Decoder {
         self.actor.get_or_insert_with(|| (head.into(), path.into(), parse_actor(raw, path))).2.clone()
     }
 
-    pub fn decode(&mut self, raw: &Event) -> Option<KernelEvent> {
+    fn identity(&mut self, bytes: &[u8]) -> Option<Arc<Identity>> {
+        let raw: &event::Identity = bytemuck::try_from_bytes(bytes).ok()?;
+        self.identity.take_if(|(last, _)| last != bytes);
+        self.identity.get_or_insert_with(|| (bytes.into(), Some(parse_identity(raw).into()))).1.clone()
+    }
+
+    /// `record` is one entry of the ring: an event, and for some kinds an identity.
+    pub fn decode(&mut self, record: &[u8]) -> Option<KernelEvent> {
+        let (raw, identity) = record.split_at_checked(size_of::<Event>())?;
+        let raw: &Event = bytemuck::try_from_bytes(raw).ok()?;
         let cpu_count = self.cpu_count;
         let mut write = |resource, bits| {
             let bytes = until_zero(&raw.text);
@@ -101,7 +115,16 @@ impl Decoder {
             kind::CGROUP_STARTED => Happening::Started,
             kind::DEVICE_OPEN => Happening::Opened(device),
             kind::DEVICE_RECEIVED => Happening::Received(device),
-            kind::RUNTIME_CALLED => Happening::RuntimeCalled,
+            kind::RUNTIME_CALLED | kind::SYSTEMD_CALLED => {
+                let service =
+                    if raw.kind == kind::RUNTIME_CALLED { Service::Runtime } else { Service::Systemd };
+                let words = raw.text.get(..raw.origin as usize)?.split(|byte| *byte == 0);
+                Happening::Call(
+                    raw.detail,
+                    Some(Call { service, arguments: words.skip(1).map(text).collect() }),
+                )
+            }
+            kind::CALL_ENDED => Happening::Call(raw.detail, None),
             kind::DEVICE_DENIED => {
                 let has = |bit| raw.origin & u64::from(bit) != 0;
                 Happening::Denied(device, Permissions { read: has(READ), write: has(WRITE) })
@@ -134,7 +157,8 @@ impl Decoder {
         };
         let (at, cgroup, actor_cgroup) =
             (Time::from_nanos(raw.time_ns), CgroupId(raw.cgroup), CgroupId(raw.actor.cgroup));
-        Some(KernelEvent { at, cgroup, what, outcome, actor: self.actor(&raw.actor), actor_cgroup })
+        let actor = Actor { identity: self.identity(identity), acted_at: Some(at), ..self.actor(&raw.actor) };
+        Some(KernelEvent { at, cgroup, what, outcome, actor, actor_cgroup, is_inherited: false })
     }
 }
 
@@ -155,6 +179,19 @@ fn parse_actor(raw: &event::Actor, names: &[u8]) -> Actor {
         parent: text(&raw.parent_name).into(),
         parent_pid: raw.parent_pid,
         cgroup: Default::default(),
+        identity: None,
+        request: None,
+        acted_at: None,
+    }
+}
+
+fn parse_identity(raw: &event::Identity) -> Identity {
+    let known = raw.ancestors.iter().take_while_inclusive(|one| one.pid > 1).filter(|one| one.pid != 0);
+    Identity {
+        uid: raw.uid,
+        login_uid: Some(raw.login_uid).filter(|uid| *uid != NO_LOGIN),
+        terminal: Some(text(&raw.terminal)).filter(|name| !name.is_empty()),
+        ancestors: known.map(|one| Ancestor { pid: one.pid, name: text(&one.name) }).collect(),
     }
 }
 
@@ -186,7 +223,8 @@ mod tests {
             event(kind::CPUS_WRITE, b"b", b"7"),
             event(kind::MEMS_WRITE, b"b", b"7"),
         ] {
-            let [kept, fresh] = [decoder.decode(&raw), Decoder::new(4).decode(&raw)].map(Option::unwrap);
+            let raw = bytemuck::bytes_of(&raw);
+            let [kept, fresh] = [decoder.decode(raw), Decoder::new(4).decode(raw)].map(Option::unwrap);
             assert_eq!((kept.what, kept.actor), (fresh.what, fresh.actor));
         }
     }
@@ -194,11 +232,11 @@ mod tests {
     #[test]
     fn fuzz_kernel_events() {
         let samples: Vec<_> =
-            (kind::CPUS_WRITE..=kind::RUNTIME_CALLED).map(|kind| Event { kind, ..Event::zeroed() }).collect();
+            (kind::CPUS_WRITE..=kind::CALL_ENDED).map(|kind| Event { kind, ..Event::zeroed() }).collect();
         crate::fuzz::bytes(&samples.iter().map(bytemuck::bytes_of).collect::<Vec<_>>(), |bytes| {
             let mut event = Event::zeroed();
             bytemuck::bytes_of_mut(&mut event).iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);
-            Decoder::new(64).decode(&event).is_some()
+            Decoder::new(64).decode(bytemuck::bytes_of(&event)).is_some()
         });
     }
 }

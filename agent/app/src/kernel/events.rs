@@ -9,6 +9,7 @@ use aya::Ebpf;
 use aya::maps::{MapData, RingBuf};
 
 use super::decoder::Decoder;
+use super::handover::Handover;
 
 /// So that a flood cannot keep the agent from its ledger and its timers. More than the ring holds.
 const MAX_BATCH: usize = 2048;
@@ -21,9 +22,11 @@ pub struct KernelEvent {
     /// Its `cgroup` is left for the caller to fill in from `actor_cgroup`.
     pub actor: Actor,
     pub actor_cgroup: CgroupId,
+    /// Only an earlier agent's programs have seen it.
+    pub is_inherited: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Happening {
     Write {
         resource: Resource,
@@ -50,11 +53,28 @@ pub enum Happening {
     /// The start of the pod whose cgroup has this name was refused.
     Held(String),
     LedgerTouched,
-    RuntimeCalled,
+    /// The connection with this inode was made, or with `None` closed.
+    Call(u64, Option<Call>),
+    /// This agent has written to the cgroup's file.
+    OwnWrite(Resource),
     Socket(SocketHappening),
     BindFailed(FailedBind),
     /// The configuration file of this name was written.
     ConfigWritten(String),
+}
+
+/// A connection to a program that writes cpusets for others.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub service: Service,
+    /// The caller's first arguments. They can hold secrets, so no record has them.
+    pub arguments: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Service {
+    Runtime,
+    Systemd,
 }
 
 /// A `bind` that found no folder.
@@ -92,6 +112,7 @@ pub struct Events {
     pub(super) own_pid: u32,
     pub(super) has_seen_unbind: bool,
     pub(super) map: MapData,
+    pub(super) handover: Option<Handover>,
 }
 
 impl Events {
@@ -112,26 +133,54 @@ impl Events {
             own_pid: std::process::id(),
             has_seen_unbind: false,
             map,
+            handover: None,
         })
     }
 
     fn next(&mut self) -> Option<KernelEvent> {
         loop {
             let raw = self.ring.next()?;
-            if let Some(event) = bytemuck::try_from_bytes(&raw).ok().and_then(|raw| self.decoder.decode(raw))
-            {
+            if let Some(event) = self.decoder.decode(&raw) {
                 self.has_seen_unbind |= matches!(event.what, Happening::Unbound(_));
                 return Some(event);
             }
         }
     }
 
-    /// What others have done. This process knows its own doings already.
+    /// What others have done. This process knows its own doings already, and is only reminded of its writes.
     pub fn drain(&mut self) -> Vec<KernelEvent> {
+        // The earlier rings go first, so that the own ring has the twin of all that they have.
+        let earlier = self.handover.as_mut().map(Handover::drain);
         let mut events = Vec::from(std::mem::take(&mut self.backlog));
         events.extend(std::iter::from_fn(|| self.next()).take(MAX_BATCH));
-        events.retain(|event| event.actor.pid != self.own_pid);
+        if let (Some(handover), Some(earlier)) = (&mut self.handover, earlier) {
+            handover.merge(earlier, &mut events);
+        }
+        self.handover.take_if(|handover| handover.is_over);
+        events.retain_mut(|event| match event.what {
+            _ if event.actor.pid != self.own_pid => true,
+            Happening::Write { resource, .. } => {
+                event.what = Happening::OwnWrite(resource);
+                true
+            }
+            _ => false,
+        });
         events
+    }
+
+    /// From now on the events of an earlier agent's programs are read too.
+    pub fn take_over(&mut self, rings: Vec<Self>) {
+        self.handover = (!rings.is_empty()).then(|| Handover::new(rings));
+    }
+
+    /// Those programs are gone, so their rings are read once more and then let go.
+    pub fn end_handover(&mut self) {
+        self.handover.iter_mut().for_each(|handover| handover.is_over = true);
+    }
+
+    /// How many events have come from those rings.
+    pub fn taken_over(&self) -> u64 {
+        self.handover.as_ref().map_or(0, |handover| handover.taken)
     }
 
     /// Takes out the events that are `wanted`, and keeps the others for [`Self::drain`].
@@ -149,7 +198,7 @@ impl Events {
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        !self.backlog.is_empty() || self.handover.is_some()
     }
 }
 

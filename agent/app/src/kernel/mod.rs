@@ -5,6 +5,7 @@ mod capability;
 mod config_watch;
 mod decoder;
 mod events;
+mod handover;
 mod layout;
 mod mirrored;
 mod modify_return;
@@ -22,14 +23,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
 use allocguard_abi::layout::Layout;
-use allocguard_core::model::Time;
 use anyhow::{Context, Result, bail, ensure};
 use aya::{Btf, EbpfLoader};
 use aya_log::EbpfLogger;
 
 pub use self::capability::{Capability, Coverage, Status};
 use self::config_watch::ConfigWatch;
-pub use self::events::{Events, FailedBind, Happening, KernelEvent, SocketHappening};
+pub use self::events::{Call, Events, FailedBind, Happening, KernelEvent, Service, SocketHappening};
 pub use self::policy::Policy;
 pub use self::programs::capability_of;
 use self::programs::{Dormant, Loaded};
@@ -38,8 +38,8 @@ pub use self::socket_policy::{GuardedSocket, SocketPolicy};
 pub use self::trial::open_trial_device;
 use self::witnesses::Witnesses;
 use crate::host::cgroups::Hierarchy;
+use crate::host::sockets;
 use crate::host::watch::WatchedPaths;
-use crate::host::{clock, sockets};
 use crate::memory;
 use crate::settings::Settings;
 
@@ -53,8 +53,6 @@ pub struct Kernel {
     pub config: ConfigWatch,
     pub skips: Skips,
     pub coverage: Coverage,
-    /// Events before this were seen only by an earlier agent's programs.
-    pub attached_at: Time,
     /// Witnesses are loaded only where something is refused by the ledger.
     witnesses: Option<Witnesses>,
     hierarchy: Hierarchy,
@@ -100,13 +98,14 @@ impl Kernel {
         // Before Linux 5.11, maps count as locked memory.
         let _ =
             nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
+        let tells_all_writes = u32::from(settings.engine().log_all_writes);
         let mut ebpf = loader
+            .override_global("TELLS_ALL_WRITES", &tells_all_writes, true)
             .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
             .load(OBJECT)
             .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;
         let Loaded { links, mut coverage, dormant, skips } =
             programs::attach_all(&mut ebpf, &btf, hierarchy, settings);
-        let attached_at = clock::now();
         let witnesses = coverage.contains_key(&Capability::LedgerSignal).then(|| Witnesses::load(&mut ebpf));
         if let Some(Err(error)) = &witnesses {
             coverage.insert(
@@ -127,7 +126,6 @@ impl Kernel {
             links: links.into_iter().map(|(name, link)| (name, Link::Held(link))).collect(),
             hierarchy: hierarchy.clone(),
             coverage,
-            attached_at,
             log,
         };
         kernel.prove();

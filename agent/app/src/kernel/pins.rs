@@ -7,17 +7,21 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use allocguard_abi::VERSION;
 use allocguard_abi::event::counter;
+use allocguard_abi::policy::Control;
 use anyhow::{Context, Result};
 use aya::maps::{Array, Map, MapData};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::{Events, Kernel, KernelEvent, Link};
-use crate::host::bpf;
-use crate::host::{clock, cpusets};
+use super::policy::Plain;
+use super::{Events, Kernel, Link};
+use crate::host::devices::filter::DEVICE_GUARD;
+use crate::host::{bpf, clock, cpusets};
+use crate::text;
 
 const MOUNT: &str = "/sys/fs/bpf";
 const ROOT: &str = "/sys/fs/bpf/allocguard";
@@ -44,6 +48,7 @@ impl Kernel {
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
         self.events.map.pin(folder.join("events"))?;
         aya::maps::IterableMap::map(&self.policy.counters).pin(folder.join("counters"))?;
+        aya::maps::IterableMap::map(&self.policy.control).pin(folder.join("control"))?;
         self.folder = Some(folder.clone());
         self.pin_links().map(|()| Pinned(folder))
     }
@@ -78,14 +83,35 @@ impl Pinned {
         self.0.exists()
     }
 
-    /// What these programs recorded that no agent has read, if this release can read it.
-    pub fn unread_events(&self) -> Option<Vec<KernelEvent>> {
+    /// The ring of these programs, if this release can read it.
+    pub fn events(&self) -> Option<Events> {
         self.0.file_name()?.to_str()?.strip_prefix(&format!("v{VERSION}-"))?;
-        Some(
-            Events::from_map(MapData::from_pin(self.0.join("events")).ok()?, cpusets::cpu_count())
-                .ok()?
-                .drain(),
-        )
+        Events::from_map(MapData::from_pin(self.0.join("events")).ok()?, cpusets::cpu_count()).ok()
+    }
+
+    /// What these programs do with no agent, in a sentence. `None` if they refuse nothing.
+    pub fn refusals(&self) -> Option<String> {
+        let has = |programs: &[&str]| programs.iter().any(|name| self.0.join(name).exists());
+        let counters =
+            self.counters().ok().filter(|own| own.get(&counter::DISARMED, 0).is_ok_and(|flag| flag == 0))?;
+        let control = || {
+            let map = Map::Array(MapData::from_pin(self.0.join("control")).ok()?);
+            Some(Array::<_, Plain<Control>>::try_from(map).ok()?.get(&0, 0).ok()?.0)
+        };
+        let (generation, now) = (counters.get(&counter::GENERATION, 0).ok()?, clock::now().as_nanos() as u64);
+        let what = match has(&["cpuset_guard", DEVICE_GUARD]).then(control) {
+            Some(Some(control)) if control.is_armed(generation, now) => {
+                let end = clock::booted().checked_add(Duration::from_nanos(control.lease_end_ns))?;
+                format!("still refuses, until {} or until the ledger changes", text::date(end))
+            }
+            Some(None) => "may still refuse, until the lease ends or the ledger changes".to_owned(),
+            _ if has(&["start_guard", "unlink_guard", "nri_guard"]) => {
+                "no longer refuses cpusets or devices, but keeps any hold or socket guard until that expires"
+                    .to_owned()
+            }
+            _ => return None,
+        };
+        Some(format!("The kernel {what}. `allocguard disarm` ends that."))
     }
 
     /// Events lost since an agent last reported that.

@@ -31,7 +31,7 @@ pub struct Plain<T>(pub T);
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 pub struct Policy {
-    control: Array<MapData, Plain<Control>>,
+    pub(super) control: Array<MapData, Plain<Control>>,
     pub(super) counters: Array<MapData, u64>,
     masks: Array<MapData, Plain<Masks>>,
     workloads: HashMap<MapData, u64, Plain<Workload>>,
@@ -42,6 +42,7 @@ pub struct Policy {
     holds: HashMap<MapData, hold::Key, u64>,
     lease: Duration,
     losses_reported: u64,
+    idle_writes_counted: u64,
     /// Copies of what is in the maps, so that only differences are written.
     installed_control: Control,
     installed_devices: BTreeMap<DeviceNumber, bool>,
@@ -96,6 +97,7 @@ impl Policy {
             holds: take(ebpf, "HOLDS")?,
             lease,
             losses_reported: 0,
+            idle_writes_counted: 0,
             installed_control: Control::zeroed(),
             installed_devices: BTreeMap::new(),
             installed_grants: BTreeMap::new(),
@@ -118,6 +120,12 @@ impl Policy {
             let _ = self.counters.set(counter::LOSSES_REPORTED, total, 0);
         }
         new
+    }
+
+    /// How many writes since the last call left an empty cpuset empty, and made no event.
+    pub fn take_idle_writes(&mut self) -> u64 {
+        let total = self.counters.get(&counter::IDLE_WRITES, 0).unwrap_or(self.idle_writes_counted);
+        total.saturating_sub(std::mem::replace(&mut self.idle_writes_counted, total))
     }
 
     pub fn is_armed(&self) -> bool {

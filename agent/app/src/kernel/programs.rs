@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
-use allocguard_core::model::Mode;
 use anyhow::{Context, Result, anyhow, bail};
 use aya::programs::{Program, ProgramError};
 use aya::{Btf, Ebpf};
@@ -17,7 +16,7 @@ use crate::host::devices::filter::DEVICE_GUARD;
 use crate::settings::Settings;
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 32] = [
+const PROGRAMS: [(&str, &str, Capability); 33] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
@@ -25,6 +24,7 @@ const PROGRAMS: [(&str, &str, Capability); 32] = [
     ("task_moved", "cgroup_attach_task", TaskMoves),
     ("cpuset_written", "cpuset_write_resmask", CpusetWrites),
     ("runtime_called", "unix_stream_connect", RuntimeCallers),
+    ("call_ended", "unix_release", RuntimeCallers),
     ("char_opened", "chrdev_open", CharDeviceOpens),
     ("block_opened", "blkdev_open", BlockDeviceOpens),
     ("device_received", "security_file_receive", PassedDevices),
@@ -88,7 +88,6 @@ pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &
     let is_wanted = |capability| match capability {
         CpusetRefusal => modes.enforces_cpusets(),
         DeviceRefusal => modes.enforces_devices(),
-        RuntimeCallers => modes.default >= Mode::Repair,
         StartHolds => modes.holds_starts(),
         LedgerSignal => modes.enforces_cpusets() || modes.enforces_devices(),
         SocketRefusal => settings.refuses_takeover(),

@@ -76,8 +76,13 @@ impl Kernel {
             Ok(UnixStream::connect(path).map(drop)?)
         });
         let own = self.events.own_pid;
-        let is_it = |event: &KernelEvent| event.actor.pid == own && event.what == Happening::RuntimeCalled;
-        let result = called.and_then(|()| seen(&self.events.pick(is_it), "a call", is_it));
+        let events =
+            self.events.pick(|event| event.actor.pid == own && matches!(event.what, Happening::Call(..)));
+        let result = called
+            .and_then(|()| seen(&events, "a call", |event| matches!(event.what, Happening::Call(_, Some(_)))))
+            .and_then(|()| {
+                seen(&events, "a call's end", |event| matches!(event.what, Happening::Call(_, None)))
+            });
         self.conclude(Capability::RuntimeCallers, "a call to a runtime's socket was seen", result);
     }
 

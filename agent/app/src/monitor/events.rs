@@ -1,17 +1,56 @@
 //! Turning the kernel's events, which speak of cgroup ids, into the engine's inputs.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use allocguard_core::engine::{Engine, Input};
 use allocguard_core::model::{Actor, CgroupId, CpusetWrite, DeviceOpen, Outcome, TaskMove};
 use allocguard_core::rounds::{Batch, Rounds};
 
 use super::Host;
-use crate::kernel::{Happening, KernelEvent, SocketHappening};
+use crate::kernel::{Happening, KernelEvent, Service, SocketHappening};
 use crate::scan::devices::DESCRIPTOR_DELAY;
 
 impl Host {
-    pub(super) fn take_in(&mut self, rounds: &mut Rounds, batch: &mut Batch, event: KernelEvent) {
+    pub(super) fn take_in(&mut self, rounds: &mut Rounds, batch: &mut Batch, mut event: KernelEvent) {
+        self.note_callers(&mut event);
+        // No workload has a state yet in the first round, so its events are judged after the scan.
+        let is_first_round = self.is_first_round;
+        if !(is_first_round && event.is_inherited) {
+            self.follow(rounds, batch, &event);
+        } else if let Happening::Socket(what) = &event.what {
+            self.sockets.note_event(&self.inventory, &self.authorities, &event, what);
+        } else if let Happening::Created { parent, name } = &event.what
+            && self.inventory.tree.add(event.cgroup, *parent, name)
+        {
+            // It has come and gone. Its path is still of use in the records of what happened to it.
+            self.inventory.tree.remove(event.cgroup);
+        }
+        match is_first_round {
+            true => self.inherited.events.push(event),
+            false => batch.inputs.extend(self.input_for(&rounds.engine, event, false)),
+        }
+    }
+
+    fn note_callers(&mut self, event: &mut KernelEvent) {
+        match &mut event.what {
+            Happening::Call(connection, call) => {
+                let (connection, call) = (*connection, call.take());
+                if call.as_ref().is_some_and(|call| call.service == Service::Runtime) {
+                    self.runtime_clients.note(event.at, &event.actor);
+                }
+                self.open_calls.note(connection, event.at, self.inventory.actor_of(event), call);
+            }
+            Happening::Write { .. } if !self.open_calls.is_empty() => {
+                let path = self.inventory.tree.path(event.cgroup);
+                event.actor.request = self.open_calls.callers_of(&event.actor, event.at, &path).map(Arc::new);
+            }
+            _ => {}
+        }
+    }
+
+    /// Keeps the inventory and the scans up with what has happened.
+    fn follow(&mut self, rounds: &mut Rounds, batch: &mut Batch, event: &KernelEvent) {
         let Self { inventory, authorities, devices, .. } = self;
         let (cgroup, workload) = (event.cgroup, inventory.tree.workload(event.cgroup));
         self.output.writes.extend(matches!(event.what, Happening::Write { .. }).then_some(event.at));
@@ -34,7 +73,6 @@ impl Host {
                 devices.expect_descriptors(&rounds.engine, workload, Some(event.actor.pid), event.at);
             }
             Happening::Received(_) => devices.expect_descriptors(&rounds.engine, workload, None, event.at),
-            Happening::RuntimeCalled => self.callers.note(event.at, &event.actor),
             Happening::Opened(device) => match workload {
                 Some(id) => rounds.plan_look(id, event.at + DESCRIPTOR_DELAY),
                 None => devices.note_open_on_the_host(&rounds.engine, *device),
@@ -66,7 +104,7 @@ impl Host {
                         batch.inputs.push(Input::AncestorWritten(
                             below,
                             *resource,
-                            inventory.actor_of(&event),
+                            inventory.actor_of(event),
                         ));
                         batch.touched.insert(below);
                     }
@@ -75,28 +113,30 @@ impl Host {
             Happening::ConfigWritten(name) => {
                 authorities
                     .iter_mut()
-                    .for_each(|own| own.note_configuration_write(name, inventory.actor_of(&event)));
+                    .for_each(|own| own.note_configuration_write(name, inventory.actor_of(event)));
                 rounds.request_ledger();
             }
-            Happening::Socket(what) => self.sockets.note_event(inventory, authorities, &event, what),
-            Happening::BindFailed(bind) => self.mounts.note_failed_bind(inventory, authorities, &event, bind),
-            Happening::Write { .. } | Happening::Denied(..) => {}
+            Happening::Socket(what) => self.sockets.note_event(inventory, authorities, event, what),
+            Happening::BindFailed(bind) => self.mounts.note_failed_bind(inventory, authorities, event, bind),
+            Happening::Write { .. }
+            | Happening::OwnWrite(_)
+            | Happening::Denied(..)
+            | Happening::Call(..) => {}
         }
-        batch.inputs.extend(self.input_for(&rounds.engine, event, true));
     }
 
     pub(super) fn remove_cgroup(&mut self, id: CgroupId, batch: &mut Batch) {
         self.mounts.note_ended_container(&self.inventory, &self.authorities, id);
         self.inventory.remove_cgroup(id, &mut self.authorities, batch);
+        self.values.forget(id);
     }
 
-    /// Unless it is to be `judged`, the event is passed on as if no workload were involved.
-    fn input_for(&mut self, engine: &Engine, event: KernelEvent, judged: bool) -> Option<Input> {
+    fn input_for(&mut self, engine: &Engine, event: KernelEvent, is_past_judging: bool) -> Option<Input> {
         let known = self.inventory.tree.get(event.cgroup);
-        let workload = known.and_then(|known| known.workload).filter(|_| judged);
+        let workload = known.and_then(|known| known.workload);
         let is_a_workloads = workload.is_some() && matches!(event.what, Happening::Write { .. });
         let origin = if is_a_workloads {
-            self.callers.origin_of(&event, &self.inventory, engine)
+            self.runtime_clients.origin_of(&event, &self.inventory, engine)
         } else {
             Default::default()
         };
@@ -106,6 +146,14 @@ impl Host {
             Happening::Write { resource, text, value } => {
                 let cgroup_path =
                     known.map_or_else(|| format!("cgroup {}", cgroup.0), |known| (*known.path).to_owned());
+                let previous = self.values.get((cgroup, resource), at);
+                if outcome == Outcome::Done && self.inventory.tree.live.contains_key(&cgroup) {
+                    self.values.set((cgroup, resource), value.as_ref());
+                }
+                let is_near_workloads = previous != value
+                    && (workload.is_some()
+                        || self.inventory.is_unnamed(cgroup)
+                        || !self.inventory.workloads_below(cgroup).is_empty());
                 let leaf = workload.and_then(|workload| self.inventory.workloads.get(&workload)?.leaf);
                 let is_outer = leaf.is_some() && workload == Some(cgroup);
                 let workload = workload.filter(|_| !(is_outer && self.inventory.hierarchy.is_v1()));
@@ -122,16 +170,34 @@ impl Host {
                     actor,
                     origin,
                     is_outer,
+                    previous,
+                    is_near_workloads,
+                    is_past_judging,
                 };
                 Some(Input::Write(write.into()))
+            }
+            // The orchestrator's write of the same value is worth a record, since that ends allocguard's part.
+            Happening::OwnWrite(resource) if self.inventory.tree.live.contains_key(&cgroup) => {
+                self.values.set((cgroup, resource), None);
+                None
             }
             Happening::Opened(device) => {
                 let refused = workload.filter(|_| outcome == Outcome::Refused);
                 let is_filtered =
                     refused.is_some_and(|id| self.devices.is_filtered(&self.inventory, id, device));
-                Some(Input::Open(DeviceOpen { at, workload, device, outcome, is_filtered, actor }))
+                Some(Input::Open(DeviceOpen {
+                    at,
+                    workload,
+                    device,
+                    outcome,
+                    is_filtered,
+                    is_past_judging,
+                    actor,
+                }))
             }
-            Happening::Denied(device, wanted) => Some(Input::Denied(workload?, device, wanted)),
+            Happening::Denied(device, wanted) if !is_past_judging => {
+                Some(Input::Denied(workload?, device, wanted))
+            }
             // A kernel thread has no executable.
             Happening::Unbound(name) => {
                 Some(Input::Unbound(name, Some(actor).filter(|actor| !actor.executable.is_empty())))
@@ -139,38 +205,37 @@ impl Host {
             Happening::Socket(SocketHappening::NriBarred) => Some(Input::Barred(actor.pid, at)),
             Happening::Held(pod) => Some(Input::Held(pod, at)),
             Happening::Moved { pid, origin, .. } => {
-                let from = self.inventory.tree.workload(origin).map(|left| (left, origin));
+                let from = self
+                    .inventory
+                    .tree
+                    .workload(origin)
+                    .filter(|_| !is_past_judging)
+                    .map(|left| (left, origin));
                 Some(Input::Moved(TaskMove { pid, workload: workload?, from, actor }))
             }
             _ => None,
         }
     }
 
-    /// What happened while no agent ran. The ledger before its last change is unknown, so of what is older
-    /// than that only the refusals are findings: the kernel judged those by the ledger of their time.
+    /// Feeds what happened before the first scan. The ledger before its last change is unknown, so of what is older than
+    /// that only the refusals are findings: the kernel judged those by the ledger of their time.
     pub(super) fn replay_inherited(&mut self, rounds: &mut Rounds) {
         let (inherited, ledger_changed_at) =
             (std::mem::take(&mut self.inherited), rounds.ledger_changed_at());
+        self.is_first_round = false;
         rounds.feed(self, inherited.holds);
         // What a runtime does to a cgroup before its workload starts is never judged.
         let mut unstarted = BTreeSet::new();
         for event in inherited.events {
             let workload = self.inventory.tree.workload(event.cgroup);
-            match &event.what {
-                Happening::Socket(what) => {
-                    self.sockets.note_event(&self.inventory, &self.authorities, &event, what)
-                }
-                Happening::RuntimeCalled => self.callers.note(event.at, &event.actor),
-                _ => {}
-            }
             match event.what {
                 Happening::Created { .. } if workload == Some(event.cgroup) => unstarted.insert(workload),
                 Happening::Started => unstarted.remove(&workload),
                 _ => false,
             };
-            let judged = event.outcome == Outcome::Refused
-                || (event.at > ledger_changed_at && !unstarted.contains(&workload));
-            let input = self.input_for(&rounds.engine, event, judged);
+            let is_past_judging = event.outcome != Outcome::Refused
+                && (event.at <= ledger_changed_at || unstarted.contains(&workload));
+            let input = self.input_for(&rounds.engine, event, is_past_judging);
             rounds.feed(self, input);
         }
     }

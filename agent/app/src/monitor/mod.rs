@@ -3,15 +3,17 @@
 
 mod events;
 mod node;
+mod outages;
 pub mod overview;
 
 use std::collections::BTreeSet;
 
 use allocguard_core::engine::{self, Input};
-use allocguard_core::model::{CpuSet, Time};
+use allocguard_core::model::{CpuSet, Finding, Time};
 use allocguard_core::rounds::{Batch, Node, Rounds};
 use anyhow::Result;
 
+use self::outages::Outages;
 use crate::audit::Body;
 use crate::authorities::{Authorities, News};
 use crate::host::cgroups::Hierarchy;
@@ -26,7 +28,7 @@ use crate::scan::sockets::SocketScan;
 use crate::scan::unseen::Unseen;
 use crate::settings::Settings;
 use crate::starts::Starts;
-use crate::workloads::{Callers, Inventory};
+use crate::workloads::{Inventory, OpenCalls, RuntimeClients, Values};
 
 pub struct Monitor {
     pub rounds: Rounds,
@@ -44,7 +46,10 @@ pub struct Host {
     mounts: MountScan,
     unseen: Unseen,
     machine: Machine,
-    callers: Callers,
+    runtime_clients: RuntimeClients,
+    open_calls: OpenCalls,
+    values: Values,
+    outages: Outages,
     pub repairs: Repairs,
     pub output: Output,
     /// Why the kernel could not tell when the ledger is out of date, and so refuses nothing.
@@ -53,6 +58,9 @@ pub struct Host {
     has_late_names: bool,
     /// A scan that was made ahead of the first round, and stands in for that round's own.
     first_scan: Option<Batch>,
+    is_first_round: bool,
+    /// The Kubernetes API had been heard when the last reading of the ledgers began.
+    had_heard_api: bool,
     inherited: Inherited,
 }
 
@@ -63,13 +71,15 @@ pub struct Output {
     /// When each cpuset write was made.
     pub writes: Vec<Time>,
     pub lost_events: u64,
+    /// Cpuset writes that got no record.
+    pub quiet_writes: u64,
     /// Runs of each program that the kernel has left out.
     pub skips: Vec<(&'static str, u64)>,
     /// The ledger's entries that have been reported as having no cgroup.
     absent_entries: BTreeSet<String>,
 }
 
-/// What happened under an earlier agent's programs, to be fed once the first scan is in.
+/// What happened before the first scan, to be fed once that is in.
 #[derive(Default)]
 struct Inherited {
     holds: Vec<Input>,
@@ -83,7 +93,8 @@ impl Monitor {
         hierarchy: Hierarchy,
         kernel: Option<Kernel>,
     ) -> Result<Self> {
-        let (devices, mounts, unseen, machine, callers, repairs, output, inherited) = Default::default();
+        let (devices, mounts, unseen, machine, repairs, output, inherited) = Default::default();
+        let (runtime_clients, open_calls, values, outages) = Default::default();
         let host = Host {
             authorities: Authorities::start(settings)?,
             kernel,
@@ -93,22 +104,28 @@ impl Monitor {
             mounts,
             unseen,
             machine,
-            callers,
+            runtime_clients,
+            open_calls,
+            values,
+            outages,
             repairs,
             output,
             why_unarmed: None,
             has_late_names: false,
             first_scan: None,
+            is_first_round: true,
+            had_heard_api: false,
             inherited,
         };
         Ok(Self { rounds: Rounds::new(engine), host, node_name: settings.node_name() })
     }
 
     /// Takes over from an earlier agent. Call this before the first round.
-    pub fn inherit(&mut self, events: Vec<KernelEvent>, narrowed: Narrowed) {
+    pub fn inherit(&mut self, findings: Vec<Finding>, narrowed: Narrowed) {
         self.rounds.inherited =
             narrowed.iter().map(|(id, entry)| Input::Narrowed(*id, entry.cpus.clone())).collect();
-        (self.host.inherited.events, self.host.repairs.narrowed) = (events, narrowed);
+        self.host.repairs.narrowed = narrowed;
+        self.feed([Input::Booted(clock::booted()), Input::Carried(findings)]);
     }
 
     /// Takes in what earlier agents have seen of the kubelet and of plugins. Call this before the first round.
@@ -122,7 +139,9 @@ impl Monitor {
     pub fn starts(&self) -> Starts {
         let (held_since, nri_names) =
             (self.rounds.engine.held_since().clone(), self.host.sockets.names.clone());
-        Starts { held_since, nri_names, ..self.host.authorities.starts() }
+        let counted = self.rounds.engine.findings_with_unrecorded_counts();
+        let counts = counted.map(|one| (one.id.clone(), (one.count, one.actions.clone()))).collect();
+        Starts { held_since, nri_names, counts, ..self.host.authorities.starts() }
     }
 
     pub fn feed(&mut self, inputs: impl IntoIterator<Item = Input>) {
@@ -133,6 +152,12 @@ impl Monitor {
     pub fn round(&mut self) -> Result<Vec<Body>> {
         self.rounds.round(&mut self.host)?;
         Ok(std::mem::take(&mut self.host.output.records))
+    }
+
+    /// Returns a record of each open finding whose count is in none yet.
+    pub fn last_counts(&mut self) -> Vec<Body> {
+        self.feed([Input::Leaving, Input::Tick]);
+        std::mem::take(&mut self.host.output.records)
     }
 
     pub async fn first_round(&mut self) -> Result<Vec<Body>> {

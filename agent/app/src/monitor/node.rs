@@ -41,6 +41,7 @@ impl Node for Host {
             self.unseen.explained_at = clock::now();
             self.devices.request_all_descriptors();
             self.sockets.search_all();
+            self.values.forget_all();
         }
         lost > 0
     }
@@ -54,10 +55,17 @@ impl Node for Host {
                 self.devices.expect_descriptors(&rounds.engine, Some(id), None, batch.started);
             }
         }
+        let may_have_missed_events = self.kernel.is_some() && !self.values.are_read();
+        if may_have_missed_events {
+            self.values.read_all(&self.inventory);
+        }
         let events = self.kernel.as_mut().map(|kernel| kernel.events.drain()).unwrap_or_default();
         batch.inputs.reserve(events.len());
         self.output.records.reserve(events.len());
         events.into_iter().for_each(|event| self.take_in(rounds, batch, event));
+        if may_have_missed_events && !self.is_first_round {
+            self.open_calls.forget();
+        }
         let unexplained = self.unseen.take_unexplained(&self.inventory, batch.started);
         self.output.lost_events += if self.has_proven(Capability::CpusetWrites) { unexplained } else { 0 };
         if has_late_names || self.authorities.suspects_another() {
@@ -130,6 +138,7 @@ impl Node for Host {
     }
 
     fn take_baseline(&mut self) -> Baseline {
+        self.had_heard_api = self.authorities.has_heard_api();
         let followed = self.authorities.follow_files();
         let generation = self.kernel.as_mut().map_or(Ok(None), |kernel| kernel.follow_ledger(&followed));
         self.why_unarmed = generation.as_ref().err().map(|error| format!("{error:#}"));
@@ -186,6 +195,15 @@ impl Node for Host {
             rounds.feed(self, inputs);
             rounds.settle(self);
         }
+        if rounds.engine.awaits_a_whole_look() && self.has_seen_all(rounds) {
+            rounds.feed(self, [Input::AllSeen]);
+            rounds.settle(self);
+        }
+        let outages = self.outages.follow(&self.authorities.silent_peers(), batch.started);
+        self.output.records.extend(outages.into_iter().map(|event| Body::Event(event.into())));
+        if let Some(kernel) = self.kernel.as_mut().filter(|_| batch.look != Look::Events) {
+            self.output.quiet_writes += kernel.policy.take_idle_writes();
+        }
         match batch.look {
             Look::Patrol if batch.started < rounds.ledger_read_at() + 2 * LOOK_INTERVAL => {
                 memory::return_free()
@@ -204,6 +222,8 @@ impl Node for Host {
         match effect {
             Effect::Finding(finding) => output.records.push(Body::Finding { finding, silenced_by: None }),
             Effect::Event(event) => output.records.push(Body::Event(event)),
+            Effect::QuietWrite => output.quiet_writes += 1,
+            Effect::UnjudgedWrite => output.lost_events += 1,
             Effect::ActionLimitReached(what) => {
                 let message = format!(
                     "Refusals and repairs are suspended for {what}, since the ledger is the likelier fault."
@@ -263,6 +283,13 @@ impl Host {
         self.kernel.as_ref().is_some_and(|kernel| kernel.has_proven(capability))
     }
 
+    fn has_seen_all(&self, rounds: &Rounds) -> bool {
+        self.had_heard_api
+            && !self.inventory.has_unnamed()
+            && rounds.has_every_answer()
+            && self.authorities.missing().is_empty()
+    }
+
     fn install_socket_refusals(&mut self, rounds: &Rounds) {
         if let Some(kernel) = &mut self.kernel {
             self.sockets.install_refusals(&self.inventory, &rounds.engine, kernel);
@@ -285,6 +312,7 @@ impl Host {
                 Capability::LedgerSignal | Capability::ConfigWrites | Capability::DeviceUnbinds => {
                     rounds.request_ledger()
                 }
+                Capability::RuntimeCallers => self.open_calls.forget(),
                 Capability::SocketEvents | Capability::NriRegistrations => self.sockets.search_all(),
                 _ => {}
             }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allocguard_core::engine::WorkloadView;
-use allocguard_core::model::{CpuSet, Finding, Mode, WorkloadName};
+use allocguard_core::model::{CpuSet, Fault, Finding, Mode, WorkloadName};
 use serde::{Deserialize, Serialize};
 
-use super::Monitor;
+use super::{Monitor, outages};
 use crate::audit::{Silence, Silences};
 use crate::authorities::Absent;
 use crate::host::cpusets;
@@ -24,6 +24,9 @@ pub struct Overview {
     pub mode: Mode,
     pub configured_mode: Mode,
     pub restraint: Option<String>,
+    /// With no agent, what the programs that one has left in the kernel still refuse.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_in_kernel: Option<String>,
     pub source: String,
     /// By NUMA node, the online CPUs of each core.
     pub cores: BTreeMap<u32, Vec<CpuSet>>,
@@ -67,6 +70,12 @@ pub struct OpenFinding {
     pub finding: Finding,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub silenced_by: Option<String>,
+}
+
+impl Overview {
+    pub fn next_step(&self, fault: &Fault) -> &'static str {
+        fault.rule.next_step(fault.action, self.agent_runs.then_some(self.configured_mode))
+    }
 }
 
 impl OpenFinding {
@@ -119,6 +128,7 @@ impl Monitor {
             .chain(engine.setup().unchecked.values())
             .cloned()
             .chain(sockets)
+            .chain(self.host.authorities.silent_peers().into_iter().map(outages::consequence))
             .chain(engine.unchecked_work())
             .chain(self.absent_entries().into_iter().filter(|one| one.is_stopped).map(|one| one.description))
             .collect()

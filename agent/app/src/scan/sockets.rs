@@ -43,7 +43,8 @@ enum Target {
 
 /// Process ids are reused.
 fn lives(Party { actor, .. }: &Party) -> bool {
-    processes::describe(actor.pid.cast_signed(), "").is_some_and(|now| now.executable == actor.executable)
+    processes::executable(actor.pid.cast_signed())
+        .is_some_and(|now| now.to_string_lossy() == *actor.executable)
 }
 
 /// A process whose `bind` fails often exits at once. Its container's mounts then say what its path meant.
@@ -156,22 +157,19 @@ impl SocketScan {
         id: u64,
         pid: i32,
     ) -> Option<(u64, (Party, u32))> {
+        let known = self.holders.get(&id).filter(|(party, _)| party.actor.pid.cast_signed() == pid);
         let describe = || {
             let path = inventory.hierarchy.path_of(pid)?;
             let party = party(
                 inventory,
                 authorities,
-                processes::describe(pid, &path)?,
+                processes::describe_again(pid, &path, known.map(|(party, _)| &party.actor))?,
                 inventory.hierarchy.id_of(&path)?,
             );
             Some((party, processes::command_hash(pid)))
         };
         // What seems a host process may be in a container that could not be named yet.
-        let known = self
-            .holders
-            .get(&id)
-            .filter(|(party, _)| party.actor.pid.cast_signed() == pid && party.is_workload);
-        Some((id, known.cloned().or_else(describe)?))
+        Some((id, known.filter(|(party, _)| party.is_workload).cloned().or_else(describe)?))
     }
 
     fn listener(&self, known: &SeenListener) -> Option<Listener> {

@@ -215,11 +215,15 @@ mod tests {
 
     #[test]
     fn overrides_only_make_milder() {
-        let yaml =
-            "mode: repair\noverride:\n- {namespace: test, mode: audit}\n- {subject: device, mode: enforce}\n";
+        let yaml = "mode: repair\noverride:\n- {namespace: test, mode: audit}\n- {subject: device, mode: enforce}\n- {workload: prod/web, mode: audit}\n";
         let modes = load("config", yaml, Settings::default()).unwrap().modes();
-        assert_eq!(modes.of(Rule::CpuDrift, Some("test")), Mode::Audit);
-        assert_eq!(modes.of(Rule::DeviceForeign, Some("prod")), Mode::Repair);
+        let of = |rule, name: &str| {
+            let namespace = name.split('/').next().map(Into::into);
+            modes.of(rule, Some(&WorkloadName { name: name.into(), namespace, ..Default::default() }))
+        };
+        assert_eq!(of(Rule::DeviceForeign, "prod/db/main"), Mode::Repair);
+        let names = ["test/db/main", "prod/web/main", "prod/web-2/main"];
+        assert_eq!(names.map(|name| of(Rule::CpuDrift, name)), [Mode::Audit, Mode::Audit, Mode::Repair]);
     }
 
     #[test]

@@ -82,7 +82,7 @@ pub struct Settings {
     #[serde(alias = "shared-cpus")]
     shared_cpus: Option<CpuSet>,
 
-    /// Drop to audit after acting on more workloads than this within ten seconds [default: 8]
+    /// Stop acting on a ledger that disagrees with more workloads than this at once [default: 8]
     #[arg(long, env = "ALLOCGUARD_ACTION_LIMIT", value_name = "COUNT")]
     #[serde(alias = "action-limit")]
     action_limit: Option<usize>,
@@ -201,6 +201,11 @@ pub struct Settings {
     #[serde(alias = "journal-age", deserialize_with = "duration")]
     journal_age: Option<Duration>,
 
+    /// Also log the cpuset writes that change nothing, or concern no workload and no exclusive CPU [default: false]
+    #[arg(long, env = "ALLOCGUARD_LOG_ALL_WRITES", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "log-all-writes")]
+    log_all_writes: Option<bool>,
+
     /// Send records as OTLP logs over HTTP, such as to http://localhost:4318
     #[arg(long, env = "ALLOCGUARD_OTLP_URL", value_name = "URL", hide_env_values = true)]
     #[serde(alias = "otlp-url")]
@@ -261,6 +266,7 @@ impl Settings {
             end_nri_duplicates: self.end_nri_duplicates.unwrap_or(default.end_nri_duplicates),
             refuse_takeover: self.refuse_takeover.unwrap_or(default.refuse_takeover),
             topology_period: self.topology_period.unwrap_or(default.topology_period),
+            log_all_writes: self.log_all_writes.unwrap_or(default.log_all_writes),
             id_prefix: format!("{:x}", started.as_millis()),
         }
     }

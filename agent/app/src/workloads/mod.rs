@@ -2,6 +2,8 @@
 
 mod finding;
 mod origins;
+mod requests;
+mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,7 +13,9 @@ use allocguard_core::model::{
     Actor, AuthorityId, CgroupId, CgroupState, CpuSet, Resource, Role, Time, Workload,
 };
 
-pub use self::origins::Callers;
+pub use self::origins::RuntimeClients;
+pub use self::requests::OpenCalls;
+pub use self::values::Values;
 use crate::authorities::Kind;
 use crate::host::cgroups::{self, Hierarchy, Tree};
 use crate::host::folder::Folder;
@@ -138,6 +142,10 @@ impl Inventory {
 
     pub fn workload_pids(&self) -> BTreeSet<i32> {
         self.workloads.keys().flat_map(|id| self.own_processes(*id)).collect()
+    }
+
+    pub fn has_unnamed(&self) -> bool {
+        !self.unnamed.is_empty()
     }
 
     /// Running containers that could not be named, by cgroup path.

@@ -24,8 +24,13 @@ const ORCHESTRATORS: [&str; 7] =
 const DAEMONS: [&str; 5] = ["containerd", "containerd-shim", "crio", "dockerd", "cri-dockerd"];
 const TOOLS: [&str; 3] = ["runc", "crun", "systemd"];
 
-fn is_server(name: &str) -> bool {
+pub(super) fn is_server(name: &str) -> bool {
     ORCHESTRATORS.contains(&name) || DAEMONS.contains(&name)
+}
+
+/// Whether it is a runtime's daemon, or runc or the like run by one.
+pub(super) fn is_tool_of_a_runtime(actor: &Actor) -> bool {
+    DAEMONS.contains(&&*actor.name) || (DAEMONS.contains(&&*actor.parent) && TOOLS.contains(&&*actor.name))
 }
 
 struct Caller {
@@ -36,9 +41,9 @@ struct Caller {
 
 /// The outsiders that have lately called the runtime, such as `crictl`.
 #[derive(Default)]
-pub struct Callers(VecDeque<Caller>);
+pub struct RuntimeClients(VecDeque<Caller>);
 
-impl Callers {
+impl RuntimeClients {
     pub fn note(&mut self, at: Time, caller: &Actor) {
         if !is_server(&caller.name) {
             let known = self
@@ -64,7 +69,7 @@ impl Callers {
     }
 }
 
-impl Callers {
+impl RuntimeClients {
     /// `event` is a write to a workload.
     pub fn origin_of(&self, event: &KernelEvent, inventory: &Inventory, engine: &Engine) -> Origin {
         let (actor, tree) = (&event.actor, &inventory.tree);
@@ -113,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_monitor_that_keeps_calling_stops_counting_as_a_caller() {
-        let (mut callers, at) = (Callers::default(), Time::from_secs);
+        let (mut callers, at) = (RuntimeClients::default(), Time::from_secs);
         let actor = |name: &str, pid| Actor { name: name.into(), pid, ..Actor::default() };
         callers.note(at(0), &actor("kubelet", u32::MAX));
         assert!(!callers.may_have_asked(at(1)));

@@ -121,7 +121,7 @@ impl Engine {
         known.workloads.remove(cgroup);
         out.safety.brake.forget(cgroup);
         out.worklist.set_resting(cgroup, true);
-        Scope::all_of(cgroup).into_iter().for_each(|scope| out.findings.close(scope));
+        Scope::all_of(cgroup).into_iter().for_each(|scope| out.findings.close(scope, known.now));
         policy.forget(out, cgroup);
     }
 
@@ -142,6 +142,7 @@ impl Engine {
         if write.workload == Some(write.cgroup)
             && write.resource == Resource::Cpus
             && write.outcome == Outcome::Done
+            && !write.is_past_judging
             && let Some(tracked) = known.workloads.get_mut(write.cgroup)
         {
             tracked.has_been_pinned = true;

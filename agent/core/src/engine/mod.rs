@@ -2,14 +2,13 @@
 //!
 //! Inputs only take note of things, and [`Input::Tick`] does the judging. [`crate::rounds`] feeds them in the right order.
 
+mod carried;
 mod circumstances;
 mod intake;
 mod integrity;
 mod queries;
 #[cfg(test)]
 mod tests;
-
-use std::time::Duration;
 
 use self::circumstances::Circumstances;
 pub use self::integrity::Integrity;
@@ -27,9 +26,6 @@ pub use crate::settings::Settings;
 use crate::subjects::Subjects;
 pub use crate::subjects::cpu::IN_FLIGHT;
 pub use crate::subjects::plugin::SocketRefusals;
-
-/// Longer than a fault takes to be found again.
-const CARRY_TIME: Duration = Duration::from_secs(45);
 
 pub struct Engine {
     known: Known,
@@ -63,7 +59,7 @@ impl Engine {
                 out.worklist.add_node_if(nodes != known.memory_nodes);
                 known.memory_nodes = nodes;
             }
-            Input::Booted(date) => known.booted = date,
+            Input::Booted(date) => (known.booted, out.findings.booted) = (date, date),
             Input::CaughtUp(at) => known.caught_up = at,
             Input::Setup(authority, setup) => {
                 config.on_setup(known, out, &setup);
@@ -76,11 +72,12 @@ impl Engine {
             Input::Ledger(authority, ledger) => self.set_ledger(authority, *ledger),
             Input::Confirmed { authority, at, generation } => {
                 known.ledgers.confirm(authority, |confirmation| confirmation.grant(at, generation));
+                known.ledgers.hear(authority, at);
                 out.worklist.add_node();
                 self.policy.renew_lease();
             }
             Input::Reconfirmed(authority, at) => {
-                known.ledgers.confirm(authority, |confirmation| confirmation.reconfirmed_at = Some(at));
+                known.ledgers.hear(authority, at);
                 self.policy.renew_lease();
             }
             Input::Unconfirmed(authority, at) => {
@@ -137,11 +134,9 @@ impl Engine {
             Input::PolicyFailed => self.policy.on_failure(out, now),
             Input::GuardLeftOut(cgroup) => self.policy.on_left_out(out, cgroup, now),
 
-            Input::Carried(findings) => {
-                out.safety.carry(&findings);
-                out.findings.carry(findings);
-                self.carried_until = Some(now + CARRY_TIME);
-            }
+            Input::Carried(findings) => self.carry(findings),
+            Input::AllSeen => self.resolve_what_a_look_would_show(),
+            Input::Leaving => out.findings.record_counts(now),
             Input::Armed => out.worklist.add_node_if(out.safety.brake.release()),
             Input::Disarmed(is_disarmed) => {
                 out.safety.is_disarmed = is_disarmed;
@@ -221,21 +216,6 @@ impl Engine {
         };
         for (authority, placer) in known.ledgers.iter().map(placer).collect::<Vec<_>>() {
             known.ledgers.note_other_placer(authority, placer, out);
-        }
-    }
-
-    /// While the node cannot be judged, a fault's absence says nothing.
-    fn judge_carried(&mut self) {
-        let Some(until) = self.carried_until else { return };
-        let now = self.known.now;
-        if self.is_outage()
-            || self.known.ledgers.parts().iter().any(|(_, is_trusted)| !is_trusted)
-            || self.subjects.config.awaits_exporter(&self.known, now)
-        {
-            self.carried_until = Some(now + CARRY_TIME);
-        } else if until <= now {
-            self.carried_until = None;
-            self.out.findings.resolve_carried();
         }
     }
 }

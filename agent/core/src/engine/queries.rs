@@ -12,6 +12,7 @@ use crate::model::{
     Sockets, Time, WorkloadName,
 };
 use crate::safety::Matter;
+use crate::workloads::Tracked;
 
 /// A running workload.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,6 +43,16 @@ impl Engine {
     pub fn undecided(&self) -> Vec<String> {
         let of_subjects = self.subjects.iter().flat_map(|subject| subject.undecided(&self.known));
         of_subjects.chain(self.known.ledgers.undecided()).collect()
+    }
+
+    /// Whether a longer look could show no more than has been found.
+    pub fn is_all_decided(&self) -> bool {
+        !self.suspects_a_device() && !self.known.setup.is_settling && self.undecided().is_empty()
+    }
+
+    /// The open findings whose counts have risen since their last records.
+    pub fn findings_with_unrecorded_counts(&self) -> impl Iterator<Item = &Finding> {
+        self.out.findings.with_unrecorded_counts()
     }
 
     /// The workloads with an open finding, or with a verdict still to come.
@@ -85,7 +96,7 @@ impl Engine {
     /// When the authority that has been silent longest last stood behind its ledger.
     pub fn confirmed_at(&self) -> Option<Time> {
         let confirmations = self.known.ledgers.iter().map(|ledger| ledger.confirmation);
-        confirmations.map(|own| own.confirmed_at.max(own.reconfirmed_at)).min().flatten()
+        confirmations.map(|own| own.heard_at).min().flatten()
     }
 
     /// Whether some graces stand still, because nothing is there to apply their ledger.
@@ -150,10 +161,17 @@ impl Engine {
         self.known.ledger_of(tracked).own_cpus(tracked.holder())
     }
 
+    fn running(&self) -> impl Iterator<Item = &Tracked> {
+        self.known.workloads.iter().filter(|tracked| tracked.is_judged() || tracked.state.is_at_work)
+    }
+
+    /// How many [`Self::workload_views`] there are.
+    pub fn running_workloads(&self) -> usize {
+        self.running().count()
+    }
+
     pub fn workload_views(&self) -> Vec<WorkloadView> {
-        let running =
-            self.known.workloads.iter().filter(|tracked| tracked.is_judged() || tracked.state.is_at_work);
-        let views = running.map(|tracked| {
+        let views = self.running().map(|tracked| {
             let ledger = self.known.ledger_of(tracked);
             let mems = ledger.mems.value.as_ref().and_then(|mems| mems.get(tracked.holder()));
             WorkloadView {

@@ -1,150 +1,19 @@
 //! The open findings. A lasting or flapping fault is opened once and resolved once, and revised
 //! in between if its facts change.
 
+mod entry;
 mod key;
+mod scope;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use self::entry::{Entry, conclude};
 use self::key::key_of;
-use crate::model::{Action, Actor, CgroupId, Fault, Finding, Resource, Rule, Severity, State, Time};
-
-/// How long a fault must stay away before it is resolved. Doubles each time it comes back.
-const FIRST_QUIET: Duration = Duration::from_secs(3);
-const LONGEST_QUIET: Duration = Duration::from_secs(600);
-/// How long a resolved finding is remembered for that.
-const MEMORY: Duration = Duration::from_secs(900);
-/// The least time between a finding's record and its revision, so that facts that flap cannot flood the log.
-const REVISION_PAUSE: Duration = Duration::from_secs(10);
-
-/// The part of the node that one judgement covers completely.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scope {
-    Ledger,
-    Brake,
-    DeviceNodes,
-    Holds,
-    /// The devices that host processes keep from their owners.
-    Lockouts,
-    Sockets,
-    /// Socket paths that the ledger gives out twice.
-    PromisedSockets,
-    Mounts,
-    NriDuplicates,
-    NriPlugins,
-    /// Where two authorities disagree.
-    Disputes,
-    Config,
-    Alignment,
-    PublishedTopology,
-    /// What follows from a change of policy, or from the state of the node, for pods that never ran.
-    Admissions,
-    Cpuset(CgroupId, Resource),
-    /// A workload's CPUs, apart from the value of its file.
-    CpuHealth(CgroupId),
-    Tasks(CgroupId),
-    Descriptors(CgroupId),
-    /// A workload's own devices, as it sees them.
-    Reach(CgroupId),
-    Start(CgroupId),
-}
-
-impl Scope {
-    pub fn cgroup(self) -> Option<CgroupId> {
-        use Scope::*;
-        match self {
-            Cpuset(id, _) | CpuHealth(id) | Tasks(id) | Descriptors(id) | Reach(id) | Start(id) => Some(id),
-            _ => None,
-        }
-    }
-
-    pub fn all_of(cgroup: CgroupId) -> [Self; 7] {
-        let [cpus, mems] = Resource::BOTH.map(|resource| Self::Cpuset(cgroup, resource));
-        [
-            cpus,
-            mems,
-            Self::CpuHealth(cgroup),
-            Self::Tasks(cgroup),
-            Self::Descriptors(cgroup),
-            Self::Reach(cgroup),
-            Self::Start(cgroup),
-        ]
-    }
-}
-
-/// The parts of a fault whose change is worth a new record.
-#[derive(PartialEq)]
-struct Facts(Severity, Option<String>, Option<String>);
-
-impl Facts {
-    fn of(fault: &Fault) -> Self {
-        Self(fault.severity, fault.expected.clone(), fault.observed.clone())
-    }
-
-    fn are_those_of(&self, fault: &Fault) -> bool {
-        (self.0, &self.1, &self.2) == (fault.severity, &fault.expected, &fault.observed)
-    }
-}
-
-struct Entry {
-    finding: Finding,
-    /// When the fault was last seen to end; `None` while it lasts.
-    ended: Option<Time>,
-    quiet: Duration,
-    /// What the finding's last record said, and when.
-    recorded: (Facts, Time),
-    /// The facts that the fault last had while it lasted. A refused write has others, and changes nothing.
-    lasting: Facts,
-    /// The lasting fault, if its facts are no longer those of that record.
-    revised: Option<Box<Fault>>,
-}
-
-impl Entry {
-    /// When it is to be revised, resolved or forgotten.
-    fn due(&self) -> Option<Time> {
-        match (self.ended, self.finding.state) {
-            (None, _) => self.revised.as_ref().map(|_| self.recorded.1 + REVISION_PAUSE),
-            (Some(ended), State::Open) => Some(ended + self.quiet),
-            (Some(ended), State::Resolved) => Some(ended + self.quiet + MEMORY),
-        }
-    }
-
-    fn follow(&mut self, mut fault: Fault) {
-        self.ended = None;
-        // With the same facts the old text stays, since only that may name the writer, or a refusal since.
-        if self.lasting.are_those_of(&fault) {
-            return;
-        }
-        let earlier = &self.finding.fault;
-        fault.actor = fault.actor.or_else(|| earlier.actor.clone());
-        // `summary` goes by the last record, which must not forget what another mode would have done.
-        if fault.action == Action::None
-            && matches!(earlier.action, Action::WouldRefuse | Action::WouldRepair | Action::WouldHold)
-        {
-            fault.action = earlier.action;
-        }
-        self.lasting = Facts::of(&fault);
-        self.revised = (self.lasting != self.recorded.0).then(|| fault.clone().into());
-        self.take_facts_of(fault);
-    }
-
-    fn take_facts_of(&mut self, fault: Fault) {
-        if !Facts::of(&fault).are_those_of(&self.finding.fault) {
-            self.finding.fault = fault;
-        }
-    }
-
-    fn revise_or_resolve(&mut self, now: Time) {
-        match self.revised.take() {
-            Some(fault) if self.ended.is_none() => {
-                self.recorded = (Facts::of(&fault), now);
-                self.take_facts_of(*fault);
-                self.finding.revision += 1;
-            }
-            _ => self.finding.state = State::Resolved,
-        }
-    }
-}
+pub use self::scope::Scope;
+use crate::model::{Action, Actor, Ending, Fault, Finding, Rule, State, Time};
 
 pub struct Findings {
     id_prefix: String,
@@ -155,19 +24,44 @@ pub struct Findings {
     /// By key, what an earlier run left open and this one has yet to find.
     carried: BTreeMap<String, Finding>,
     pub actions: BTreeMap<Action, u64>,
+    /// The date at [`Time::ZERO`].
+    pub booted: SystemTime,
+}
+
+/// The finding as it is recorded.
+fn record_of(entry: &Entry, booted: SystemTime) -> Finding {
+    let date =
+        || humantime::format_rfc3339_millis((booted + entry.began).max(SystemTime::UNIX_EPOCH)).to_string();
+    let since = entry.earlier.as_ref().map_or_else(date, |(_, since)| since.clone());
+    Finding { since: Some(since), ..entry.finding.clone() }
+}
+
+/// How long before this date the fault of an earlier run's finding began.
+fn age_at(date: SystemTime, finding: &Finding) -> Option<Duration> {
+    Some(date.duration_since(humantime::parse_rfc3339(finding.since.as_ref()?).ok()?).unwrap_or_default())
 }
 
 impl Findings {
     pub fn new(id_prefix: String) -> Self {
         let (scopes, changes, carried, actions) = Default::default();
-        Self { id_prefix, opened: 0, scopes, changes, next_due: None, carried, actions }
+        Self {
+            id_prefix,
+            opened: 0,
+            scopes,
+            changes,
+            next_due: None,
+            carried,
+            actions,
+            booted: SystemTime::UNIX_EPOCH,
+        }
     }
 
     /// One that is found again keeps its id.
-    pub fn carry(&mut self, findings: Vec<Finding>) {
+    pub fn carry(&mut self, findings: Vec<Finding>, now: Time) {
         for finding in findings {
-            let twin = self.carried.insert(finding.key.clone(), finding);
-            self.changes.extend(twin.map(|twin| Finding { state: State::Resolved, ..twin }));
+            if let Some(twin) = self.carried.insert(finding.key.clone(), finding) {
+                self.resolve_unseen(twin, now);
+            }
         }
     }
 
@@ -184,9 +78,15 @@ impl Findings {
         self.carried.values().map(|finding| &finding.fault)
     }
 
-    pub fn resolve_carried(&mut self) {
-        let gone = std::mem::take(&mut self.carried).into_values();
-        self.changes.extend(gone.map(|finding| Finding { state: State::Resolved, ..finding }));
+    pub fn resolve_carried(&mut self, is_over: impl Fn(&Fault) -> bool, now: Time) {
+        let over: Vec<_> = self.carried.extract_if(.., |_, finding| is_over(&finding.fault)).collect();
+        over.into_iter().for_each(|(_, finding)| self.resolve_unseen(finding, now));
+    }
+
+    fn resolve_unseen(&mut self, mut finding: Finding, now: Time) {
+        let lasted = age_at(self.booted + now, &finding);
+        conclude(&mut finding, lasted, Ending::Unseen, None);
+        self.changes.push(finding);
     }
 
     /// States that `faults`, and no others, now hold in `scope`.
@@ -200,65 +100,118 @@ impl Findings {
             }
         }
         for fault in faults {
-            let entry = self.entry(scope, &fault, 0, now);
-            entry.follow(fault);
-            let due = entry.due();
-            self.next_due = earliest(self.next_due, due);
+            self.update(scope, fault, 0, now, |entry, fault, _| entry.follow(fault));
         }
     }
 
     /// Counts `times` occurrences of a fault that need not last, such as a refused write.
     pub fn strike(&mut self, scope: Scope, fault: Fault, times: u64, now: Time) {
-        let entry = self.entry(scope, &fault, times, now);
-        if times > 0 {
-            entry.finding.fault = fault;
-        }
-        entry.ended = entry.ended.map(|_| now);
-        let due = entry.due();
-        self.next_due = earliest(self.next_due, due);
+        self.update(scope, fault, times, now, |entry, fault, is_new| {
+            entry.ended = entry.ended.map(|_| now);
+            let is_momentary = entry.ended.is_some() && fault.action != Action::Repaired;
+            entry.over_at = fault.actor.as_ref().and_then(|actor| actor.acted_at).filter(|_| is_momentary);
+            match fault.action {
+                Action::Repaired => entry.ending = Some((Ending::Repair, None)),
+                Action::Refused if is_new => entry.ending = Some((Ending::Refusal, None)),
+                Action::Refused => {}
+                _ => entry.ending = None,
+            }
+            !is_new && times > 0 && entry.repeat(fault, times, now)
+        });
     }
 
-    fn entry(&mut self, scope: Scope, fault: &Fault, times: u64, now: Time) -> &mut Entry {
-        let key = (fault.rule, fault.about.clone());
-        let entry = self.scopes.entry(scope).or_default().entry(key).or_insert_with(|| Entry {
-            finding: Finding {
-                id: String::new(),
-                key: String::new(),
-                state: State::Resolved,
-                fault: fault.clone(),
-                count: 0,
-                revision: 0,
-            },
-            ended: Some(Time::ZERO),
-            quiet: FIRST_QUIET / 2,
-            recorded: (Facts::of(fault), now),
-            lasting: Facts::of(fault),
-            revised: None,
-        });
-        let is_new = entry.finding.state == State::Resolved;
+    /// Says what has ended those of the faults in `scope` that are over for a reason not yet known.
+    pub fn explain_ends(&mut self, scope: Scope, explain: impl Fn(&Fault) -> (Ending, Option<Actor>)) {
+        for entry in self.scopes.get_mut(&scope).into_iter().flat_map(BTreeMap::values_mut) {
+            if entry.is_open() && entry.ended.is_some() && entry.ending.is_none() {
+                let (ending, restorer) = explain(&entry.finding.fault);
+                entry.over_at = restorer.as_ref().and_then(|restorer| restorer.acted_at);
+                entry.ending = Some((ending, restorer));
+            }
+        }
+    }
+
+    /// Opens the fault's finding unless it is open. `change` is told whether it is new, and returns whether to record it again.
+    fn update(
+        &mut self,
+        scope: Scope,
+        fault: Fault,
+        times: u64,
+        now: Time,
+        change: impl FnOnce(&mut Entry, Fault, bool) -> bool,
+    ) {
+        let name = (fault.rule, fault.about.clone());
+        let is_new =
+            !self.scopes.get(&scope).and_then(|entries| entries.get(&name)).is_some_and(Entry::is_open);
         *self.actions.entry(fault.action).or_default() += times.max(is_new.into());
         if is_new {
-            self.opened += 1;
-            let key = key_of(scope, fault);
-            let (id, count) = match self.carried.remove(&key) {
-                Some(earlier) => (earlier.id, earlier.count + times),
-                None => (format!("{}-{}", self.id_prefix, self.opened), times.max(1)),
-            };
-            entry.finding = Finding { id, key, state: State::Open, fault: fault.clone(), count, revision: 0 };
-            (entry.recorded, entry.lasting) = ((Facts::of(fault), now), Facts::of(fault));
-            entry.quiet = (entry.quiet * 2).min(LONGEST_QUIET);
-            self.changes.push(entry.finding.clone());
-        } else {
-            entry.finding.count += times;
+            self.open_finding(scope, &fault, times, now);
         }
-        entry
+        let Some(entry) = self.scopes.get_mut(&scope).and_then(|entries| entries.get_mut(&name)) else {
+            return;
+        };
+        if change(entry, fault, is_new) {
+            entry.revise(now);
+            self.changes.push(record_of(entry, self.booted));
+        }
+        self.next_due = earliest(self.next_due, entry.due());
+    }
+
+    fn open_finding(&mut self, scope: Scope, fault: &Fault, times: u64, now: Time) {
+        self.opened += 1;
+        let key = key_of(scope, fault);
+        // The actor of a fault that was found, and not seen to happen, may have acted long before it became one.
+        let began =
+            fault.actor.as_ref().and_then(|actor| actor.acted_at).filter(|_| times > 0).unwrap_or(now);
+        let carried = self.carried.remove(&key);
+        let earlier =
+            carried.as_ref().and_then(|own| age_at(self.booted + began, own).zip(own.since.clone()));
+        let (id, count, mut actions) = match carried {
+            Some(earlier) => (earlier.id, earlier.count + times, earlier.actions),
+            None => (format!("{}-{}", self.id_prefix, self.opened), times.max(1), BTreeMap::new()),
+        };
+        if fault.action != Action::None && (times > 0 || actions.is_empty()) {
+            *actions.entry(fault.action).or_default() += times.max(1);
+        }
+        let (since, duration_ms, ended_by, restorer, revision) = Default::default();
+        let (state, fault) = (State::Open, fault.clone());
+        let name = (fault.rule, fault.about.clone());
+        let finding = Finding {
+            id,
+            key,
+            state,
+            fault,
+            count,
+            revision,
+            actions,
+            since,
+            duration_ms,
+            ended_by,
+            restorer,
+        };
+        let entries = self.scopes.entry(scope).or_default();
+        let mut entry = Entry::open(finding, entries.get(&name), began, now);
+        entry.earlier = earlier;
+        self.changes.push(record_of(&entry, self.booted));
+        entries.insert(name, entry);
     }
 
     /// Resolves at once whatever is open in `scope`, which is gone for good.
-    pub fn close(&mut self, scope: Scope) {
+    pub fn close(&mut self, scope: Scope, now: Time) {
         let entries = self.scopes.remove(&scope).into_iter().flat_map(BTreeMap::into_values);
-        let open = entries.map(|entry| entry.finding).filter(|finding| finding.state == State::Open);
-        self.changes.extend(open.map(|finding| Finding { state: State::Resolved, ..finding }));
+        for mut entry in entries.filter(Entry::is_open) {
+            entry.resolve(Ending::WorkloadEnd, now);
+            self.changes.push(record_of(&entry, self.booted));
+        }
+    }
+
+    /// Records again each open finding whose count has risen since its last record.
+    pub fn record_counts(&mut self, now: Time) {
+        let entries = self.scopes.values_mut().flat_map(BTreeMap::values_mut);
+        for entry in entries.filter(|entry| entry.has_unrecorded_count()) {
+            entry.revise(now);
+            self.changes.push(record_of(entry, self.booted));
+        }
     }
 
     /// Resolves what has been quiet for long enough, and hands over each finding that is to be recorded.
@@ -266,11 +219,9 @@ impl Findings {
         if self.next_due.is_some_and(|due| due <= now) {
             let is_due = |entry: &Entry| entry.due().is_some_and(|due| due <= now);
             for entries in self.scopes.values_mut() {
-                for entry in
-                    entries.values_mut().filter(|entry| entry.finding.state == State::Open && is_due(entry))
-                {
+                for entry in entries.values_mut().filter(|entry| entry.is_open() && is_due(entry)) {
                     entry.revise_or_resolve(now);
-                    self.changes.push(entry.finding.clone());
+                    self.changes.push(record_of(entry, self.booted));
                 }
                 entries.retain(|_, entry| !is_due(entry));
             }
@@ -285,7 +236,7 @@ impl Findings {
     }
 
     pub fn open(&self) -> impl Iterator<Item = &Finding> {
-        self.entries().map(|entry| &entry.finding).filter(|finding| finding.state == State::Open)
+        self.entries().filter(|entry| entry.is_open()).map(|entry| &entry.finding)
     }
 
     /// The open findings whose faults have not ended.
@@ -293,10 +244,13 @@ impl Findings {
         self.entries().filter(|entry| entry.ended.is_none()).map(|entry| &entry.finding)
     }
 
+    /// The open findings whose counts have risen since their last records.
+    pub fn with_unrecorded_counts(&self) -> impl Iterator<Item = &Finding> {
+        self.entries().filter(|entry| entry.has_unrecorded_count()).map(|entry| &entry.finding)
+    }
+
     pub fn has_open(&self, scope: Scope) -> bool {
-        self.scopes
-            .get(&scope)
-            .is_some_and(|entries| entries.values().any(|entry| entry.finding.state == State::Open))
+        self.scopes.get(&scope).is_some_and(|entries| entries.values().any(Entry::is_open))
     }
 
     pub fn open_scopes(&self) -> impl Iterator<Item = Scope> {
@@ -310,51 +264,4 @@ impl Findings {
 
 pub fn earliest(left: Option<Time>, right: Option<Time>) -> Option<Time> {
     left.into_iter().chain(right).min()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_lasting_fault_is_revised_when_its_facts_change_and_no_sooner_than_the_pause() {
-        let mut findings = Findings::new("x".into());
-        let mut observe = |second, value: &str| {
-            let fault = Fault::new(Rule::CpuOffline, format!("at {second}")).comparing("1-3", value);
-            findings.set(Scope::Ledger, vec![fault], Time::from_secs(second));
-            let changes = findings.take_changes(Time::from_secs(second));
-            assert_eq!(findings.open().next().unwrap().fault.observed.as_deref(), Some(value));
-            Vec::from_iter(
-                changes.iter().map(|one| format!("{} {} {}", one.id, one.revision, one.fault.message)),
-            )
-        };
-        assert_eq!(observe(0, "1-2"), ["x-1 0 at 0"]);
-        assert!(observe(30, "1-2").is_empty());
-        assert_eq!(observe(31, "1"), ["x-1 1 at 31"]);
-        assert!([observe(32, "2"), observe(33, "1"), observe(50, "1")].concat().is_empty());
-        assert_eq!(observe(51, "2"), ["x-1 2 at 51"]);
-        assert!(observe(52, "3").is_empty());
-        assert_eq!(findings.take_changes(Time::from_secs(61))[0].fault.observed.as_deref(), Some("3"));
-    }
-
-    #[test]
-    fn a_revision_forgets_neither_the_actor_nor_what_would_be_done_nor_a_refusal() {
-        let (mut findings, at) = (Findings::new("x".into()), Time::from_secs);
-        let fault = |value| Fault::new(Rule::CpuDrift, String::new()).comparing("1-3", value);
-        let first =
-            fault("1").by(Some(&Actor { pid: 7, ..Actor::default() })).with_action(Action::WouldRepair);
-        findings.set(Scope::Ledger, vec![first], at(0));
-        findings.set(Scope::Ledger, vec![fault("2")], at(20));
-        let revised = findings.take_changes(at(20)).pop().unwrap().fault;
-        assert_eq!(
-            (revised.observed.unwrap(), revised.actor.unwrap().pid, revised.action),
-            ("2".into(), 7, Action::WouldRepair)
-        );
-
-        findings.strike(Scope::Ledger, fault("0").with_action(Action::Refused), 1, at(21));
-        findings.set(Scope::Ledger, vec![fault("2")], at(22));
-        findings.set(Scope::Ledger, Vec::new(), at(23));
-        let [last] = &findings.take_changes(at(40))[..] else { panic!("more than its end was recorded") };
-        assert_eq!((last.state, last.fault.action), (State::Resolved, Action::Refused));
-    }
 }

@@ -47,8 +47,8 @@ pub struct Confirmation {
     pub read_at: Option<Time>,
     /// When the last reading began that the authority confirmed.
     pub confirmed_at: Option<Time>,
-    /// When the authority last said that nothing had changed. No verdict rests on this, since nothing was read.
-    pub reconfirmed_at: Option<Time>,
+    /// When the authority last confirmed it, or said that nothing had changed. No verdict rests on this.
+    pub heard_at: Option<Time>,
     /// The kernel's generation for which the ledger is confirmed.
     pub generation: Option<u64>,
     /// The ledger has been confirmed since it last changed.

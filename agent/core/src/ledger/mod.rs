@@ -114,6 +114,13 @@ impl Ledgers {
         self.all.iter_mut().filter(rests_on_it).for_each(|ledger| change(&mut ledger.confirmation));
     }
 
+    /// The files of an authority that is down are confirmed too, but that is no word from it.
+    pub fn hear(&mut self, authority: AuthorityId, at: Time) {
+        if !self.get(authority).is_outage() {
+            self.confirm(authority, |confirmation| confirmation.heard_at = Some(at));
+        }
+    }
+
     /// The generation for which the kernel may refuse. The kernel finds it stale unless all that are confirmed agree on it.
     pub fn generation(&self) -> Option<u64> {
         self.all.iter().filter_map(|ledger| ledger.confirmation.generation).min()

@@ -1,5 +1,6 @@
 //! What allocguard says. The serialised names are a public interface.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -68,40 +69,6 @@ impl Rule {
                 Subject::Config
             }
             _ => Subject::Cpu,
-        }
-    }
-
-    /// The short form of its entry in the runbook.
-    pub fn next_step(self) -> &'static str {
-        match self {
-            Self::CpuDoublePin | Self::CpuDrift | Self::MemsDrift => {
-                "Stop the writer, then restore the expected set or use --mode repair."
-            }
-            Self::CpuOffline => "Bring the CPU back online, or recreate the workload.",
-            Self::AffinityNarrowed => {
-                "Remove CPUAffinity from the runtime's service, and restart the container."
-            }
-            Self::EntitlementLost | Self::NumaMisaligned => {
-                "Recreate the workload, so that it is admitted anew."
-            }
-            Self::LedgerConflict => "Recreate one of the two workloads, or drain the node.",
-            Self::LedgerUnusable => "Look for a full disk, a hand edit or an API that is down.",
-            Self::WriterFight => "Stop that writer, or declare the CPUs in shared_cpus.",
-            Self::ActionLimitReached => "Correct the ledger, or if it is right run `allocguard arm`.",
-            Self::DeviceMissing => "Check the device and its driver on the host.",
-            Self::DeviceMismatch => "Renew any stale CDI spec, and recreate the workload.",
-            Self::DeviceNotReady => "Bring the device plugin back, and restart whatever began without it.",
-            Self::DeviceRevoked => "Use --mode repair, or restart the container.",
-            Self::DeviceForeign => "Request the device, or list the workload under infrastructure.",
-            Self::DeviceUnhealthy => "Read the device plugin's log, and move the workload.",
-            Self::DeviceUnusable => "Remove what the message names as being in the way.",
-            Self::NriDuplicate => "Restart the plugin, or stop one copy of it.",
-            Self::PluginLost => "Restart the plugin, and recreate what started without it.",
-            Self::SocketCollision => "Give each plugin a socket of its own, or stop one.",
-            Self::MountMissing => "Replace the plugin's allocation or pod.",
-            Self::ConfigDrift => "Revert the edit, or restart the kubelet as the message says.",
-            Self::TopologyStale => "Restart the topology exporter, or for a rejected pod the scheduler.",
-            Self::TopologyChanged => "Restart the topology-aware scheduler.",
         }
     }
 
@@ -231,6 +198,38 @@ pub struct Finding {
     /// How often it has been recorded again while open, because its facts had changed.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub revision: u64,
+    /// How often each action was taken, or would have been.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub actions: BTreeMap<Action, u64>,
+    /// When the fault began, or was first seen, in RFC 3339.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<String>,
+    /// How long the fault lasted. Only a resolved finding has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended_by: Option<Ending>,
+    /// Whose write ended it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restorer: Option<Actor>,
+}
+
+/// What ended a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    /// allocguard refused it, so it never took effect.
+    Refusal,
+    Repair,
+    /// Someone else wrote a value that is in order.
+    Write,
+    /// The value stayed, and the ledger or the other workloads changed.
+    AllocationChange,
+    WorkloadEnd,
+    /// A later look no longer found it.
+    Recovery,
+    /// It was over when an agent next looked, so its duration is an upper bound.
+    Unseen,
 }
 
 fn is_zero(number: &u64) -> bool {
@@ -262,6 +261,10 @@ pub enum EventKind {
     EntryUnchecked,
     /// Part of the configuration or of the Kubernetes API is out of reach.
     SetupUnchecked,
+    /// An authority or its runtime has stopped answering.
+    AuthoritySilent,
+    /// It answers again, after `duration_ms`.
+    AuthorityBack,
 }
 
 /// A change that is in order.
@@ -277,7 +280,7 @@ pub struct Event {
     pub file: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed: Option<String>,
-    /// What the file held before allocguard changed it.
+    /// What the file held before.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub previous: Option<String>,
     /// 0 for success.
@@ -285,6 +288,9 @@ pub struct Event {
     pub errno: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
+    /// It happened before the agent's start, under a ledger that is not known, so it need not have been in order.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unjudged: bool,
 }
 
 impl EventKind {
@@ -297,6 +303,8 @@ impl EventKind {
                 | Self::TaskUnchecked
                 | Self::EntryUnchecked
                 | Self::SetupUnchecked
+                | Self::AuthoritySilent
+                | Self::AuthorityBack
         )
     }
 }
@@ -315,6 +323,7 @@ impl Event {
             previous: None,
             errno: None,
             duration_ms: None,
+            unjudged: false,
         }
     }
 }

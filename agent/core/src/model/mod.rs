@@ -1,5 +1,7 @@
 //! The vocabulary: what was promised, what is so, and what is said and done about it.
 
+mod actor;
+mod advice;
 mod config;
 mod cpuset;
 mod device;
@@ -17,6 +19,7 @@ mod tasks;
 mod topology;
 mod workload;
 
+pub use self::actor::{Actor, Ancestor, Callers, Identity};
 pub use self::config::{Config, Key, SavedPolicy, Setting, Unreadable, Values, has_option};
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};
 pub use self::device::{
@@ -24,7 +27,7 @@ pub use self::device::{
     LostSpec, NodeView, Outage, Passage, Permissions, Shut, Unhealthy,
 };
 pub use self::finding::{
-    Action, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject, optional_in_key,
+    Action, Ending, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject, optional_in_key,
 };
 pub use self::ledger::{
     ApiLedger, AuthorityId, CpuLedger, Dispute, Doubt, Ledger, Limit, Listing, Part, Reconciler, Roster,
@@ -33,8 +36,7 @@ pub use self::ledger::{
 pub use self::mode::{Mode, Modes, Override};
 pub use self::names::{CgroupPath, ContainerPath, GroupId, HostPath, MemberName, ResourceName};
 pub use self::observation::{
-    Actor, CgroupState, CpusetFile, CpusetWrite, DeviceOpen, FileChange, Origin, Outcome, ParentLimit,
-    TaskMove,
+    CgroupState, CpusetFile, CpusetWrite, DeviceOpen, FileChange, Origin, Outcome, ParentLimit, TaskMove,
 };
 pub use self::overlay::{Claim, ClaimedCpus, Overlay, Precedence, Rank};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
@@ -43,7 +45,7 @@ pub use self::quantity::{Quantity, QuantityError};
 pub use self::setup::{NodeAgent, PodNature, Rejection, RejectionCause, Request, Setup};
 pub use self::tasks::{Task, TaskRunner};
 pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};
-pub use self::workload::{CgroupId, Holder, PodName, Role, Workload, WorkloadName};
+pub use self::workload::{CgroupId, Holder, PodName, Role, Workload, WorkloadName, names};
 
 /// A moment, as the time since boot. The kernel stamps its events with the same clock.
 pub type Time = std::time::Duration;

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Subject};
+use super::{Rule, Subject, WorkloadName, names};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -21,6 +21,8 @@ pub struct Override {
     pub subject: Option<Subject>,
     pub rule: Option<Rule>,
     pub namespace: Option<String>,
+    /// A workload's name, its first parts, or its beginning with a final `*`.
+    pub workload: Option<String>,
     pub mode: Mode,
 }
 
@@ -31,14 +33,22 @@ pub struct Modes {
 }
 
 impl Modes {
-    /// The mildest mode that applies. With no namespace, the strictest that any namespace can get.
-    pub fn of(&self, rule: Rule, namespace: Option<&str>) -> Mode {
+    /// The mildest mode that applies. With no workload, the strictest that any can get.
+    pub fn of(&self, rule: Rule, workload: Option<&WorkloadName>) -> Mode {
+        let namespace = workload.and_then(|workload| workload.namespace.as_deref());
+        let is_named = |pattern: &str| workload.is_some_and(|workload| names(pattern, &workload.name));
         let applies = |entry: &&Override| {
+            entry.namespace.as_deref().is_none_or(|own| Some(own) == namespace)
+                && entry.workload.as_deref().is_none_or(is_named)
+        };
+        self.overrides_of(rule).filter(applies).map(|entry| entry.mode).fold(self.default, Mode::min)
+    }
+
+    fn overrides_of(&self, rule: Rule) -> impl Iterator<Item = &Override> {
+        self.overrides.iter().filter(move |entry| {
             entry.subject.is_none_or(|subject| subject == rule.subject())
                 && entry.rule.is_none_or(|own| own == rule)
-                && entry.namespace.as_deref().is_none_or(|own| Some(own) == namespace)
-        };
-        self.overrides.iter().filter(applies).map(|entry| entry.mode).fold(self.default, Mode::min)
+        })
     }
 
     pub fn enforces_cpusets(&self) -> bool {
@@ -51,10 +61,9 @@ impl Modes {
         self.of(Rule::DeviceNotReady, None) == Mode::Enforce
     }
 
-    /// The mode for a workload that may be in any namespace.
+    /// The mode for a workload that may be any.
     pub fn mildest_of(&self, rule: Rule) -> Mode {
-        let namespaces = self.overrides.iter().map(|entry| entry.namespace.as_deref());
-        namespaces.map(|namespace| self.of(rule, namespace)).fold(self.default, Mode::min)
+        self.overrides_of(rule).map(|entry| entry.mode).fold(self.default, Mode::min)
     }
 
     pub fn enforces_devices(&self) -> bool {

@@ -2,40 +2,9 @@
 
 use std::sync::Arc;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupId, CgroupPath, CpuSet, DeviceNumber, Resource, Time};
-
-/// The process that did something.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Actor {
-    pub pid: u32,
-    /// The kernel's short name for the task.
-    pub name: Arc<str>,
-    pub executable: Arc<str>,
-    pub parent: Arc<str>,
-    pub parent_pid: u32,
-    pub cgroup: Arc<str>,
-}
-
-impl Actor {
-    /// A sentence of which it is the subject. There is one for each event, so this does without the formatter.
-    pub fn sentence(&self, rest: &[&str]) -> String {
-        let program = if self.executable.is_empty() { &self.name } else { &self.executable };
-        let mut text = String::with_capacity(160);
-        for part in [program, " (pid ", itoa::Buffer::new().format(self.pid), ")"].iter().chain(rest) {
-            text.push_str(part);
-        }
-        text
-    }
-}
-
-impl std::fmt::Display for Actor {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.sentence(&[]))
-    }
-}
+use super::{Actor, CgroupId, CgroupPath, CpuSet, DeviceNumber, Resource, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
@@ -163,6 +132,12 @@ pub struct CpusetWrite {
     pub origin: Origin,
     /// The processes are in a leaf below the cgroup that was written to.
     pub is_outer: bool,
+    /// What the file held before, if that is known.
+    pub previous: Option<CpuSet>,
+    /// The cgroup is no workload, but has some inside it or may turn out to be one.
+    pub is_near_workloads: bool,
+    /// It was made before the agent's start, under a ledger that is not known.
+    pub is_past_judging: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -175,6 +150,9 @@ pub struct DeviceOpen {
     /// The workload's own device filter denies it too, so nothing could have been reached.
     #[serde(default)]
     pub is_filtered: bool,
+    /// It was made before the agent's start, under a ledger that is not known.
+    #[serde(default)]
+    pub is_past_judging: bool,
     pub actor: Actor,
 }
 

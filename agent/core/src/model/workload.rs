@@ -175,6 +175,16 @@ impl Workload {
     }
 }
 
+/// Whether `pattern` is this name, its first parts, or its beginning with a final `*`.
+pub fn names(pattern: &str, name: &str) -> bool {
+    match pattern.strip_suffix('*') {
+        Some(start) => !name.is_empty() && name.starts_with(start),
+        None => name
+            .strip_prefix(pattern.trim_end_matches('/'))
+            .is_some_and(|rest| rest.is_empty() || rest.starts_with('/')),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

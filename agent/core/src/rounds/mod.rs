@@ -258,6 +258,11 @@ impl Rounds {
         self.waiting.is_some()
     }
 
+    /// Whether the engine has each authority's answer to the last reading.
+    pub fn has_every_answer(&self) -> bool {
+        self.readings.are_answered()
+    }
+
     pub fn is_look_due(&self, now: Time) -> bool {
         self.schedule.next_look() <= now
     }

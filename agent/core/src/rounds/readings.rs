@@ -65,6 +65,10 @@ impl Readings {
         self.outdated.is_some()
     }
 
+    pub fn are_answered(&self) -> bool {
+        self.followed.values().all(|one| one.question.is_none())
+    }
+
     pub fn patience_ends(&self) -> Option<Time> {
         self.outdated.map(|(since, _)| since + PATIENCE)
     }

@@ -25,10 +25,10 @@ impl Safety {
     }
 
     pub fn mode_of(&self, rule: Rule, workload: &WorkloadName) -> Mode {
-        self.unless_disarmed(self.modes.of(rule, workload.namespace.as_deref()))
+        self.unless_disarmed(self.modes.of(rule, Some(workload)))
     }
 
-    /// The mode for a workload whose namespace is not known.
+    /// The mode for a workload whose name is not known.
     pub fn mildest_mode_of(&self, rule: Rule) -> Mode {
         self.unless_disarmed(self.modes.mildest_of(rule))
     }

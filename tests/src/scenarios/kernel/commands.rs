@@ -26,7 +26,7 @@ const CONFIG: &str = "/etc/allocguard/config.toml";
 
 /// With single spaces, and on one line.
 #[track_caller]
-fn expect_in(command: &str, parts: &[&str]) {
+pub fn expect_in(command: &str, parts: &[&str]) {
     let ran = try_sh(&format!("allocguard {command}"));
     let text = format!("{} {}", ran.stdout, ran.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
     parts.iter().for_each(|part| {

@@ -7,7 +7,7 @@ use crate::harness::{Agent, Bench, Cgroup, check, is_refused, sh};
 scenarios![
     a_double_pin_names_both_workloads_and_a_writer_that_has_exited,
     drift_of_cpus_and_of_memory_nodes,
-    every_write_and_every_move_is_an_event,
+    a_write_that_bears_on_a_workload_and_every_move_is_an_event,
     a_workload_may_arrange_itself_inside_its_set,
     enforce_refuses_by_value_and_not_by_writer,
     lost_events_are_counted_and_cause_a_rescan,
@@ -67,7 +67,7 @@ fn drift_of_cpus_and_of_memory_nodes() {
     ]);
 }
 
-fn every_write_and_every_move_is_an_event() {
+fn a_write_that_bears_on_a_workload_and_every_move_is_an_event() {
     let mut bench = Bench::start();
     let agent = Agent::start("");
     let other = Cgroup::create("/other");
@@ -119,7 +119,7 @@ fn lost_events_are_counted_and_cause_a_rescan() {
     const WRITES: usize = 2500;
     let bench = Bench::start();
     let noisy = Cgroup::create("/noisy");
-    let agent = Agent::start("");
+    let agent = Agent::start("--log-all-writes true");
     agent.signal(Signal::SIGSTOP);
     (0..WRITES).for_each(|_| noisy.set_cpus("1").unwrap());
     (0..WRITES).for_each(|_| bench.s.set_cpus("0-1").unwrap());

@@ -3,12 +3,14 @@
 use std::fs;
 
 use crate::harness::{
-    Agent, Bench, Cgroup, Record, expect_valid, is_refused, lost, records, sh, try_sh, wait_for, wait_until,
+    Agent, Bench, Cgroup, RECORDS, Record, expect_valid, is_refused, lost, records, sh, try_sh, wait_for,
+    wait_until,
 };
 
 scenarios![
     a_crash_and_a_power_cut_lose_no_record_and_no_id,
     a_full_or_read_only_disk_stops_no_refusal,
+    a_full_disk_with_a_kill_or_a_reboot_leaves_no_hole_uncounted,
     a_stalled_reader_of_stdout_stalls_nothing,
 ];
 
@@ -38,11 +40,15 @@ fn seq(record: &Record) -> usize {
     record.text("seq").parse().unwrap()
 }
 
+fn skipped(records: &[Record]) -> usize {
+    records.iter().filter_map(|one| one.text("skipped").parse::<usize>().ok()).sum()
+}
+
 /// Each record that the journal lacks is in a gap.
 #[track_caller]
 fn expect_whole(all: &[Record]) {
     assert!(all.is_sorted_by(|one, next| seq(one) < seq(next)));
-    assert_eq!(all.len() + lost(all, "journal"), seq(all.last().unwrap()));
+    assert_eq!(all.len() + lost(all, "journal") + skipped(all), seq(all.last().unwrap()));
 }
 
 /// In bursts that fit the kernel's buffer.
@@ -51,7 +57,7 @@ fn flood(agent: &Agent, writes: usize) {
     let seen = || agent.metric("allocguard_events_total");
     let before = seen().unwrap();
     for burst in 1..=writes / 1000 {
-        (0..1000).for_each(|_| noisy.set_cpus("1").unwrap());
+        (0..1000).for_each(|round| noisy.set_cpus(["2", "3"][round % 2]).unwrap());
         wait_until("the burst to be read", || seen() >= Some(before + 1000 * burst));
     }
 }
@@ -69,7 +75,7 @@ fn a_crash_and_a_power_cut_lose_no_record_and_no_id() {
     agent.catch_up();
     journal("");
     let noisy = Cgroup::create("/noisy");
-    (0..200).for_each(|_| noisy.set_cpus("1").unwrap());
+    (0..200).for_each(|round| noisy.set_cpus(["2", "3"][round % 2]).unwrap());
     agent.record(&[("cgroup", "/noisy")]);
     agent.kill();
     // As if it had been killed between a write and its sync.
@@ -100,6 +106,46 @@ fn a_crash_and_a_power_cut_lose_no_record_and_no_id() {
     let all = journal("");
     expect_whole(&all);
     expect_valid(&all);
+    assert!(skipped(&all) > 0, "nothing says that records may be missing");
+    expect_no_seq_twice();
+}
+
+/// A kill can leave half a line on stdout.
+#[track_caller]
+fn expect_no_seq_twice() {
+    let printed = fs::read_to_string(RECORDS).unwrap();
+    let numbers = printed.lines().filter_map(|line| Some(seq(&Record(line.parse().ok()?))));
+    assert!(numbers.is_sorted_by(|one, next| one < next));
+}
+
+fn a_full_disk_with_a_kill_or_a_reboot_leaves_no_hole_uncounted() {
+    let _bench = Bench::start();
+    let _disk = Disk::mount("-t tmpfs -o size=16m none");
+    // The first agent is killed while it writes its backlog. After the second, only the disk has its last `seq`.
+    for is_killed in [true, false] {
+        let agent = Agent::start("");
+        journal("");
+        try_sh(&format!("cat /dev/zero > {STATE}/filler"));
+        flood(&agent, 5000);
+        agent.record(&[("type", "gap"), ("stage", "journal")]);
+        flood(&agent, 1000);
+        if is_killed {
+            let files = || sh(&format!("du -s {STATE}/journal"));
+            let before = files();
+            sh(&format!("truncate -s 4M {STATE}/filler"));
+            wait_until("the journal to grow", || files() != before);
+            agent.kill();
+        } else {
+            agent.stop();
+            sh("rm -r /run/allocguard");
+        }
+        fs::remove_file(format!("{STATE}/filler")).unwrap();
+        Agent::start("").stop();
+        let all = journal("");
+        expect_whole(&all);
+        assert_eq!(skipped(&all), 0);
+    }
+    expect_no_seq_twice();
 }
 
 fn a_full_or_read_only_disk_stops_no_refusal() {

@@ -111,7 +111,7 @@ fn a_clean_stop_records_what_came_just_before_it() {
     let bench = Bench::start();
     // The agent finds the events and the signal at once, and chance decides which it takes first.
     for mode in ["audit", "repair", "audit", "repair"] {
-        let mut agent = Agent::start(&format!("--mode {mode}"));
+        let mut agent = Agent::start(&format!("--mode {mode} --log-all-writes true"));
         agent.signal(Signal::SIGSTOP);
         bench.a.set_cpus("2,3").unwrap();
         bench.s.set_cpus("0-3").unwrap();

@@ -109,7 +109,7 @@ fn a_storm_under_a_memory_limit() {
         }
         assert!(cgroup.open_device(Bench::CHAR_DEVICE).was_refused());
     }
-    let findings = agent.all(&[("state", "open")]);
+    let findings = agent.all(&[("state", "open"), ("revision", "")]);
     assert!(
         findings.iter().all(|finding| finding.text("workload.name").starts_with("lab/p")),
         "{findings:?}"
@@ -142,7 +142,7 @@ fn writes_whose_hook_was_skipped_are_counted() {
     const BURST: usize = 200;
     let _bench = Bench::start();
     let _preemption = FullPreemption::start();
-    let agent = Agent::start("");
+    let agent = Agent::start("--log-all-writes true");
     let cgroups = ["/steady", "/waking"].map(Cgroup::create);
     let skips = || agent.metric(r#"allocguard_hook_skips_total{program="cpuset_written"}"#);
     let lost = || lost(&agent.all(&[("type", "gap")]), "kernel");

@@ -8,6 +8,7 @@ use crate::harness::{Job, Nomad, Task, check, is_refused, is_v1, try_sh, wait_un
 scenarios![
     placement_updates_a_restart_and_a_drain_are_silent[Nomad, Long],
     a_widened_pool_is_reported_repaired_and_refused[Nomad],
+    docker_update_is_blamed_on_its_client[UsualNomad, Long],
     cores_given_to_two_allocations_are_a_conflict[OldNomad],
     an_update_in_place_that_moves_only_the_record[OldNomad],
 ];
@@ -187,4 +188,11 @@ fn an_update_in_place_that_moves_only_the_record() {
     assert!(code == 1 && found.len() == 1 && found[0].text("rule") == "ledger-conflict", "{found:?}");
     assert_eq!((db.cgroup.cpus(), web.cgroup.effective_cpus()), (placed, pool));
     assert_eq!(agent.rules_fired(), ["ledger-conflict"]);
+}
+
+fn docker_update_is_blamed_on_its_client() {
+    let (_owner, agent) = (Job::new("db", "docker").cores(1).start(), Nomad::agent(""));
+    agent.expect_silence();
+    assert_eq!(try_sh("docker update --cpuset-cpus 3 $(docker ps -q)").code, 0);
+    agent.record(&[("state", "open"), ("observed", "3"), ("actor.caller.executable", "/usr/bin/docker")]);
 }

@@ -147,6 +147,11 @@ mod tests {
     fn finding(pod: &str, message: &str) -> Finding {
         let name = WorkloadName::of_pod("n", pod, &Holder::new("uid", "main")).into();
         Finding {
+            actions: Default::default(),
+            since: None,
+            duration_ms: None,
+            ended_by: None,
+            restorer: None,
             id: String::new(),
             key: String::new(),
             state: State::Open,

@@ -2,12 +2,15 @@
 
 mod reader;
 mod recovery;
+mod search;
 mod segments;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
@@ -17,9 +20,11 @@ use tokio::sync::watch;
 
 pub use self::reader::Reader;
 use self::recovery::{Open, check_format, note_finding, recover};
+pub use self::search::{newest_first, oldest, seq_before};
 pub use self::segments::{Entry, Limits, Series};
 use self::writer::Writer;
 use super::losses::{Losses, Stage};
+use crate::host::files::make_folder;
 use crate::text;
 
 pub const FOLDER: &str = "journal";
@@ -80,7 +85,7 @@ impl State {
         Some((series, run))
     }
 
-    /// A record that is not on disk is shown only if it came during a failure: after a power cut its `seq` is given again.
+    /// A record that is not on disk is shown only if it came during a failure, so that a follower has what the journal has.
     fn readable(&self) -> u64 {
         if self.failure.is_some() { self.newest } else { self.durable.max(self.backlog_end) }
     }
@@ -155,16 +160,20 @@ pub fn open_findings(state_dir: &Path) -> Vec<Entry> {
     recover(&folder(state_dir)).open.into_values().collect()
 }
 
-/// A `seq` after which there are at least so many bytes of events, or all of them.
-pub fn recent(state_dir: &Path, mut bytes: u64) -> u64 {
+/// Changes a small file beside the journal's own without taking new room, and syncs it.
+pub fn overwrite(state_dir: &Path, name: &str, content: &[u8]) -> Result<()> {
     let folder = folder(state_dir);
-    let is_enough = |first: &u64| {
-        bytes = bytes
-            .saturating_sub(Series::Events.path(&folder, *first).metadata().map_or(0, |file| file.len()));
-        bytes == 0
-    };
-    let segments = Series::Events.segments(&folder).unwrap_or_default();
-    segments.into_iter().rfind(is_enough).map_or(0, |first| first.saturating_sub(1))
+    make_folder(&folder)?;
+    check_format(&folder)?;
+    let file = File::options().write(true).create(true).truncate(false).open(folder.join(name))?;
+    file.write_all_at(content, 0).and_then(|()| file.sync_data())?;
+    Ok(File::open(folder)?.sync_all()?)
+}
+
+/// How many of the numbers after `seq` the journal has a record of, or counts in a gap.
+pub fn accounted_after(state_dir: &Path, seq: u64) -> u64 {
+    let Ok(mut reader) = read(state_dir, &Series::BOTH, seq) else { return 0 };
+    std::iter::from_fn(|| reader.next(u64::MAX).ok()?).map(|entry| 1 + entry.holes().total()).sum()
 }
 
 impl Journal {
@@ -204,9 +213,11 @@ impl Journal {
         (state.newest, queue.bytes) = (entry.seq, queue.bytes + entry.line.len());
         queue.entries.push_back(entry);
         while let Some(oldest) = queue.pop_if(|_, bytes| bytes > QUEUE_BYTES) {
+            // A gap that is lost itself hands on what it counted.
+            let count = 1 + oldest.holes().total();
             match &mut state.run {
-                Some((own, last, dropped)) if *own == series && oldest.seq <= *last => *dropped += 1,
-                _ => lost += 1,
+                Some((own, last, dropped)) if *own == series && oldest.seq <= *last => *dropped += count,
+                _ => lost += count,
             }
         }
         self.0.losses.add(Stage::Journal, lost);
@@ -230,13 +241,23 @@ impl Journal {
         self.0.state().open.values().cloned().collect()
     }
 
+    /// The last `seq` on disk, if nothing is waiting to be written.
+    pub fn all_written(&self) -> Option<u64> {
+        let state = self.0.state();
+        state.is_empty().then_some(state.durable)
+    }
+
     pub fn newest(&self) -> u64 {
         self.0.state().newest
     }
 
     pub fn tail(&self, after: u64) -> Tail {
-        let reader = Reader::new(&self.0.folder, &Series::BOTH, after);
-        Tail { reader, readable: self.0.readable.subscribe(), shared: self.0.clone() }
+        self.tail_of(&Series::BOTH, after)
+    }
+
+    pub fn tail_of(&self, series: &'static [Series], after: u64) -> Tail {
+        let reader = Reader::new(&self.0.folder, series, after);
+        Tail { reader, series, readable: self.0.readable.subscribe(), shared: self.0.clone() }
     }
 
     /// Gives the disk a moment to take what is queued.
@@ -251,6 +272,7 @@ impl Journal {
 pub struct Tail {
     shared: Arc<Shared>,
     reader: Reader,
+    series: &'static [Series],
     readable: watch::Receiver<u64>,
 }
 
@@ -274,9 +296,8 @@ impl Tail {
             let first = |queue: &Queue| {
                 queue.entries.get(queue.entries.partition_point(|entry| entry.seq <= after)).cloned()
             };
-            let queued = state
-                .queues
-                .iter()
+            let queued = (self.series.iter())
+                .filter_map(|series| state.queues.get(*series as usize))
                 .filter_map(first)
                 .filter(|entry| entry.seq <= state.readable())
                 .min_by_key(|entry| entry.seq);

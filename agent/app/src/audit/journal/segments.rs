@@ -31,7 +31,33 @@ pub struct Entry {
     pub line: Arc<[u8]>,
 }
 
+/// The numbers that one `gap` of the journal accounts for.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Holes {
+    count: u64,
+    pub skipped: u64,
+}
+
+impl Holes {
+    pub fn total(&self) -> u64 {
+        self.count.saturating_add(self.skipped)
+    }
+}
+
 impl Entry {
+    /// Whether its line has this text. A value has no bare quotes, so `"key":` can only be a key.
+    pub fn has(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.line, text.as_bytes()).is_some()
+    }
+
+    pub fn holes(&self) -> Holes {
+        self.has(r#""stage":"journal""#)
+            .then(|| serde_json::from_slice(&self.line).ok())
+            .flatten()
+            .unwrap_or_default()
+    }
+
     /// Their lines, one after the other.
     pub fn join<'a>(entries: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
         entries.into_iter().map(|entry| &*entry.line).collect::<Vec<_>>().concat()
@@ -60,6 +86,11 @@ impl Limits {
 
 impl Series {
     pub const BOTH: [Self; 2] = [Self::Events, Self::Findings];
+
+    /// Both, or else the one without the events.
+    pub fn with_events_if(are_wanted: bool) -> &'static [Self] {
+        if are_wanted { &Self::BOTH } else { &[Self::Findings] }
+    }
 
     fn prefix(self) -> &'static str {
         if self == Self::Events { "events-" } else { "findings-" }

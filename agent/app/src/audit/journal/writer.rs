@@ -82,7 +82,10 @@ impl Writer {
             if result.is_err() {
                 // Its end is in doubt, so nothing more is added to it.
                 let abandoned = self.segments.get_mut(series as usize).and_then(Option::take);
-                abandoned.filter(|segment| segment.bytes == 0).map(|empty| fs::remove_file(empty.path));
+                // Lines that did get through could later be counted as lost.
+                abandoned.map(|own| {
+                    if own.bytes == 0 { fs::remove_file(own.path) } else { own.file.set_len(own.bytes) }
+                });
             }
             let is_written = result.is_ok();
             self.shared.end_run(result);

@@ -179,6 +179,12 @@ impl Authority for Kubelet {
         };
     }
 
+    fn silent_peer(&self) -> Option<&'static str> {
+        let who =
+            if self.runtime.is_down() && !self.is_silent { "the container runtime" } else { KIND.title };
+        (self.reconciler == Some(Reconciler::Down)).then_some(who)
+    }
+
     /// The CPUs that the kubelet last sent for this cgroup, by the runtime's account.
     async fn last_sent(&self, cgroup_path: &str) -> Option<CpuSet> {
         let container =

@@ -49,6 +49,11 @@ impl Runtime {
         self.is_up != Some(false)
     }
 
+    /// Whether it was down when [`Self::is_up`] was last asked.
+    pub fn is_down(&self) -> bool {
+        self.is_up == Some(false)
+    }
+
     pub fn awaits_first_answer(&mut self) -> bool {
         self.is_up();
         self.is_up.is_none() && self.probe.is_pending()

@@ -13,6 +13,7 @@ use super::{Format, Output, check};
 use crate::audit::Silences;
 use crate::daemon::client;
 use crate::daemon::control::Request;
+use crate::kernel::pins::{self, Pinned};
 use crate::monitor::overview::Overview;
 use crate::settings::Settings;
 
@@ -45,7 +46,11 @@ pub async fn overview(flags: &Settings, with_users: bool) -> Result<Overview> {
     }
     let settings = super::prepare(flags.clone())?;
     let monitor = check::scan(&settings, false).await?;
-    Ok(monitor.overview(&Silences::load(&settings.state_dir()), with_users))
+    let left_in_kernel = match pins::all() {
+        Ok(runs) => runs.iter().find_map(Pinned::refusals),
+        Err(_) => Some("Only root can see whether the kernel still refuses.".to_owned()),
+    };
+    Ok(Overview { left_in_kernel, ..monitor.overview(&Silences::load(&settings.state_dir()), with_users) })
 }
 
 pub async fn run(options: Options) -> Result<u8> {

@@ -112,7 +112,10 @@ impl Screen<'_> {
         state.extend(restraint.iter().map(|why| format!(" ({why})")));
         let state: String =
             wrap("", &state, WIDTH).lines().map(|line| self.paint(BOLD, line) + "\n").collect();
-        state + &wrap("", &format!("Workloads: {}. Source: {source}.", workloads.len()), WIDTH)
+        let left = self.overview.left_in_kernel.iter().map(|what| self.paint(YELLOW, &wrap("", what, WIDTH)));
+        left.collect::<String>()
+            + &state
+            + &wrap("", &format!("Workloads: {}. Source: {source}.", workloads.len()), WIDTH)
     }
 
     fn finding(&self, OpenFinding { finding, silenced_by }: &OpenFinding) -> String {
@@ -128,7 +131,7 @@ impl Screen<'_> {
             .filter(|action| action != "none")
             .map(|action| format!(", {action}"));
         let (message, next) =
-            (wrap("    ", &fault.message, WIDTH), wrap("    Next: ", fault.rule.next_step(), WIDTH));
+            (wrap("    ", &fault.message, WIDTH), wrap("    Next: ", self.overview.next_step(fault), WIDTH));
         format!("  {title}{}, id {}\n{message}{next}", action.unwrap_or_default(), inert(&finding.id))
     }
 

@@ -156,6 +156,9 @@ impl Node {
                 actor,
                 origin,
                 is_outer: false,
+                previous: None,
+                is_near_workloads: false,
+                is_past_judging: false,
             }
             .into(),
         ));
@@ -188,6 +191,7 @@ impl Node {
             device: GPU,
             outcome: Outcome::Done,
             is_filtered: false,
+            is_past_judging: false,
             actor: Actor::default(),
         }));
         self.wait(0);
@@ -198,7 +202,10 @@ impl Node {
             .effects
             .iter()
             .filter_map(|effect| if let Effect::Finding(finding) = effect { Some(finding) } else { None });
-        findings.filter(|finding| finding.state == state).map(|finding| finding.fault.rule).collect()
+        findings
+            .filter(|finding| finding.state == state && (state == State::Resolved || finding.revision == 0))
+            .map(|finding| finding.fault.rule)
+            .collect()
     }
 
     fn opened(&self) -> Vec<Rule> {

@@ -3,20 +3,35 @@
 use std::time::Duration;
 
 use super::case::{Case, CaseMut};
-use super::pinning::WrongWrite;
 use super::repairs::PendingWrite;
 use super::rules::{self, Cause, Misplacement};
 use super::verdicts::{Reason, Verdict};
 use crate::findings::Scope;
 use crate::ledger::PASSING;
 use crate::messages::Effect;
-use crate::model::{Action, CpuSet, Fault, Listing, Mode, Origin, Reconciler, Resource, Role, Time};
+use crate::model::{
+    Action, Actor, CpuSet, Ending, Fault, Listing, Mode, Origin, Reconciler, Resource, Role, Rule, Time,
+};
 use crate::workloads::SETTLE;
 
 /// The kubelet updates containers one by one. While updates come this close together, its pass goes on.
 const PASS_PAUSE: Duration = Duration::from_secs(3);
 /// How many times the grace a slow pass may take.
 const SLOWEST_PASS: u32 = 4;
+
+/// What has ended a fault that was neither refused nor repaired. The workload is on `effective` now, and `writers` are the last
+/// to have written to its cgroup and to one above.
+fn ending(fault: &Fault, effective: &CpuSet, writers: [Option<&Actor>; 2]) -> (Ending, Option<Actor>) {
+    if fault.rule == Rule::WriterFight {
+        return (Ending::Recovery, None);
+    }
+    if fault.observed == Some(effective.list()) {
+        return (Ending::AllocationChange, None);
+    }
+    let broken_at = fault.actor.as_ref().and_then(|actor| actor.acted_at);
+    let later = writers.into_iter().flatten().filter(|writer| broken_at < writer.acted_at);
+    (Ending::Write, later.max_by_key(|writer| writer.acted_at).cloned())
+}
 
 impl CaseMut<'_> {
     pub fn judge_cpusets(&mut self) {
@@ -54,6 +69,7 @@ impl CaseMut<'_> {
             }
             _ => self.report_passing_write(resource),
         }
+        let ancestor_writer = self.pinning.placement(resource).ancestor_writer.clone();
         let faults = match verdict {
             Verdict::Wrong => self.judge_wrong(resource, false),
             Verdict::Overridden => self.judge_wrong(resource, true),
@@ -70,7 +86,11 @@ impl CaseMut<'_> {
             ));
             self.out.worklist.add_at(until, cgroup);
         }
-        self.out.findings.set(Scope::Cpuset(cgroup, resource), faults, now);
+        let (scope, effective) =
+            (Scope::Cpuset(cgroup, resource), &self.tracked.state.file(resource).effective);
+        self.out.findings.set(scope, faults, now);
+        let writers = [placement.last_writer.as_ref().map(|(writer, _)| writer), ancestor_writer.as_ref()];
+        self.out.findings.explain_ends(scope, |fault| ending(fault, effective, writers));
     }
 
     fn judge_in_order(&mut self, resource: Resource, verdict: &Verdict, value: &CpuSet) -> Vec<Fault> {
@@ -169,9 +189,14 @@ impl CaseMut<'_> {
             && (resource == Resource::Mems || case.may_be_moved_to(&target))
             && placement.fight.opponent(now).is_none();
         let wanted = faults.iter().any(|fault| case.mode_of(fault.rule) >= Mode::Repair);
-        let action = match (possible && !wanted, &placement.wrong_write) {
-            (true, Some(WrongWrite { is_refusable: true, .. })) => Action::WouldRefuse,
-            (true, _) => Action::WouldRepair,
+        // A fight stops repairs, and no refusal.
+        let is_refusable = placement.wrong_write.as_ref().is_some_and(|write| write.is_refusable)
+            && (possible || (placement.fight.opponent(now).is_some() && case.may_act_on(resource)));
+        let enforces = faults.iter().any(|fault| case.mode_of(fault.rule) == Mode::Enforce);
+        let action = match (possible, wanted) {
+            (true, true) => Action::None,
+            _ if is_refusable && !enforces => Action::WouldRefuse,
+            (true, false) => Action::WouldRepair,
             (false, _) => Action::None,
         };
         let repairs = possible && wanted && placement.no_write_before <= now;

@@ -4,6 +4,7 @@ mod case;
 mod guards;
 mod history;
 mod judging;
+mod logging;
 mod moves;
 mod narrowings;
 mod owners;

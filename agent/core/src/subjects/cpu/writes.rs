@@ -1,16 +1,15 @@
 //! Taking in cpuset writes as the kernel reports them. The state that they leave is judged at the tick.
 
-use super::Cpus;
 use super::case::CaseMut;
 use super::history::Standing;
 use super::pinning::WrongWrite;
 use super::rules::Cause;
+use super::{Cpus, logging};
 use crate::decisions::Decisions;
 use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{
-    Action, Actor, CgroupId, CpuSet, CpusetWrite, Event, EventKind, Listing, Origin, Outcome, Resource,
-};
+use crate::model::{Action, Actor, CgroupId, CpuSet, CpusetWrite, Listing, Origin, Outcome, Resource};
+use crate::workloads::Tracked;
 
 impl Cpus {
     pub fn on_write(&mut self, known: &Known, out: &mut Decisions, write: CpusetWrite) {
@@ -22,6 +21,7 @@ impl Cpus {
         let case =
             tracked.filter(|one| one.cgroup == write.cgroup).and_then(|one| self.case_mut(known, out, one));
         let is_finding = case.is_some_and(|mut case| match write.outcome {
+            Outcome::Done if write.is_past_judging => case.on_past(&write),
             Outcome::Done => case.on_applied(&write),
             Outcome::Refused => case.on_refused(&write),
             Outcome::Failed(_) => false,
@@ -29,21 +29,11 @@ impl Cpus {
         if is_finding {
             return;
         }
-        let CpusetWrite { cgroup_path, resource, text, value, outcome, actor, .. } = write;
-        let name = tracked.map(|tracked| tracked.name());
-        let (file, target) = (resource.file_name(), name.map_or(&cgroup_path, |name| &name.name));
-        let verb = if outcome == Outcome::Done { " wrote " } else { " failed to write " };
-        let is_list = !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b',' | b'-'));
-        let shown: &str = if is_list { &text } else { &format!("{text:?}") };
-        let message = actor.sentence(&[verb, shown, " to ", file, " of ", target, "."]);
-        out.record(Event {
-            actor: Some(actor),
-            file: Some(file.to_owned()),
-            observed: Some(value.map_or(text, |value| value.list())),
-            errno: Some(outcome.errno()),
-            cgroup: Some(cgroup_path),
-            ..Event::new(EventKind::CpusetWrite, message, name)
-        });
+        if known.settings.log_all_writes || logging::is_notable(&write, &known.ledgers.exclusive) {
+            out.record(logging::event(write, tracked.map(Tracked::name)));
+        } else {
+            out.effects.push(Effect::QuietWrite);
+        }
     }
 
     /// How many writes look wrong, and are in no record yet.
@@ -71,6 +61,19 @@ impl Cpus {
 }
 
 impl CaseMut<'_> {
+    /// The authority's own writes went by the ledger of their time. Of an outsider's that is not known, so it is no finding.
+    fn on_past(&mut self, write: &CpusetWrite) -> bool {
+        let (history, ignored) =
+            (&self.pinning.placement(write.resource).history, self.ledger.ignored_for(write.resource));
+        let is_off = |value: &CpuSet| history.current().is_some_and(|range| !range.admits(value, &ignored));
+        let is_outsiders = write.origin == Origin::Stranger
+            || (write.origin == Origin::Runtime && write.actor.pid != 1 && write.actor.caller().is_some());
+        if is_outsiders && write.value.as_ref().is_some_and(is_off) {
+            self.out.effects.push(Effect::UnjudgedWrite);
+        }
+        false
+    }
+
     /// Returns whether the write is wrong.
     fn on_applied(&mut self, write: &CpusetWrite) -> bool {
         let (ledger, tracked, now) = (self.ledger, self.tracked, self.known.now);
@@ -169,7 +172,13 @@ impl CaseMut<'_> {
             placement.fight.undone_by(&write.actor, now);
         }
         placement.fight.wrong_write_by(&write.actor, now);
-        if placement.wrong_write.as_ref().is_some_and(|earlier| earlier.value != *value) {
+        // One update through the runtime is written by both systemd and runc, which is one act.
+        let is_another_act = |earlier: &WrongWrite| {
+            earlier.value != *value
+                || ([earlier.origin, write.origin].contains(&Origin::Stranger)
+                    && !earlier.actor.is_like(&write.actor))
+        };
+        if placement.wrong_write.as_ref().is_some_and(is_another_act) {
             self.report_passing_write(write.resource);
         }
         let slot = &mut self.pinning.placement_mut(write.resource).wrong_write;

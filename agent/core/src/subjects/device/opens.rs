@@ -70,9 +70,10 @@ impl Devices {
             return;
         }
         let tracked = open.workload.and_then(|cgroup| known.workloads.get(cgroup));
-        let judged = tracked.filter(|tracked| !predates_ledger(known, tracked, &open));
-        let DeviceOpen { workload, device, outcome, actor, .. } = open;
-        if let Some(cgroup) = workload.filter(|_| outcome != Outcome::Refused) {
+        let judged =
+            tracked.filter(|tracked| !open.is_past_judging && !predates_ledger(known, tracked, &open));
+        let DeviceOpen { workload, device, outcome, actor, is_past_judging, .. } = open;
+        if let Some(cgroup) = workload.filter(|_| outcome != Outcome::Refused && !is_past_judging) {
             self.note_passage(cgroup, device);
         }
         let access = if outcome == Outcome::Refused { Access::Attempted } else { Access::Opened };
@@ -86,7 +87,8 @@ impl Devices {
         let message = format!("{actor} {verb} {} ({device}).", file.as_deref().unwrap_or("a device"));
         let (observed, errno) = (Some(device.to_string()), Some(outcome.errno()));
         let event = Event::new(EventKind::DeviceOpen, message, tracked.map(Tracked::name));
-        out.record(Event { actor: Some(actor), file, observed, errno, ..event });
+        let unjudged = is_past_judging && tracked.is_some();
+        out.record(Event { actor: Some(actor), file, observed, errno, unjudged, ..event });
     }
 
     pub fn on_descriptors(
