@@ -19,15 +19,28 @@ use crate::host::container;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
+/// What a connection's TLS trusts, and the name that the server must have.
+pub type Tls = (Arc<ClientConfig>, ServerName<'static>);
+
+/// A connection of any kind. One type for all keeps the binary to one copy of the HTTP client.
+pub type Stream = Box<dyn Duplex>;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
 pub enum Place {
     Unix(PathBuf),
-    Tcp { host: String, port: u16, tls: Option<(Arc<ClientConfig>, ServerName<'static>)> },
+    Tcp { host: String, port: u16, tls: Option<Tls> },
+}
+
+pub fn host_and_port(url: &Uri) -> Option<(String, u16)> {
+    host_and_port_or(url, if url.scheme_str() == Some("https") { 443 } else { 80 })
 }
 
 /// A port that is no number must not turn into the usual one.
-pub fn host_and_port(url: &Uri) -> Option<(String, u16)> {
+pub fn host_and_port_or(url: &Uri, usual: u16) -> Option<(String, u16)> {
     let (host, authority) = (url.host().filter(|host| !host.is_empty())?, url.authority()?);
-    let usual = if url.scheme_str() == Some("https") { 443 } else { 80 };
     let port = if authority.as_str().rsplit('@').next() == Some(host) { usual } else { url.port_u16()? };
     Some((host.trim_matches(['[', ']']).to_owned(), port))
 }
@@ -39,31 +52,42 @@ pub struct Reply {
 }
 
 impl Place {
-    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Reply> {
+    pub async fn connect(&self) -> Result<Stream> {
         match self {
-            Self::Unix(path) => exchange(UnixStream::connect(path).await?, request).await,
+            Self::Unix(path) => Ok(Box::new(UnixStream::connect(path).await?)),
             Self::Tcp { host, port, tls } => {
                 let stream = TcpStream::connect(&*container::resolve(host, *port).await?).await?;
-                let Some((config, name)) = tls.clone() else { return exchange(stream, request).await };
-                exchange(TlsConnector::from(config).connect(name, stream).await?, request).await
+                secure(Box::new(stream), tls.clone()).await
             }
         }
     }
+
+    pub async fn send(&self, request: Request<Full<Bytes>>) -> Result<Reply> {
+        exchange(self.connect().await?, request).await
+    }
 }
 
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    request: Request<Full<Bytes>>,
-) -> Result<Reply> {
+pub(super) async fn secure(stream: Stream, tls: Option<Tls>) -> Result<Stream> {
+    let Some((config, name)) = tls else { return Ok(stream) };
+    Ok(Box::new(TlsConnector::from(config).connect(name, stream).await?))
+}
+
+pub(super) async fn exchange(stream: Stream, request: Request<Full<Bytes>>) -> Result<Reply> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     let mut running = JoinSet::new();
-    running.spawn(connection);
+    running.spawn(connection.with_upgrades());
     Ok(Reply { response: sender.send_request(request).await?, _connection: running })
 }
 
 impl Reply {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.response.headers().get(name)?.to_str().ok()
+    }
+
+    /// Returns the tunnel that a proxy has opened with this reply.
+    pub(super) async fn into_tunnel(self) -> Result<Stream> {
+        let Self { response, _connection } = self;
+        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
     }
 
     pub async fn bytes(self, limit: usize) -> Result<Bytes> {

@@ -9,6 +9,7 @@ pub mod http;
 pub mod kubernetes;
 pub mod nomad;
 pub mod pod_resources;
+pub mod proxy;
 #[cfg(test)]
 pub mod scripted;
 pub mod systemd;
@@ -24,5 +25,5 @@ pub async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T>>) 
     tokio::time::timeout(limit, work)
         .await
         .ok()
-        .with_context(|| format!("no answer in {} s", limit.as_secs()))?
+        .with_context(|| format!("no answer in {} s", limit.as_secs_f32()))?
 }

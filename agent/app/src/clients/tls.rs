@@ -10,6 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
+use super::http::Tls;
 use crate::text;
 
 #[derive(Default)]
@@ -20,6 +21,10 @@ pub struct Trust<'a> {
     /// The client's certificates and key.
     pub identity: Option<(&'a Path, &'a Path)>,
     pub skips_verification: bool,
+}
+
+pub fn for_host(host: &str, trust: &Trust) -> Result<Tls> {
+    Ok((configure(trust)?, ServerName::try_from(host.to_owned())?))
 }
 
 /// Reads the files anew, since certificates are renewed in place.

@@ -151,12 +151,15 @@ impl Settings {
         for (index, sink) in sinks.iter().enumerate() {
             // Those that are only a URL come first.
             let line = match (index + self.sinks.len()).checked_sub(sinks.len()) {
-                Some(earlier) => line("url", earlier),
+                Some(earlier) if sink.has_url() => {
+                    line("url", self.sinks.iter().take(earlier).filter(|sink| sink.has_url()).count())
+                }
+                Some(earlier) => line("kind", earlier),
                 None => line(&format!("{}_url", sink.name()), 0),
             };
             let twice = (!names.insert(sink.name().to_owned()))
                 .then(|| "there are two of that name; give each its own".to_owned());
-            for error in sink.validate().err().map(|error| error.to_string()).into_iter().chain(twice) {
+            for error in sink.mistakes().into_iter().chain(twice) {
                 found.push((line, format!("sink {}: {error}", sink.name())));
             }
         }
@@ -208,6 +211,15 @@ mod tests {
     }
 
     #[test]
+    fn a_sink_without_a_url_does_not_shift_the_blame() {
+        let toml =
+            "[[sink]]\nkind = 'journald'\n[[sink]]\nkind = 'syslog'\nurl = 'x'\n[[sink]]\nkind = 'webhook'\n";
+        let error = load("a.toml", toml, Settings::default()).unwrap_err().to_string();
+        let places: Vec<_> = error.lines().skip(1).filter_map(|line| line.split(": it").next()).collect();
+        assert_eq!(places, ["  line 5: sink syslog", "  line 7: sink webhook"]);
+    }
+
+    #[test]
     fn an_empty_node_name_is_the_hosts() {
         let settings = load("a.toml", "node_name = ''", Settings::default()).unwrap();
         assert_eq!(nix::unistd::gethostname().unwrap(), *settings.node_name());
@@ -229,8 +241,8 @@ mod tests {
     #[test]
     fn all_mistakes_are_reported_at_once_with_their_lines() {
         let toml = "mode = 'enforse'\nlisten_on = 1\nlease = '1s'\n[[override]]\nmode = 'audit'\n[[override]]\nmode = 'adit'\nnamspace = 'a'\n\
-                    [[sink]]\nkind = 'otlp'\n";
-        let yaml = "mode: enforse\nlisten_on: 1\nlease: 1s\noverride:\n- mode: audit\n# mode: x\n- mode: 'adit'\n  namspace: a\nsink:\n- kind: otlp\n";
+                    [[sink]]\nname = 'otlp'\n";
+        let yaml = "mode: enforse\nlisten_on: 1\nlease: 1s\noverride:\n- mode: audit\n# mode: x\n- mode: 'adit'\n  namspace: a\nsink:\n- name: otlp\n";
         for (name, content) in [("a.toml", toml), ("a.yaml", yaml)] {
             let error = load(name, content, Settings::default()).unwrap_err().to_string();
             let (heading, list) = error.split_once('\n').unwrap();
@@ -243,7 +255,7 @@ mod tests {
                     "line 3: lease must be from 10s to 366d",
                     "line 7: override: unknown value `adit`; the nearest valid one is `audit`",
                     "line 8: override: unknown key `namspace`; the nearest valid one is `namespace`",
-                    "line 9: sink: missing field `url`",
+                    "line 9: sink: missing field `kind`",
                 ],
             );
         }

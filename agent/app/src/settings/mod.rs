@@ -3,6 +3,7 @@
 mod infrastructure;
 mod loading;
 mod mistakes;
+mod otel_variables;
 mod sink;
 
 use std::net::SocketAddr;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Deserializer};
 
 pub use self::loading::StateDir;
 pub use self::mistakes::Mistakes;
-pub use self::sink::{Sink, SinkKind};
+pub use self::sink::{Facility, Sink, SinkKind, SyslogAddress};
 use crate::audit::journal::Limits;
 use crate::authorities::cdi;
 use crate::text;
@@ -246,6 +247,11 @@ pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Dur
     humantime::parse_duration(&text).map(Some).map_err(invalid)
 }
 
+/// Reads a variable of the environment. An empty one counts as not set.
+pub fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
 impl Settings {
     pub fn modes(&self) -> Modes {
         Modes { default: self.mode.unwrap_or_default(), overrides: self.overrides.clone() }
@@ -317,7 +323,9 @@ impl Settings {
         let plain = plain
             .into_iter()
             .filter_map(|(kind, url)| Some(Sink::plain(kind, url.as_ref().filter(|url| !url.is_empty())?)));
-        plain.chain(self.sinks.iter().cloned()).collect()
+        let mut sinks: Vec<_> = plain.chain(self.sinks.iter().cloned()).collect();
+        otel_variables::apply(&mut sinks, &variable);
+        sinks
     }
 
     /// The first setting that differs, of those that a running agent cannot change.

@@ -1,26 +1,24 @@
-//! One batch to one receiver. Secrets are read for each, and appear in no message.
+//! One batch to one receiver over HTTP. Secrets are read for each, and appear in no message.
 
+use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use http::{HeaderValue, Request, StatusCode, header};
-use rustls::pki_types::ServerName;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri, header};
 
-use super::otlp;
+use super::{Answer, otlp};
 use crate::audit::journal::Entry;
 use crate::clients::http::{Place, host_and_port};
-use crate::clients::tls::{self, Trust};
-use crate::settings::{Sink, SinkKind};
+use crate::clients::proxy::Proxy;
+use crate::clients::tls;
+use crate::settings::{self, Sink, SinkKind};
 use crate::text;
 
 const MAX_REPLY_BYTES: usize = 1 << 20;
-
-pub enum Answer {
-    Taken { rejected: u64 },
-    TooLarge,
-    Refused(StatusCode, Option<Duration>),
-}
+const USER_AGENT: &str = concat!("allocguard/", env!("CARGO_PKG_VERSION"));
 
 fn secret(prefix: &str, path: &Path) -> Result<HeaderValue> {
     let (content, _) = text::read_typed(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -37,42 +35,55 @@ fn retry_after(value: &str) -> Option<Duration> {
     value.trim().parse().ok().map(Duration::from_secs).or_else(until)
 }
 
-pub async fn post(sink: &Sink, node: &str, batch: &[Entry]) -> Result<Answer> {
-    let url = sink.url()?;
-    let (host, port) = host_and_port(&url).context("its url has no host")?;
-    let secure = || {
-        let identity = sink.cert_file.as_deref().zip(sink.key_file.as_deref());
-        let trust = Trust { ca_file: sink.ca_file.as_deref(), identity, ..Trust::default() };
-        anyhow::Ok((tls::configure(&trust)?, ServerName::try_from(host.clone())?))
-    };
-    let tls = (url.scheme_str() == Some("https")).then(secure).transpose()?;
-    let path = url.path_and_query().map_or("/", |path| path.as_str());
-    let (path, kind, body) = match sink.kind {
-        SinkKind::Otlp => {
-            (if path == "/" { "/v1/logs" } else { path }, "application/x-protobuf", otlp::encode(node, batch))
-        }
-        SinkKind::Webhook => {
-            let records: Vec<_> = batch.iter().map(|entry| entry.line.trim_ascii_end()).collect();
-            (path, "application/json", [b"[", &records.join(&b',')[..], b"]"].concat())
-        }
-    };
-    let mut request = Request::post(path)
-        .header(header::HOST, url.authority().map_or("", |authority| authority.as_str()))
-        .header(header::USER_AGENT, concat!("allocguard/", env!("CARGO_PKG_VERSION")))
-        .header(header::CONTENT_TYPE, kind);
+fn headers(sink: &Sink, url: &Uri) -> Result<HeaderMap> {
+    let mut headers = sink.otel.headers.clone();
+    let kind = if sink.kind == SinkKind::Otlp { "application/x-protobuf" } else { "application/json" };
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
+    if let Some(authority) = url.authority() {
+        headers.entry(header::HOST).or_insert(authority.as_str().parse()?);
+    }
+    if sink.otel.uses_gzip {
+        headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+    }
     if let Some(file) = &sink.token_file {
-        request = request.header(header::AUTHORIZATION, secret("Bearer ", file)?);
+        headers.insert(header::AUTHORIZATION, secret("Bearer ", file)?);
     }
     for (name, file) in &sink.header_files {
-        request = request.header(name, secret("", file)?);
+        headers.insert(name.parse::<HeaderName>()?, secret("", file)?);
     }
-    let place = Place::Tcp { host: host.clone(), port, tls };
-    let reply = place
-        .send(request.body(body.into())?)
-        .await
-        .with_context(|| format!("cannot reach {host}:{port}"))?;
+    Ok(headers)
+}
+
+fn body(sink: &Sink, node: &str, batch: &[Entry]) -> Result<Vec<u8>> {
+    if sink.kind == SinkKind::Webhook {
+        let records: Vec<_> = batch.iter().map(|entry| entry.line.trim_ascii_end()).collect();
+        return Ok([b"[", &records.join(&b',')[..], b"]"].concat());
+    }
+    let logs = otlp::encode(node, batch);
+    if !sink.otel.uses_gzip {
+        return Ok(logs);
+    }
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(&logs)?;
+    Ok(encoder.finish()?)
+}
+
+pub async fn send(sink: &Sink, node: &str, batch: &[Entry]) -> Result<Answer> {
+    let url = sink.http_url()?;
+    let (host, port) = host_and_port(&url).context("its url has no host")?;
+    let tls = (url.scheme_str() == Some("https")).then(|| tls::for_host(&host, &sink.trust())).transpose()?;
+    let path = url.path_and_query().map_or("/", |path| path.as_str());
+    let mut request = Request::post(path).body(body(sink, node, batch)?.into())?;
+    *request.headers_mut() = headers(sink, &url)?;
+    let reply = match Proxy::for_url(&url, &settings::variable)? {
+        Some(proxy) => proxy.send(&url, tls, request).await,
+        None => Place::Tcp { host: host.clone(), port, tls }.send(request).await,
+    };
+    let reply = reply.with_context(|| format!("cannot reach {host}:{port}"))?;
     Ok(match reply.response.status() {
         StatusCode::PAYLOAD_TOO_LARGE => Answer::TooLarge,
+        status @ (StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY) => Answer::Bad(status),
         status if !status.is_success() => {
             Answer::Refused(status, reply.header("Retry-After").and_then(retry_after))
         }
