@@ -1,12 +1,15 @@
-//! Both kinds of sink, over TLS, to Debian's `webhook` server. It stores each body, and OpenTelemetry's own
+//! The HTTP sinks, over TLS, to Debian's `webhook` server. It stores each body, and OpenTelemetry's own
 //! definitions decode those of OTLP.
+
+mod syslog;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::process::Stdio;
 
-use allocguard_tests::harness::{Record, expect_valid, sh, wait_until};
+use allocguard_tests::harness::{Record, expect_valid, lost, sh, wait_until};
 use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use prost::Message;
@@ -15,6 +18,15 @@ use serde_json::{Value, json};
 use crate::{Host, Running, free_address, get, seq, tool};
 
 const HOST: &str = "127.0.0.13";
+
+/// Makes `cert.pem` and `key.pem`, for this address and for `receiver.test`.
+fn make_certificate(host: &Host, ip: &str) {
+    sh(&format!(
+        "cd {} && openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=receiver -keyout key.pem \
+         -addext subjectAltName=IP:{ip},DNS:receiver.test -addext basicConstraints=CA:FALSE > cert.pem; chmod a+r *.pem",
+        host.dir.path().display()
+    ));
+}
 
 fn start_receiver(host: &Host, address: &str) -> Running {
     let hook = |id: &str, header: &str, secret: &str| {
@@ -27,15 +39,17 @@ fn start_receiver(host: &Host, address: &str) -> Running {
             "trigger-rule": {"match": {"type": "value", "value": secret, "parameter": {"source": "header", "name": header}}},
         })
     };
-    host.write(
-        "hooks.json",
-        &json!([hook("logs", "Authorization", "Bearer hunter2"), hook("hook", "X-Key", "hunter2")])
-            .to_string(),
-    );
-    let arguments = format!(
-        "-hooks hooks.json -urlprefix v1 -secure -cert cert.pem -key key.pem -ip {HOST} -port {}",
-        address.split_once(':').unwrap().1
-    );
+    let mut picky = hook("picky", "", "");
+    let body = json!({"source": "raw-request-body"});
+    picky["trigger-rule"] =
+        json!({"not": {"match": {"type": "regex", "regex": "poison", "parameter": body}}});
+    picky["trigger-rule-mismatch-http-response-code"] = json!(400);
+    let hooks =
+        json!([hook("logs", "Authorization", "Bearer hunter2"), hook("hook", "X-Key", "hunter2"), picky]);
+    host.write("hooks.json", &hooks.to_string());
+    let (ip, port) = address.split_once(':').unwrap();
+    let arguments =
+        format!("-hooks hooks.json -urlprefix v1 -secure -cert cert.pem -key key.pem -ip {ip} -port {port}");
     let receiver = Running(
         tool("webhook")
             .args(arguments.split(' '))
@@ -51,14 +65,11 @@ fn start_receiver(host: &Host, address: &str) -> Running {
 fn from_otlp(body: &[u8]) -> Vec<Value> {
     let text = |text: &str| Some(AnyValue { value: Some(any_value::Value::StringValue(text.into())) });
     let [logs] = &ExportLogsServiceRequest::decode(body).unwrap().resource_logs[..] else { panic!() };
-    assert!(
-        logs.resource
-            .as_ref()
-            .unwrap()
-            .attributes
-            .iter()
-            .any(|one| one.key == "service.name" && one.value == text("allocguard"))
-    );
+    let resource =
+        |key| &logs.resource.as_ref().unwrap().attributes.iter().find(|one| one.key == key).unwrap().value;
+    assert_eq!(*resource("service.name"), text("allocguard"));
+    let id = resource("service.instance.id").clone().unwrap().value;
+    assert!(matches!(id, Some(any_value::Value::StringValue(id)) if id.len() == 36));
     let records = logs.scope_logs.iter().flat_map(|scope| &scope.log_records).map(|log| {
         let Some(any_value::Value::StringValue(line)) = log.body.clone().unwrap().value else { panic!() };
         let record: Value = line.parse().unwrap();
@@ -113,11 +124,7 @@ fn each_record_arrives_through_outages_and_restarts_beside_a_sink_that_hangs() {
         never_answers.local_addr().unwrap()
     );
     let host = Host::new(HOST, &config);
-    sh(&format!(
-        "cd {} && openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=receiver -keyout key.pem \
-         -addext subjectAltName=IP:{HOST} -addext basicConstraints=CA:FALSE > cert.pem; chmod a+r cert.pem",
-        host.dir.path().display()
-    ));
+    make_certificate(&host, HOST);
     host.write("secret", "expired\n");
     let (receiver, agent) = (start_receiver(&host, &address), host.start_agent());
     wait_until("the refusals", || host.run("status -o json").matches("401 Unauthorized").count() == 2);
@@ -137,12 +144,12 @@ fn each_record_arrives_through_outages_and_restarts_beside_a_sink_that_hangs() {
     drop(receiver);
     let _receiver = start_receiver(&host, &address);
     let journal = wait_for_delivery(&host);
-    let lost: u64 = journal
+    let missed: u64 = journal
         .iter()
         .filter(|one| one.text("type") == "gap" && one.text("stage") == "journal")
         .map(|gap| gap.0["count"].as_u64().unwrap())
         .sum();
-    assert!(journal.len() > 50 && journal.len() as u64 + lost == seq(journal.last().unwrap()));
+    assert!(journal.len() > 50 && journal.len() as u64 + missed == seq(journal.last().unwrap()));
     expect_valid(&journal);
 
     let lag = |sink: &str, lag: u64| {
@@ -158,4 +165,38 @@ fn each_record_arrives_through_outages_and_restarts_beside_a_sink_that_hangs() {
         [host.run("status -o json"), fs::read_to_string(host.path("log")).unwrap(), host.run("events")]
             .concat();
     assert!(told.contains("certificate") && !told.contains("hunter2"));
+}
+
+#[test]
+fn a_bad_record_is_one_gap_and_plain_http_to_a_tls_port_is_none() {
+    let (ip, address) = ("127.0.0.21", free_address("127.0.0.21"));
+    let config = |scheme: &str| {
+        format!(
+            "[[sink]]\nname = 'picky'\nkind = 'webhook'\nurl = 'https://{address}/v1/picky'\nca_file = 'cert.pem'\n\
+             [[sink]]\nkind = 'otlp'\nurl = '{scheme}://{address}'\nca_file = 'cert.pem'\ntoken_file = 'secret'\n"
+        )
+    };
+    let host = Host::new(ip, &config("http"));
+    make_certificate(&host, ip);
+    host.write("secret", "hunter2");
+    let (_receiver, _agent) = (start_receiver(&host, &address), host.start_agent());
+    host.make_records(3);
+    host.run("silence --rule cpu-offline --for 1h --reason poison");
+    host.make_records(3);
+    wait_until("the gap", || lost(&host.journal(), "sink") > 0);
+    wait_until("the refusal", || host.run("status -o json").contains("400 Bad Request to record 1,"));
+
+    let mended =
+        fs::read_to_string(host.path("config.toml")).unwrap().replace(&config("http"), &config("https"));
+    host.write("config.toml", &mended);
+    host.run("reload");
+    let journal = host.journal();
+    wait_until("each record that a receiver takes", || {
+        let (logs, picky) = (received(&host, "logs"), received(&host, "picky"));
+        journal.iter().all(|record| {
+            logs.contains_key(&seq(record))
+                && picky.contains_key(&seq(record)) != record.text("message").contains("poison")
+        })
+    });
+    assert_eq!(lost(&host.journal(), "sink"), 1);
 }
