@@ -96,6 +96,7 @@ mod node {
     pub mod dra;
     pub mod helm;
     pub mod holds;
+    pub mod host_logs;
     pub mod koordinator;
     pub mod main_job;
     pub mod never_wrong;
@@ -160,6 +161,7 @@ pub fn all() -> Vec<&'static Scenario> {
         node::koordinator::ALL,
         node::api_pods::ALL,
         node::config::ALL,
+        node::host_logs::ALL,
         node::numa::ALL,
         node::topology::ALL,
         node::csi::ALL,
