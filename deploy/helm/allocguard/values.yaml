@@ -11,6 +11,8 @@ mode: audit
 
 # More keys of the configuration file, such as `infrastructure` or `sink`. A change rolls the pods.
 # An absolute path is the host's. A relative one names a key of one of the `secrets`.
+# A sink's kind is otlp, webhook, journald or syslog. The last two reach the host's own sockets, with no mount.
+#   sink: [{kind: journald}, {kind: syslog, url: "tls://logs.example", ca_file: ca.pem}]
 config: {}
 
 # Secrets whose keys appear as files beside the configuration, for sinks' tokens and certificates.
@@ -63,7 +65,7 @@ nodeSelector: {kubernetes.io/os: linux}
 podLabels: {}
 podAnnotations: {}
 
-# More variables, for the agent and for the uninstall hook.
+# More variables, for the agent and for the uninstall hook. Sinks honour OTEL_EXPORTER_OTLP_* and the proxy variables.
 env: {}
 
 # How many nodes of a pool are upgraded at once. In enforce the new pod starts before the old one goes.
