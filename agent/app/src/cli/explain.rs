@@ -194,11 +194,13 @@ fn of_workloads<'a>(
 /// The last records that bear on the subject, the oldest first. An agent may have more than the disk has taken.
 fn recent_changes(settings: &Settings, concerns: &Concerns) -> Result<Vec<Stored>> {
     let state_dir = settings.state_dir();
-    let newest = |series| journal::newest_first(&state_dir, series, (u64::MAX, RECENT_BYTES), "").next();
+    let newest = |series| journal::newest_first(&state_dir, series, 0..=u64::MAX, RECENT_BYTES, "").next();
     let stored = Series::BOTH.into_iter().filter_map(newest).map(|entry| entry.seq).max().unwrap_or(0);
     let mut found = BTreeMap::new();
     for series in Series::BOTH {
-        let entries = journal::newest_first(&state_dir, series, (stored, RECENT_BYTES), &concerns.text);
+        // Nothing is wanted that is older than as many changes as are shown.
+        let from = found.keys().nth_back(MOST_CHANGES - 1).copied().unwrap_or(0);
+        let entries = journal::newest_first(&state_dir, series, from..=stored, RECENT_BYTES, &concerns.text);
         found.extend(entries.filter_map(|entry| concerns.select(entry)).take(MOST_CHANGES));
     }
     match client::live_records(settings, Wanted { after: stored, ..Wanted::default() })? {

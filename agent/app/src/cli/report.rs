@@ -63,7 +63,7 @@ fn state_file(path: &Path) -> Option<Result<(String, Vec<u8>)>> {
 fn recent_records(settings: &Settings) -> Vec<u8> {
     let (_, state_dir) = (client::wait_for_journal(settings), settings.state_dir());
     let recent =
-        |series| journal::newest_first(&state_dir, series, (u64::MAX, u64::MAX), "").take(MOST_RECORDS);
+        |series| journal::newest_first(&state_dir, series, 0..=u64::MAX, u64::MAX, "").take(MOST_RECORDS);
     let mut all: Vec<_> = Series::BOTH.into_iter().flat_map(recent).collect();
     all.sort_by_key(|entry| entry.seq);
     all.dedup_by_key(|entry| entry.seq);

@@ -118,8 +118,11 @@ fn a_question_about_the_last_minutes_reads_only_the_end_of_the_journal() {
     for file in 0..FILES {
         let (series, kind) = [("events", "event"), ("findings", "finding")][file % 2];
         let line = |seq| {
+            let is_start = series == "findings" && seq % RECORDS == 1;
+            let kind =
+                if is_start { r#""agent","status":"ready","coverage":{}"# } else { &format!("{kind:?}") };
             format!(
-                "{{\"seq\":{seq},\"time\":\"2001-01-01T00:00:00Z\",\"type\":\"{kind}\",\"message\":\"{:500}\"}}\n",
+                "{{\"seq\":{seq},\"time\":\"2001-01-01T00:00:00Z\",\"type\":{kind},\"message\":\"{:500}\"}}\n",
                 ""
             )
         };
@@ -134,14 +137,16 @@ fn a_question_about_the_last_minutes_reads_only_the_end_of_the_journal() {
     agent.catch_up();
     let read_by = |process: &str| format!("awk '/rchar/ {{print $2}}' /proc/{process}/io");
     let by_agent = || sh(&read_by(&agent.pid().to_string())).parse::<usize>().unwrap();
-    for (command, part) in [("events --since 5m", "/lab/s"), ("summary --since 5m", "Since")] {
+    for (command, part) in
+        [("events --since 5m", "/lab/s"), ("summary --since 5m", "Since"), ("explain workload S", "wrote 0 ")]
+    {
         let before = by_agent();
         // The shell's count includes the children that it has waited for.
         let own: usize =
             sh(&format!("allocguard {command} > /tmp/answer; {}; true", read_by("$$"))).parse().unwrap();
         assert!(fs::read_to_string("/tmp/answer").unwrap().contains(part));
         let bytes = own + by_agent() - before;
-        // The newest of the old files is read for its last `seq`, and the oldest for the journal's beginning.
+        // That allows for the files at the edge of the period.
         assert!(bytes < 5 * RECORDS * 600, "`{command}` has read {bytes} bytes");
     }
 }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use allocguard_tests::harness::{kubeconfig, wait_until};
+use allocguard_tests::harness::wait_until;
 
 use super::{from_otlp, make_certificate, start_receiver};
 use crate::{Host, Running, free_address, get};
@@ -105,14 +105,11 @@ fn a_sink_follows_the_variables_through_a_proxy_and_their_secrets_go_nowhere_els
 }
 
 #[test]
-fn the_variables_make_no_sink_and_the_kubernetes_client_takes_no_proxy() {
+fn the_variables_make_no_sink() {
     let (ip, nowhere) = ("127.0.0.24", free_address("127.0.0.24"));
-    let ((proxy, asked), (api, asked_api)) = (start_proxy(ip, &nowhere), start_proxy(ip, &nowhere));
-    let host = Host::new(ip, "kubeconfig = 'kubeconfig'\nnode_name = 'n'\ndisarm_label = 'a'\n");
-    host.write("kubeconfig", &kubeconfig(&api));
+    let ((proxy, asked), host) = (start_proxy(ip, &nowhere), Host::new(ip, ""));
     let proxy = format!("http://{proxy}");
     let _agent = start_agent(&host, &[("OTEL_EXPORTER_OTLP_ENDPOINT", &proxy), ("HTTPS_PROXY", &proxy)]);
-    wait_until("a request to the API", || first_with(&asked_api, "GET /api").is_some());
     host.make_records(1);
     assert!(!get(&format!("http://{}/metrics", host.address)).unwrap().contains("sink=\""));
     assert_eq!(*asked.lock().unwrap(), [""; 0]);

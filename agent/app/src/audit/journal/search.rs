@@ -2,8 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+
+use itertools::Itertools;
 
 use super::segments::{Entry, Series};
 use super::{folder, read};
@@ -41,16 +44,19 @@ pub fn oldest(state_dir: &Path, series: Series) -> Option<Entry> {
     read(state_dir, &[series], 0).ok()?.next(u64::MAX).ok()?
 }
 
-/// The records up to `until` that have this `text`, from the newest files until `most_bytes` of those have been read.
+/// The records among `seqs` that have this `text`. No further file is read after `most_bytes`.
 pub fn newest_first(
     state_dir: &Path,
     series: Series,
-    (until, most_bytes): (u64, u64),
+    seqs: RangeInclusive<u64>,
+    most_bytes: u64,
     text: &str,
 ) -> impl Iterator<Item = Entry> {
     let (folder, finder, mut bytes) = (folder(state_dir), memchr::memmem::Finder::new(text), 0);
+    let (from, until) = (*seqs.start(), *seqs.end());
+    let segments = series.segments(&folder).unwrap_or_default().into_iter().rev();
     let segments =
-        series.segments(&folder).unwrap_or_default().into_iter().rev().filter(move |first| *first <= until);
+        segments.filter(move |first| *first <= until).take_while_inclusive(move |first| from < *first);
     let contents = segments.map_while(move |first| {
         let content =
             (bytes < most_bytes).then(|| fs::read(series.path(&folder, first)).unwrap_or_default())?;
@@ -65,5 +71,5 @@ pub fn newest_first(
             Some(finder.find(line).and_then(|_| Entry::parse(line)))
         })
     });
-    entries.flatten().filter(move |entry| entry.seq <= until)
+    entries.flatten().filter(move |entry| seqs.contains(&entry.seq))
 }

@@ -161,7 +161,8 @@ impl Delivery {
     /// Moves the cursor past this part, and counts the records before its end that the journal no longer had.
     async fn pass(&mut self, part: &[Entry]) {
         let Some(last) = part.last() else { return };
-        let missed = last.seq.saturating_sub(self.progress.borrow().cursor + part.len() as u64);
+        let skipped: u64 = part.iter().map(|entry| entry.holes().skipped).sum();
+        let missed = last.seq.saturating_sub(self.progress.borrow().cursor + part.len() as u64 + skipped);
         self.losses.add(Stage::Sink(self.sink.name().to_owned()), missed);
         self.witnesses.pass(last.seq);
         self.advance(last.seq).await;

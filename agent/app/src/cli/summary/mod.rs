@@ -63,7 +63,8 @@ pub fn run(Options { since, output, place }: &Options) -> Result<u8> {
 
     // How the period begins is in the agent's own records, back to the last that lists its hooks.
     let after = journal::seq_before(&state_dir, *since);
-    let earlier = journal::newest_first(&state_dir, Series::Findings, (after, u64::MAX), r#""type":"agent""#);
+    let earlier =
+        journal::newest_first(&state_dir, Series::Findings, 0..=after, u64::MAX, r#""type":"agent""#);
     let earlier = earlier.filter_map(parse).take_while_inclusive(|record| record.0.get("coverage").is_none());
     earlier.collect::<Vec<_>>().iter().rev().for_each(|record| watch.take(record));
     client::stored_records(&settings, Wanted { after, skips_events: true, ..Wanted::default() }, |entry| {

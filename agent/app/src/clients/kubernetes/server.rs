@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use http::{Method, Request, StatusCode, Uri, header};
+use http::{Method, Request, StatusCode, header};
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
@@ -78,7 +78,7 @@ impl Server {
 
     pub async fn connect(&self) -> Result<Connection> {
         let mut config = match self.kubeconfig.clone() {
-            Some(file) => from_kubeconfig(file).await?,
+            Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?,
             None => service_account()?,
         };
         // Each request has a time limit of its own, and its caller decides when to try again.
@@ -99,15 +99,6 @@ impl Server {
         };
         reply.get_mut("kubeletconfig").map(Value::take).context("the answer holds no configuration")
     }
-}
-
-/// The crate falls back on `HTTPS_PROXY`, which is meant for the sinks. Only the file's own `proxy-url` is kept.
-async fn from_kubeconfig(file: Kubeconfig) -> Result<Config> {
-    let clusters = file.clusters.iter().filter_map(|named| named.cluster.as_ref());
-    let proxies: Vec<Uri> = clusters.filter_map(|cluster| cluster.proxy_url.as_ref()?.parse().ok()).collect();
-    let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
-    config.proxy_url.take_if(|proxy| !proxies.contains(proxy));
-    Ok(config)
 }
 
 /// The crate's own way looks for the files among this thread's mounts, which may be the host's.

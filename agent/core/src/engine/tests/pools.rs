@@ -100,8 +100,13 @@ fn the_kernel_is_armed_before_the_members_are_narrowed() {
 #[test]
 fn a_member_whose_namespace_is_only_audited_is_not_guarded_by_the_others_entry() {
     let mut node = Node::crowded(0);
-    let overrides =
-        vec![Override { subject: None, rule: None, workload: None, namespace: Some("lab".into()), mode: Mode::Audit }];
+    let overrides = vec![Override {
+        subject: None,
+        rule: None,
+        workload: None,
+        namespace: Some("lab".into()),
+        mode: Mode::Audit,
+    }];
     node.engine.out.safety = crate::safety::Safety::new(Modes { default: Mode::Enforce, overrides });
     let mut workload = node.workload("lab", "main", "0-1");
     workload.name = WorkloadName { namespace: Some("lab".into()), ..(*workload.name).clone() }.into();
