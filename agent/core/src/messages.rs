@@ -95,7 +95,7 @@ pub enum Input {
     Carried(Vec<Finding>),
     /// Every authority has been heard and every container named, so a fault that has not shown by now is not there.
     AllSeen,
-    /// This run is about to end, so counts that are in no record get one at the next tick.
+    /// This run is about to end, so the next tick records what the next run could not know.
     Leaving,
     /// The operator has run `arm`, which releases the brake.
     Armed,
@@ -146,8 +146,8 @@ pub enum Effect {
     ReadApi(AuthorityId),
     /// A cpuset write changed nothing or concerned nobody, so it is only counted.
     QuietWrite,
-    /// An outsider's write may have been wrong, and can no longer be judged.
-    UnjudgedWrite,
+    /// An outsider's write or open may have been wrong, and can no longer be judged.
+    UnjudgedAct,
     /// The brake has begun to hold this part of the ledger.
     ActionLimitReached(&'static str),
 }

@@ -58,6 +58,8 @@ pub struct Audit {
     pub journal: Journal,
     opened: Opened,
     was_failing: bool,
+    /// The `seq` of the last gap that counts holes in the journal.
+    last_journal_gap: u64,
     losses: Losses,
     /// When each stage may have its next `gap`.
     next_gaps: BTreeMap<Stage, Time>,
@@ -91,6 +93,7 @@ impl Audit {
             journal,
             opened,
             was_failing: false,
+            last_journal_gap: 0,
             losses,
             next_gaps: BTreeMap::new(),
             sinks: Sinks::default(),
@@ -156,6 +159,9 @@ impl Audit {
                     let cluster = self.cluster.as_ref().filter(|_| silenced_by.is_none());
                     self.losses.add(Stage::Kubernetes, cluster.map_or(0, |cluster| cluster.add(finding)));
                 }
+                Body::Gap { stage, .. } if *stage == Stage::Journal.name() => {
+                    self.last_journal_gap = self.numbering.last + 1
+                }
                 _ => {}
             }
             self.metrics.count(&body);
@@ -193,6 +199,7 @@ impl Audit {
         if has_changed {
             // Storing `is_some()` in each round compiles to a `setno` that QEMU gets wrong; see docs/development.md.
             self.was_failing = !self.was_failing;
+            self.numbering.renew_limit(&self.runtime);
             self.publish([match failure {
                 Some(why) => Body::agent(
                     Status::JournalFailing,
@@ -218,8 +225,9 @@ impl Audit {
     }
 
     fn settle(&mut self, now: Time) {
-        if let Some(seq) = self.journal.all_written().filter(|_| !self.losses.has(&Stage::Journal)) {
-            self.numbering.settle(seq, now);
+        let written = self.journal.written();
+        if self.last_journal_gap <= written && !self.losses.has(&Stage::Journal) {
+            self.numbering.settle(written, now);
         }
     }
 

@@ -141,10 +141,15 @@ impl Numbering {
     pub fn announce(&mut self, count: u64, runtime: &Handle) {
         write_number(self.given.as_ref(), self.last + count);
         if self.limit <= self.last + LEAST_JUMP {
-            self.limit = limit_after(self.last);
-            let (limit, state_dir) = (Limit::Running(self.limit, this_boot()), self.state_dir.clone());
-            runtime.spawn_blocking(move || limit.write(&state_dir));
+            self.renew_limit(runtime);
         }
+    }
+
+    /// Call this when the disk recovers, since it may lack the limit.
+    pub fn renew_limit(&mut self, runtime: &Handle) {
+        self.limit = limit_after(self.last);
+        let (limit, state_dir) = (Limit::Running(self.limit, this_boot()), self.state_dir.clone());
+        runtime.spawn_blocking(move || limit.write(&state_dir));
     }
 
     /// Notes that up to `seq`, the journal's gaps count all its holes. The next run counts from there.

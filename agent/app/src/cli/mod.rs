@@ -146,7 +146,7 @@ fn parse_time(text: &str) -> Result<SystemTime, String> {
     let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
     let date =
         ["", "Z", "T00:00Z"].iter().find_map(|rest| format!("{text}{rest}").parse::<jiff::Timestamp>().ok());
-    date.map(SystemTime::from).or_else(ago).ok_or_else(|| {
+    date.map(SystemTime::from).or_else(ago).map(|time| time.max(SystemTime::UNIX_EPOCH)).ok_or_else(|| {
         "give a duration such as 2h, or a date such as 2026-05-01T14:30 in UTC or 2026-05-01T16:30+02:00"
             .to_owned()
     })
@@ -302,6 +302,7 @@ mod tests {
             "2026-01-05T09:00:00",
         ];
         assert_eq!(dates.map(|one| text::date(parse_time(one).unwrap())), ["2026-01-05T09:00:00Z"; 5]);
+        assert_eq!(parse_time("100y"), Ok(SystemTime::UNIX_EPOCH));
         assert_eq!(text::date(parse_time("2026-01-05").unwrap()), "2026-01-05T00:00:00Z");
         assert!(
             parse_time("2h").unwrap().elapsed().unwrap().as_secs() >= 7200

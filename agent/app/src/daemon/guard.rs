@@ -310,6 +310,7 @@ impl Guard {
             self.monitor.rounds.request_ledger_now();
             self.patient_round(audit).await;
         }
+        audit.publish(self.monitor.last_words());
         self.monitor.rounds.engine.unjudged_writes()
     }
 
@@ -317,8 +318,6 @@ impl Guard {
     pub async fn stop(mut self, audit: &mut Audit) -> Body {
         let unjudged = self.last_round(audit).await;
         audit.lose(Stage::Kernel, unjudged);
-        // `/run` has these too, but not after a reboot.
-        audit.publish(self.monitor.last_counts());
         // With no agent to follow the pool, what it narrowed could stay narrow for good.
         if let Err(error) = narrowed::undo(&self.settings).await.and_then(|undone| undone.ensure_whole()) {
             tracing::warn!("{error:#}");

@@ -148,7 +148,7 @@ impl Host {
                     known.map_or_else(|| format!("cgroup {}", cgroup.0), |known| (*known.path).to_owned());
                 let previous = self.values.get((cgroup, resource), at);
                 if outcome == Outcome::Done && self.inventory.tree.live.contains_key(&cgroup) {
-                    self.values.set((cgroup, resource), value.as_ref());
+                    self.values.set((cgroup, resource), value.as_ref(), at);
                 }
                 let is_near_workloads = previous != value
                     && (workload.is_some()
@@ -178,7 +178,7 @@ impl Host {
             }
             // The orchestrator's write of the same value is worth a record, since that ends allocguard's part.
             Happening::OwnWrite(resource) if self.inventory.tree.live.contains_key(&cgroup) => {
-                self.values.set((cgroup, resource), None);
+                self.values.set((cgroup, resource), None, at);
                 None
             }
             Happening::Opened(device) => {

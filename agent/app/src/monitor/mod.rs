@@ -154,9 +154,11 @@ impl Monitor {
         Ok(std::mem::take(&mut self.host.output.records))
     }
 
-    /// Returns a record of each open finding whose count is in none yet.
-    pub fn last_counts(&mut self) -> Vec<Body> {
+    /// Returns the records of what only this run knows: counts, ends that wait out their quiet time, and outages.
+    pub fn last_words(&mut self) -> Vec<Body> {
         self.feed([Input::Leaving, Input::Tick]);
+        let outages = self.host.outages.last_words(clock::now());
+        self.host.output.records.extend(outages.map(|event| Body::Event(event.into())));
         std::mem::take(&mut self.host.output.records)
     }
 

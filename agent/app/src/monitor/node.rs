@@ -223,7 +223,7 @@ impl Node for Host {
             Effect::Finding(finding) => output.records.push(Body::Finding { finding, silenced_by: None }),
             Effect::Event(event) => output.records.push(Body::Event(event)),
             Effect::QuietWrite => output.quiet_writes += 1,
-            Effect::UnjudgedWrite => output.lost_events += 1,
+            Effect::UnjudgedAct => output.lost_events += 1,
             Effect::ActionLimitReached(what) => {
                 let message = format!(
                     "Refusals and repairs are suspended for {what}, since the ledger is the likelier fault."

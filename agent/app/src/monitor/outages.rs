@@ -24,8 +24,10 @@ impl Outages {
     /// `silent` are those that do not answer now.
     pub fn follow(&mut self, silent: &[&'static str], now: Time) -> Vec<Event> {
         let ended = self.0.extract_if(.., |outage| !silent.contains(&outage.who));
-        let mut events: Vec<_> =
-            ended.filter(|outage| outage.is_recorded).map(|outage| outage.end(now)).collect();
+        let mut events: Vec<_> = ended
+            .filter(|outage| outage.is_recorded)
+            .map(|outage| outage.so_far(EventKind::AuthorityBack, now))
+            .collect();
         for who in silent {
             if self.0.iter().all(|outage| outage.who != *who) {
                 self.0.push(Outage { who, since: now, is_recorded: false });
@@ -41,20 +43,25 @@ impl Outages {
         }
         events
     }
+
+    /// Returns how long each has lasted so far, since the next agent will count anew.
+    pub fn last_words(&self, now: Time) -> impl Iterator<Item = Event> {
+        self.0
+            .iter()
+            .filter(|outage| outage.is_recorded)
+            .map(move |outage| outage.so_far(EventKind::AuthoritySilent, now))
+    }
 }
 
 impl Outage {
-    fn end(self, now: Time) -> Event {
+    fn so_far(&self, kind: EventKind, now: Time) -> Event {
         let lasted = now.saturating_sub(self.since);
         let seconds = humantime::format_duration(Duration::from_secs(lasted.as_secs()));
+        let tense = if kind == EventKind::AuthorityBack { "did not answer" } else { "has not answered" };
         Event {
             observed: Some(self.who.to_owned()),
             duration_ms: lasted.as_millis().try_into().ok(),
-            ..Event::new(
-                EventKind::AuthorityBack,
-                format!("For {seconds}, {} did not answer.", self.who),
-                None,
-            )
+            ..Event::new(kind, format!("For {seconds}, {} {tense}.", self.who), None)
         }
     }
 }
@@ -76,5 +83,7 @@ mod tests {
             Vec::from_iter(recorded),
             [(30, EventKind::AuthoritySilent, None), (45, EventKind::AuthorityBack, Some(25_000))]
         );
+        [100, 110].into_iter().for_each(|now| drop(outages.follow(&["x"], Time::from_secs(now))));
+        assert_eq!(outages.last_words(Time::from_secs(500)).next().unwrap().duration_ms, Some(400_000));
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use allocguard_core::model::{Actor, Callers, Time};
+use itertools::Itertools;
 
 use super::origins::{is_server, is_tool_of_a_runtime};
 use crate::authorities::bundle::container_id;
@@ -15,9 +16,11 @@ const LONGEST_CALL: Duration = Duration::from_secs(60);
 const MOST_CALLS: usize = 64;
 const MOST_POSSIBLE_CALLERS: usize = 3;
 
-/// The words with which the usual tools ask for a change of one unit or container.
-const CHANGES: [&str; 8] =
-    ["update", "set-property", "SetUnitProperties", "SetProperties", "revert", "start", "restart", "--unit"];
+/// How the arguments begin with which the usual tools ask for a cpuset.
+const CPUSETS: [&str; 3] = ["AllowedCPUs", "AllowedMemoryNodes", "--cpuset-"];
+/// These can make systemd or the runtime write the cpuset that it has stored.
+const CHANGES: [&str; 7] =
+    ["update", "set-property", "SetUnitProperties", "SetProperties", "revert", "start", "restart"];
 const RELOADS: [&str; 4] = ["daemon-reload", "daemon-reexec", "Reload", "Reexecute"];
 /// With any other arguments, these have asked for something else.
 const PLAIN_SPOKEN: [&str; 2] = ["systemctl", "crictl"];
@@ -32,6 +35,10 @@ struct OpenCall {
 impl OpenCall {
     fn says_any(&self, words: &[&str]) -> bool {
         self.call.arguments.iter().any(|argument| words.contains(&&**argument))
+    }
+
+    fn names_a_cpuset(&self) -> bool {
+        self.call.arguments.iter().any(|argument| CPUSETS.iter().any(|start| argument.starts_with(start)))
     }
 
     /// Whether it asks for a change of this cgroup, or of one above it.
@@ -57,7 +64,7 @@ impl OpenCalls {
     /// `call` is `None` if the connection was closed.
     pub fn note(&mut self, connection: u64, at: Time, caller: Actor, call: Option<Call>) {
         self.0.retain(|open| open.connection != connection && at < open.at + LONGEST_CALL);
-        if let Some(call) = call.filter(|_| !is_server(&caller.name)) {
+        if let Some(call) = call.filter(|_| !is_server(&caller.name) && !is_tool_of_a_runtime(&caller)) {
             self.0.drain(..self.0.len().saturating_sub(MOST_CALLS));
             self.0.push_back(OpenCall { connection, at, caller, call });
         }
@@ -79,29 +86,20 @@ impl OpenCalls {
             return None;
         }
         // The runtime has systemd write too, so its clients count for both.
-        let newest_first = || {
-            let current = self
-                .0
-                .iter()
-                .rev()
-                .filter(|open| at < open.at + LONGEST_CALL && open.caller.pid != writer.pid);
-            current.filter(|open| is_systemd || open.call.service == Service::Runtime)
-        };
-        let mut asking: Vec<_> = newest_first().filter(|open| open.asks_to_change(cgroup_path)).collect();
-        asking.dedup_by_key(|open| open.caller.pid);
-        if asking.iter().any(|open| !is_tool_of_a_runtime(&open.caller)) {
-            asking.retain(|open| !is_tool_of_a_runtime(&open.caller));
-        }
-        let reloading = newest_first().find(|open| is_systemd && open.says_any(&RELOADS));
+        let current = self.0.iter().rev().filter(|open| at < open.at + LONGEST_CALL);
+        let connected = current.filter(|open| is_systemd || open.call.service == Service::Runtime);
+        let connected: Vec<_> = connected.unique_by(|open| open.caller.pid).collect();
+        let asks_to_change = |open: &&&OpenCall| open.asks_to_change(cgroup_path);
+        let asking: Vec<_> =
+            connected.iter().filter(asks_to_change).filter(|open| open.names_a_cpuset()).collect();
+        let reloading = connected.iter().find(|open| is_systemd && open.says_any(&RELOADS));
+        let only = |open: &OpenCall| Some(open.caller.clone());
         let possible: Vec<_> = match (&asking[..], reloading) {
-            ([only], _) => return Some(Callers { caller: Some(only.caller.clone()), ..Callers::default() }),
-            ([], Some(open)) => {
-                return Some(Callers { reloaded_by: Some(open.caller.clone()), ..Callers::default() });
-            }
-            ([], None) => newest_first()
-                .filter(|open| {
-                    !PLAIN_SPOKEN.contains(&&*open.caller.name) && !is_tool_of_a_runtime(&open.caller)
-                })
+            ([open], _) => return Some(Callers { caller: only(open), ..Callers::default() }),
+            ([], Some(open)) => return Some(Callers { reloaded_by: only(open), ..Callers::default() }),
+            ([], None) => connected
+                .iter()
+                .filter(|open| asks_to_change(open) || !PLAIN_SPOKEN.contains(&&*open.caller.name))
                 .collect(),
             _ => asking,
         };
@@ -148,16 +146,22 @@ mod tests {
     #[test]
     fn only_a_caller_that_asks_for_the_change_is_named() {
         let (systemd, runc) = ((1, "systemd"), (9, "runc"));
-        let bystanders = ["systemctl status kubepods.slice", "crictl exec 3f9a sh", "crictl update 77aa"];
+        let bystanders =
+            ["systemctl status kubepods.slice", "crictl exec 3f9a sh", "crictl update --cpuset-cpus 1 77aa"];
+        let update = "crictl update --cpuset-cpus=1 3f9a";
         for writer in [systemd, runc] {
             assert_eq!(blamed(writer, &bystanders), (None, None, vec![]));
-            assert_eq!(blamed(writer, &["crictl update 3f9a", "runc update ID"]).0, Some(10));
+            assert_eq!(blamed(writer, &[update, "runc update ID"]).0, Some(10));
+            assert_eq!(blamed(writer, &["runc update ID"]), (None, None, vec![]));
+            assert_eq!(blamed(writer, &["crictl update --memory 1 ID"]), (None, None, vec![10]));
+            assert_eq!(blamed(writer, &[update, update]), (None, None, vec![11, 10]));
         }
-        assert_eq!(blamed(systemd, &["systemctl set-property kubepods.slice x", "python3 a.py"]).0, Some(10));
-        assert_eq!(blamed(systemd, &["runc update ID"]).0, Some(10));
+        assert_eq!(
+            blamed(systemd, &["systemctl set-property kubepods.slice AllowedCPUs=1", "python3 a.py"]).0,
+            Some(10)
+        );
         assert_eq!(blamed(systemd, &["systemctl daemon-reload"]), (None, Some(10), vec![]));
         assert_eq!(blamed(systemd, &["python3 a.py"]), (None, None, vec![10]));
-        assert_eq!(blamed(runc, &["crictl update 3f9", "crictl update ID"]), (None, None, vec![11, 10]));
-        assert_eq!(blamed((9, "tee"), &["crictl update ID"]), (None, None, vec![]));
+        assert_eq!(blamed((9, "tee"), &[update]), (None, None, vec![]));
     }
 }

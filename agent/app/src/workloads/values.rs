@@ -11,8 +11,8 @@ use crate::host::{clock, cpusets};
 pub struct Values {
     /// A file that is not here is empty, as most are. `None` stands for a value that is not known.
     files: BTreeMap<(CgroupId, Resource), Option<CpuSet>>,
-    /// When all files had been read. What a write before that replaced is not known.
-    read_at: Option<Time>,
+    /// When the reading of all files began and ended. What a write before its end replaced is not known.
+    read_at: Option<(Time, Time)>,
 }
 
 impl Values {
@@ -26,6 +26,7 @@ impl Values {
     }
 
     pub fn read_all(&mut self, inventory: &Inventory) {
+        let began = clock::now();
         for (id, cgroup) in &inventory.tree.live {
             let directory = inventory.hierarchy.directory(&cgroup.path);
             for resource in Resource::BOTH {
@@ -35,16 +36,18 @@ impl Values {
                 );
             }
         }
-        self.read_at = Some(clock::now());
+        self.read_at = Some((began, clock::now()));
     }
 
     pub fn get(&self, file: (CgroupId, Resource), at: Time) -> Option<CpuSet> {
-        self.read_at.filter(|read_at| *read_at <= at)?;
+        self.read_at.filter(|(_, ended)| *ended <= at)?;
         self.files.get(&file).map_or_else(|| Some(CpuSet::default()), Clone::clone)
     }
 
-    pub fn set(&mut self, file: (CgroupId, Resource), value: Option<&CpuSet>) {
+    pub fn set(&mut self, file: (CgroupId, Resource), value: Option<&CpuSet>, at: Time) {
         match value {
+            // The reading has seen later writes, whose events may be lost.
+            _ if self.read_at.is_none_or(|(began, _)| at < began) => {}
             Some(value) if value.is_empty() => drop(self.files.remove(&file)),
             value => drop(self.files.insert(file, value.cloned())),
         }

@@ -11,7 +11,16 @@ const CARRY_TIME: Duration = Duration::from_secs(45);
 /// Whether only time can show that this fault is over, since it is found by watching for a while.
 fn takes_time(fault: &Fault) -> bool {
     use Rule::*;
-    matches!(fault.rule, ActionLimitReached | WriterFight | TopologyStale | TopologyChanged | DeviceNotReady)
+    matches!(
+        fault.rule,
+        ActionLimitReached
+            | WriterFight
+            | TopologyStale
+            | TopologyChanged
+            | DeviceNotReady
+            | PluginLost
+            | MountMissing
+    )
 }
 
 impl Engine {

@@ -136,7 +136,7 @@ impl Engine {
 
             Input::Carried(findings) => self.carry(findings),
             Input::AllSeen => self.resolve_what_a_look_would_show(),
-            Input::Leaving => out.findings.record_counts(now),
+            Input::Leaving => out.findings.record_last_words(now),
             Input::Armed => out.worklist.add_node_if(out.safety.brake.release()),
             Input::Disarmed(is_disarmed) => {
                 out.safety.is_disarmed = is_disarmed;

@@ -205,7 +205,7 @@ pub(super) fn conclude(
         (Ending::AllocationChange, _) => format!(" A change of the allocations ended it after {time}."),
         (Ending::WorkloadEnd, _) => format!(" It ended with the workload, after {time}."),
         (Ending::Recovery, _) => format!(" It was over after {time}."),
-        (Ending::Unseen, _) => " It ended while no agent watched.".to_owned(),
+        (Ending::Unseen, _) => " The next agent did not find it again.".to_owned(),
     };
     finding.fault.message.push_str(&sentence);
     (finding.state, finding.ended_by, finding.restorer) = (State::Resolved, Some(ending), restorer);

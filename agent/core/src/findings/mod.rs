@@ -205,11 +205,14 @@ impl Findings {
         }
     }
 
-    /// Records again each open finding whose count has risen since its last record.
-    pub fn record_counts(&mut self, now: Time) {
-        let entries = self.scopes.values_mut().flat_map(BTreeMap::values_mut);
-        for entry in entries.filter(|entry| entry.has_unrecorded_count()) {
-            entry.revise(now);
+    /// Resolves each finding whose fault is over, and records again each other one whose count has risen.
+    pub fn record_last_words(&mut self, now: Time) {
+        for entry in self.scopes.values_mut().flat_map(BTreeMap::values_mut).filter(|entry| entry.is_open()) {
+            match entry.ended {
+                Some(_) => entry.resolve(Ending::Recovery, now),
+                None if entry.has_unrecorded_count() => entry.revise(now),
+                None => continue,
+            }
             self.changes.push(record_of(entry, self.booted));
         }
     }

@@ -75,9 +75,14 @@ fn the_duration_and_the_counts_go_on_from_an_earlier_run() {
     for _ in 0..3 {
         first.strike(Scope::Ledger, fault(), 1, at(10));
     }
-    first.record_counts(at(11));
+    first.set(Scope::Ledger, vec![fault()], at(10));
+    first.strike(Scope::Brake, fault().with_action(Action::Refused), 1, at(10));
+    first.take_changes(at(10));
+    first.record_last_words(at(11));
+    let mut records = first.take_changes(at(11));
+    assert_eq!(records.pop().unwrap().ended_by, Some(Ending::Refusal));
     second.booted += at(100);
-    second.carry(Vec::from_iter(first.take_changes(at(11)).pop()), at(5));
+    second.carry(records, at(5));
     second.set(Scope::Ledger, vec![fault()], at(5));
     second.strike(Scope::Ledger, fault().with_action(Action::Repaired), 1, at(20));
     second.set(Scope::Ledger, Vec::new(), at(20));

@@ -228,7 +228,7 @@ pub enum Ending {
     WorkloadEnd,
     /// A later look no longer found it.
     Recovery,
-    /// It was over when an agent next looked, so its duration is an upper bound.
+    /// The next agent did not find it again, so its duration is an upper bound.
     Unseen,
 }
 

@@ -241,10 +241,9 @@ impl Journal {
         self.0.state().open.values().cloned().collect()
     }
 
-    /// The last `seq` on disk, if nothing is waiting to be written.
-    pub fn all_written(&self) -> Option<u64> {
-        let state = self.0.state();
-        state.is_empty().then_some(state.durable)
+    /// The last `seq` on disk.
+    pub fn written(&self) -> u64 {
+        self.0.state().durable
     }
 
     pub fn newest(&self) -> u64 {

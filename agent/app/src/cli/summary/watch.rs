@@ -58,6 +58,7 @@ impl Watch {
         if let Some(coverage) = record.0.get("coverage").and_then(Value::as_object) {
             if !is_inside {
                 self.uncovered.clear();
+                self.is_running = true;
             }
             let missing = coverage.iter().filter(|(_, one)| one["status"] == "missing");
             self.uncovered
@@ -85,8 +86,9 @@ impl Watch {
 
     fn take_event(&mut self, event: &Stored) {
         match event.text("event") {
-            "setup-unchecked" | "authority-silent" => {}
-            "authority-back" if Duration::from_millis(event.number("duration_ms")) < LONGEST_START => {}
+            "setup-unchecked" => {}
+            "authority-silent" | "authority-back"
+                if Duration::from_millis(event.number("duration_ms")) < LONGEST_START => {}
             _ => drop(self.uncovered.insert(event.text("message").to_owned())),
         }
     }
@@ -130,6 +132,15 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn an_agent_that_was_killed_after_a_reload_is_missed() {
+        let mut watch = Watch::new(SystemTime::now(), Some(SystemTime::UNIX_EPOCH));
+        watch.take(&Stored(
+            json!({"type": "agent", "status": "reloaded", "coverage": {"task-moves": {"status": "proven"}}}),
+        ));
+        assert_eq!(watch.finish(None).0, ["The last agent ended without a word."]);
+    }
 
     #[test]
     fn the_period_says_when_nobody_watched_and_a_planned_reboot_is_no_gap() {

@@ -22,9 +22,6 @@ const SLOWEST_PASS: u32 = 4;
 /// What has ended a fault that was neither refused nor repaired. The workload is on `effective` now, and `writers` are the last
 /// to have written to its cgroup and to one above.
 fn ending(fault: &Fault, effective: &CpuSet, writers: [Option<&Actor>; 2]) -> (Ending, Option<Actor>) {
-    if fault.rule == Rule::WriterFight {
-        return (Ending::Recovery, None);
-    }
     if fault.observed == Some(effective.list()) {
         return (Ending::AllocationChange, None);
     }
@@ -88,9 +85,20 @@ impl CaseMut<'_> {
         }
         let (scope, effective) =
             (Scope::Cpuset(cgroup, resource), &self.tracked.state.file(resource).effective);
+        let is_still_wrong = faults.iter().any(|fault| fault.rule != Rule::WriterFight);
         self.out.findings.set(scope, faults, now);
-        let writers = [placement.last_writer.as_ref().map(|(writer, _)| writer), ancestor_writer.as_ref()];
-        self.out.findings.explain_ends(scope, |fault| ending(fault, effective, writers));
+        let last_writer = placement.last_writer.as_ref().filter(|(_, was_right)| *was_right);
+        let writers = [last_writer.map(|(writer, _)| writer), ancestor_writer.as_ref()];
+        self.out.findings.explain_ends(scope, |fault| match self.tracked.state.running {
+            false => (Ending::WorkloadEnd, None),
+            // One fault has only turned into another.
+            true if (is_still_wrong && fault.observed != Some(effective.list()))
+                || fault.rule == Rule::WriterFight =>
+            {
+                (Ending::Recovery, None)
+            }
+            true => ending(fault, effective, writers),
+        });
     }
 
     fn judge_in_order(&mut self, resource: Resource, verdict: &Verdict, value: &CpuSet) -> Vec<Fault> {

@@ -66,10 +66,9 @@ impl CaseMut<'_> {
         let (history, ignored) =
             (&self.pinning.placement(write.resource).history, self.ledger.ignored_for(write.resource));
         let is_off = |value: &CpuSet| history.current().is_some_and(|range| !range.admits(value, &ignored));
-        let is_outsiders = write.origin == Origin::Stranger
-            || (write.origin == Origin::Runtime && write.actor.pid != 1 && write.actor.caller().is_some());
+        let is_outsiders = write.origin == Origin::Stranger || write.actor.caller().is_some();
         if is_outsiders && write.value.as_ref().is_some_and(is_off) {
-            self.out.effects.push(Effect::UnjudgedWrite);
+            self.out.effects.push(Effect::UnjudgedAct);
         }
         false
     }

@@ -6,6 +6,7 @@ use super::{Devices, is_in_doubt};
 use crate::decisions::Decisions;
 use crate::findings::Scope;
 use crate::known::Known;
+use crate::messages::Effect;
 use crate::model::{
     Action, Actor, CgroupId, DeviceNumber, DeviceOpen, Event, EventKind, Fault, Listing, Outcome,
 };
@@ -81,6 +82,11 @@ impl Devices {
             && let Some(fault) = self.foreign_access(known, tracked, device, (&actor, access))
         {
             return out.findings.strike(Scope::Descriptors(tracked.cgroup), fault, 1, known.now);
+        }
+        if tracked.is_some_and(|own| {
+            is_past_judging && self.foreign_access(known, own, device, (&actor, access)).is_some()
+        }) {
+            out.effects.push(Effect::UnjudgedAct);
         }
         let file = self.managed.get(&device).map(|device| device.host_path.to_string());
         let verb = if outcome == Outcome::Done { "opened" } else { "failed to open" };
