@@ -22,4 +22,6 @@ mod settings;
 mod subjects;
 mod workloads;
 
+pub use self::ledger::rules::{Contradiction, contradictions};
+pub use self::subjects::config::obstacles_to_start;
 pub use self::subjects::cpu::widening;

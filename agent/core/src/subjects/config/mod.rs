@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::rules::drift::obstacles_to_start;
 use self::rules::{admission, drift, numa, topology};
 use super::Subject;
 use crate::decisions::Decisions;

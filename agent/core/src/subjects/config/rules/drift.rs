@@ -101,6 +101,19 @@ pub fn faults(config: &Config, online: &CpuSet) -> Vec<Fault> {
     config.on_disk.iter().filter_map(fault).chain(rejection).collect()
 }
 
+/// Why a kubelet would not start from these files, told without regard to any kubelet that runs.
+pub fn obstacles_to_start(config: &Config, online: &CpuSet) -> Vec<String> {
+    let of_setting = |failure: Failure| match failure.keys.first().and_then(|key| config.on_disk.get(key)) {
+        Some(setting) => format!("{} is {}, but {}", setting.spelling, shown(&setting.value), failure.text),
+        None => failure.text,
+    };
+    let misfit = config.misfit(online, |key| config.value(key)).zip(config.kept(Key::CpuPolicy));
+    let of_checkpoint = misfit.map(|(misfit, saved)| {
+        format!("{}; {}{}", misfit.cause(), misfit.way_back(), config.removal(Key::CpuPolicy, saved))
+    });
+    config.failures(online).into_iter().map(of_setting).chain(of_checkpoint).collect()
+}
+
 impl Config {
     fn value(&self, key: Key) -> Option<&str> {
         Some(&self.on_disk.get(&key)?.value)
