@@ -79,9 +79,14 @@ fn tidy(bytes: &[u8]) -> String {
         return text;
     }
     text.lines()
-        .map(|line| if line.trim_start().starts_with("```") { "" } else { line })
+        .map(|line| if line.trim_start().starts_with("```") && !is_content(line) { "" } else { line })
         .collect::<Vec<_>>()
         .join("\n")
+}
+
+/// Whether what follows a fence on its line is YAML or JSON, as in a chat, and not the name of a language.
+pub fn is_content(after_fence: &str) -> bool {
+    after_fence.contains(": ") || after_fence.contains("\":") || after_fence.ends_with([':', '{'])
 }
 
 /// Parses TOML or YAML: by the file's extension, or else by its first line of content.
