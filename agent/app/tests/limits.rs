@@ -50,6 +50,8 @@ fn a_huge_file_a_deep_one_and_an_alias_bomb() {
     let many = format!("{spec}containerEdits: {{deviceNodes: [{nodes}]}}\ndevices: [{}]", devices.join(","));
     for (command, name, content, cause) in [
         ("inspect", "huge", " ".repeat(17 << 20), "16 MiB"),
+        ("inspect", "blank", "\n".repeat(100_000) + "kubeReserved: [", "line 100001"),
+        ("inspect", "long", "a\n".repeat(1_000_001), "1000000 lines"),
         ("inspect", "deep.json", format!(r#"{{"defaultCpuSet": {deep}}}"#), "recursion limit"),
         ("inspect", "deep.yaml", format!("{spec}x: {deep}"), "limit"),
         ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "once its aliases are expanded"),

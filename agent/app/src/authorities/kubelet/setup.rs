@@ -148,8 +148,7 @@ impl Kubelet {
 
     /// Returns whether the file is to be looked at again soon, since a save may be under way.
     fn add_saved_cpus(&mut self, config: &mut Config, state: &CpuState) -> bool {
-        let given = state.entries.iter().map(|entry| &entry.cpus).chain(state.pod_cpus.values());
-        let all = CpuSet::union_of(given.chain([&state.shared_cpus]));
+        let all = state.all_cpus();
         let Some(online) = cpusets::online_cpus().filter(|_| !all.is_empty()) else { return false };
         let absent = &online - &all;
         let recent = self.setup_notes.absences.follow(&absent, self.cpu_file.modified, clock::now());

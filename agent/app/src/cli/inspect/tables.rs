@@ -2,6 +2,9 @@
 
 use allocguard_core::model::Setting;
 
+use super::kubelet::start::{Start, Verdict};
+use super::kubelet::{Configuration, Extent};
+use super::nomad::Saved;
 use super::{Content, Report};
 use crate::authorities::cdi::Spec;
 use crate::authorities::file::LedgerFile;
@@ -20,14 +23,14 @@ impl Report {
             Content::Checkpoint(Checkpoint::Memory(state)) => memory_text(state),
             Content::Checkpoint(Checkpoint::Device(state)) => device_text(state),
             Content::Checkpoint(Checkpoint::Dra(state)) => dra_text(state),
-            Content::KubeletConfiguration { settings } => config_text(settings),
+            Content::KubeletConfiguration(configuration) => config_text(configuration),
             Content::CdiSpec(spec) => cdi_text(spec),
             Content::KoordinatorPods { pods } => pods_text(pods),
             Content::NomadAllocations { allocations } => allocations_text(allocations),
             Content::NomadNode(node) => node_text(node),
             Content::LedgerFile(file) => ledger_text(file),
         };
-        Some(format!("{}\n{body}", inert(&format!("{}: {title}", self.file))))
+        Some(format!("{}\n{body}", inert(&format!("{}: {title}", self.place()))))
     }
 }
 
@@ -39,7 +42,7 @@ fn verdict(checksum: Checksum) -> &'static str {
     }
 }
 
-fn config_text(settings: &[Setting]) -> (String, String) {
+fn config_text(configuration: &Configuration) -> (String, String) {
     let row = |one: &Setting| {
         [
             one.spelling.clone(),
@@ -47,7 +50,30 @@ fn config_text(settings: &[Setting]) -> (String, String) {
             if one.file.is_some() { "the file" } else { "default" }.to_owned(),
         ]
     };
-    ("kubelet configuration".to_owned(), tabulate(["KEY", "VALUE", "FROM"], settings.iter().map(row)))
+    let Configuration { extent, settings, warnings, start, .. } = configuration;
+    let shown = settings.iter().filter(|one| one.file.is_some() || *extent == Extent::Whole);
+    let title = match extent {
+        Extent::Whole => "kubelet configuration",
+        Extent::DropIn => "drop-in of a kubelet configuration; what it leaves out is not known",
+        Extent::Part => "part of a kubelet configuration; what it leaves out is not known",
+        Extent::Flags => "kubelet flags; what they leave out is not known",
+    };
+    let warnings = warnings.iter().map(|warning| format!("Warning: {}.", warning.text));
+    let remarks = warnings.chain(start.iter().flat_map(start_lines)).map(|line| inert(&line) + "\n");
+    (title.to_owned(), tabulate(["KEY", "VALUE", "FROM"], shown.map(row)) + &remarks.collect::<String>())
+}
+
+fn start_lines(start: &Start) -> Vec<String> {
+    let verdict = match start.verdict {
+        Verdict::Starts => "This kubelet would start",
+        Verdict::Fails => "This kubelet will not start",
+        Verdict::Unknown => "It is not known whether this kubelet would start",
+    };
+    let with =
+        if start.with.is_empty() { String::new() } else { format!(" with {}", start.with.join(" and ")) };
+    let reasons = start.reasons.iter().map(|reason| format!("  Reason: {reason}."));
+    let assumptions = start.assumptions.iter().map(|assumption| format!("  Assumed: {assumption}."));
+    [format!("{verdict}{with}.")].into_iter().chain(reasons).chain(assumptions).collect()
 }
 
 fn cpu_text(state: &CpuState) -> (String, String) {
@@ -192,8 +218,9 @@ fn pods_text(pods: &[Allocation]) -> (String, String) {
     )
 }
 
-fn allocations_text(allocations: &[nomad::Allocation]) -> (String, String) {
-    let row = |one: &nomad::Allocation, task: &nomad::Task| {
+fn allocations_text(allocations: &[Saved]) -> (String, String) {
+    let row = |Saved { allocation: one, has_resources }: &Saved, task: &nomad::Task| {
+        let if_known = |cell: String| if *has_resources { cell } else { "unknown".to_owned() };
         let sidecar = if task.is_sidecar { " sidecar" } else { "" };
         [
             one.id.clone(),
@@ -201,18 +228,19 @@ fn allocations_text(allocations: &[nomad::Allocation]) -> (String, String) {
             task.driver.clone(),
             format!("{}, {}", one.desired_status, one.client_status),
             joined(task.lifecycle.iter().map(|hook| format!("{hook}{sidecar}"))),
-            task.cores.to_string(),
-            joined(
+            if_known(task.cores.to_string()),
+            if_known(joined(
                 task.devices
                     .iter()
                     .map(|devices| format!("{} ({})", devices.resource(), joined(&devices.ids))),
-            ),
+            )),
             joined(task.csi_plugin.iter().map(|plugin| format!("{} {}", plugin.r#type, plugin.id))),
         ]
     };
     let nameless = nomad::Task::default();
     let rows = allocations.iter().flat_map(|one| {
-        one.tasks.iter().chain(one.tasks.is_empty().then_some(&nameless)).map(move |task| row(one, task))
+        let tasks = &one.allocation.tasks;
+        tasks.iter().chain(tasks.is_empty().then_some(&nameless)).map(move |task| row(one, task))
     });
     let heading = ["ALLOCATION", "TASK", "DRIVER", "STATUS", "LIFECYCLE", "CORES", "DEVICES", "CSI PLUGIN"];
     ("Nomad's allocations".to_owned(), tabulate(heading, rows))

@@ -46,6 +46,12 @@ struct StoredPod {
 }
 
 impl CpuState {
+    /// Every CPU that the file has, shared or not.
+    pub fn all_cpus(&self) -> CpuSet {
+        let given = self.entries.iter().map(|entry| &entry.cpus).chain(self.pod_cpus.values());
+        CpuSet::union_of(given.chain([&self.shared_cpus]))
+    }
+
     pub(super) fn from_fields(mut fields: Fields, wrapped: Option<Checksum>) -> Result<Self> {
         let policy: String = take(&mut fields, "policyName")?;
         let pool: String = take(&mut fields, "defaultCpuSet")?;

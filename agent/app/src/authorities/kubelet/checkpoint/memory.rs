@@ -14,6 +14,9 @@ pub struct MemoryState {
     pub version: u8,
     pub policy: String,
     pub entries: Vec<MemoryEntry>,
+    /// The bytes that `reservedMemory` kept back when the file was made, by NUMA node and kind of memory.
+    #[serde(skip)]
+    pub reserved: BTreeMap<(u32, String), u64>,
     pub checksum: Checksum,
 }
 
@@ -128,7 +131,11 @@ impl MemoryState {
                 entries.push(MemoryEntry { pod_uid: pod_uid.clone(), container, mems, bytes });
             }
         }
-        Ok(Self { version, policy, entries, checksum })
+        let tables = machine.into_iter().flat_map(|(number, node)| {
+            node.memory_map.into_iter().map(move |(kind, table)| ((number, kind), table.system_reserved))
+        });
+        let reserved = tables.filter(|(_, bytes)| *bytes > 0).collect();
+        Ok(Self { version, policy, entries, reserved, checksum })
     }
 }
 

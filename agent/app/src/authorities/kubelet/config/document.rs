@@ -25,16 +25,20 @@ pub struct Document {
 }
 
 /// Of several YAML documents the kubelet reads the first, and of a repeated key the last.
-pub fn parse(content: &str) -> Result<Map<String, Value>> {
+pub fn first_document(content: &str) -> Result<Option<Value>> {
+    if let Ok(json) = serde_json::from_str(content) {
+        return Ok(Some(json));
+    }
     let options =
         serde_saphyr::options! { duplicate_keys: serde_saphyr::options::DuplicateKeyPolicy::LastWins };
-    let first =
-        match (serde_json::from_str(content), serde_saphyr::from_multiple_with_options(content, options)) {
-            (Ok(json), _) => Some(json),
-            (_, Ok(documents)) => documents.into_iter().next(),
-            (_, Err(error)) => bail!("{}", text::yaml_error(&error, content)),
-        };
-    match first {
+    match serde_saphyr::from_multiple_with_options(content, options) {
+        Ok(documents) => Ok(documents.into_iter().next()),
+        Err(error) => bail!("{}", text::yaml_error(&error, content)),
+    }
+}
+
+pub fn parse(content: &str) -> Result<Map<String, Value>> {
+    match first_document(content)? {
         Some(Value::Object(keys)) => Ok(keys),
         None | Some(Value::Null) => bail!("it is empty"),
         Some(_) => {
@@ -73,13 +77,15 @@ impl Document {
     }
 
     pub fn add(&mut self, file: &str, content: &str) -> Result<()> {
-        let keys = parse(content)?;
+        parse(content).map(|keys| self.add_keys(file, keys))
+    }
+
+    pub fn add_keys(&mut self, file: &str, keys: Map<String, Value>) {
         for (key, value) in &keys {
             let inner = value.as_object().into_iter().flatten().map(|(inner, _)| format!("{key}.{inner}"));
             self.origins.extend(inner.chain([key.clone()]).map(|path| (path, file.to_owned())));
         }
         json_patch::merge(&mut self.merged, &keys.into());
-        Ok(())
     }
 
     pub fn from_value(merged: Value) -> Self {

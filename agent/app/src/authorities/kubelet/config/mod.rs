@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-pub use self::document::Document;
+pub use self::document::{Document, first_document};
 pub use self::files::Files;
 use self::flag_file::Variables;
 pub use self::flags::Flags;

@@ -153,6 +153,12 @@ impl Document {
         (value.cloned().unwrap_or_default(), key.to_owned(), file.flatten().cloned())
     }
 
+    /// A setting's value before it is brought to one spelling, which drops some of what the kubelet checks.
+    pub fn as_written(&self, wanted: Key) -> Value {
+        let setting = SETTINGS.into_iter().find(|(name, ..)| *name == wanted);
+        setting.map(|(_, key, flag, kind)| self.written(key, flag, kind).0).unwrap_or_default()
+    }
+
     pub fn settings(&self) -> BTreeMap<Key, Setting> {
         let setting = |(name, key, flag, kind): (Key, _, _, Kind)| {
             let (written, spelling, file) = self.written(key, flag, kind);

@@ -1,26 +1,8 @@
-//! `allocguard inspect`, as a user runs it.
-
-use std::fs;
-use std::process::Command;
+//! Each kind of file, as its owner writes it.
 
 use serde_json::{Value, json};
 
-const CPU_STATE: &str = r#"{"policyName":"none","defaultCpuSet":"1-3","entries":{"pod":{"container1":"4-6","container2":"1-3"}},"checksum":3610638499}"#;
-
-/// Returns the exit code, the reports and standard error.
-fn inspect(files: &[&str]) -> (i32, Value, String) {
-    let dir = tempfile::tempdir().unwrap();
-    let names: Vec<_> = (0..files.len()).map(|index| format!("file{index}")).collect();
-    names.iter().zip(files).for_each(|(name, content)| fs::write(dir.path().join(name), content).unwrap());
-    let mut command = Command::new(env!("CARGO_BIN_EXE_allocguard"));
-    let output =
-        command.current_dir(&dir).args(["inspect", "--output", "json"]).args(names).output().unwrap();
-    (
-        output.status.code().unwrap(),
-        serde_json::from_slice(&output.stdout).unwrap(),
-        String::from_utf8(output.stderr).unwrap(),
-    )
-}
+use crate::{CPU_STATE, cpu_state, inspect, inspect_as_text};
 
 #[test]
 fn a_file_that_went_through_an_editor_reads_the_same() {
@@ -31,7 +13,7 @@ fn a_file_that_went_through_an_editor_reads_the_same() {
     for report in reports.as_array().unwrap() {
         assert_eq!(
             (&report["kind"], &report["checksum"], &report["shared_cpus"]),
-            (&json!("cpu_manager_state"), &json!("valid"), &json!("1-3"))
+            (&json!("cpu_manager_state"), &json!("valid"), &json!("0-1"))
         );
         assert_eq!(report["entries"][0], json!({"pod_uid": "pod", "container": "container1", "cpus": "4-6"}));
     }
@@ -141,4 +123,41 @@ fn nomads_answers_are_decoded_without_the_jobs_secrets() {
         );
     }
     assert!(!reports.to_string().contains("hunter2"));
+}
+
+#[test]
+fn a_list_of_nomads_has_unknown_cores_and_not_none() {
+    let mut one = json!({"ID": "a", "JobID": "j", "TaskGroup": "g", "ClientStatus": "running", "TaskStates": {"web": {"State": "dead"}}});
+    let bare = json!([one]).to_string();
+    one["AllocatedResources"] = json!({"Tasks": {"web": {"Cpu": {"ReservedCores": null}}}});
+    let (code, reports, _) = inspect(&[&bare, &json!([one]).to_string()]);
+    let task = |file: usize| {
+        ["name", "state", "cores", "devices"]
+            .map(|field| reports[file]["allocations"][0]["tasks"][0][field].clone())
+    };
+    assert_eq!(
+        (code, json!(task(0)), json!(task(1))),
+        (0, json!(["web", "dead", null, null]), json!(["web", "dead", "", []]))
+    );
+    assert_eq!(inspect_as_text(&[&bare]).matches("unknown").count(), 2);
+}
+
+#[test]
+fn a_cpu_with_two_owners_is_an_error() {
+    let ledger = |pool: &str, second: &str| {
+        format!("shared_cpus: {pool}\nworkloads:\n- {{unit: a, cpus: 2-3}}\n- {{unit: b, cpus: {second}}}\n")
+    };
+    let whole_pod = json!({"policyName": "static", "defaultCpuSet": "0", "entries": {"a": {"c": "1"}, "b": {"c": "2"}}, "podEntries": {"a": {"cpuSet": "1-2"}}});
+    for (file, cause) in [
+        (cpu_state("0-1", json!({"a": {"c": "2-3"}, "b": {"c": "3-4"}})), "CPUs 3 to both b/c and a/c"),
+        (cpu_state("0-2", json!({"a": {"c": "2-3"}})), "CPUs 2 to both a/c and the shared pool"),
+        (whole_pod.to_string(), "CPUs 2 to both b/c and a"),
+        (ledger("0-1", "3-4"), "CPUs 3 to both b.service and a.service"),
+        (ledger("0-1,4", "4"), "CPUs 4 to both b.service and the shared pool"),
+    ] {
+        let (code, reports, errors) = inspect(&[&file]);
+        assert!(code == 1 && errors.contains(cause) && reports[0]["kind"].is_string(), "{file}: {errors}");
+    }
+    let reused_in_one_pod = cpu_state("0-1", json!({"a": {"init": "2", "app": "2-3"}}));
+    assert_eq!(inspect(&[&reused_in_one_pod, &ledger("0-1", "4")]).0, 0);
 }
