@@ -6,6 +6,7 @@ scenarios![
     whoever_asks_systemd_or_the_runtime_is_named[UsualNode, Long],
     reloads_and_short_services_add_no_event[UsualNode, Long],
     a_kubelet_or_a_runtime_that_does_not_answer_is_reported[UsualNode, Long],
+    the_manuals_first_page_leads_to_a_finding[UsualNode, Long],
 ];
 
 fn whoever_asks_systemd_or_the_runtime_is_named() {
@@ -79,4 +80,32 @@ fn a_kubelet_or_a_runtime_that_does_not_answer_is_reported() {
         wait_until("the record of its return", || count("authority-back") > before[1]);
         wait_until("the ledger to be fresh", || age() < 10.0);
     }
+}
+
+/// The package's installation has scenarios of its own, so this begins with the unit and the file that it ships.
+fn the_manuals_first_page_leads_to_a_finding() {
+    sh("systemctl stop kubelet containerd && rm -r /var/lib/kubelet && mkdir -p /etc/allocguard");
+    std::fs::write("/etc/allocguard/config.toml", include_str!("../../../../deploy/config.toml")).unwrap();
+    Agent::install_unit();
+    sh("systemctl start allocguard");
+    let agent = Agent::of_unit();
+    let page = include_str!("../../../../docs/getting-started.md");
+    let mut steps = page.split("```sh\n").skip(2).map(|rest| rest.split("```").next().unwrap());
+    let mut step =
+        || sh(&format!("set -e\n{}", steps.next().unwrap().replace("sudo ", "").replace(" --follow", "")));
+    assert!(step().contains("nothing yet"));
+    step();
+    assert!(step().contains("No open findings"));
+    step();
+    let finding = agent.finding("cpu-double-pin", "demo-neighbour.service");
+    finding.expect(&[
+        ("other.name", "demo-owner.service"),
+        ("actor.name", "tee"),
+        ("action", "would-refuse"),
+    ]);
+    assert!(step().contains("reached by demo-neighbour.service"));
+    step();
+    agent.resolution(&finding);
+    step();
+    assert_eq!(agent.rules_fired(), ["cpu-double-pin"]);
 }
