@@ -12,7 +12,7 @@ use crate::archive::{add_file, add_link};
 use crate::packages::conda;
 use crate::shell::{Run, cached, keyed, sha256};
 
-const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io";
+const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io,docker-cli";
 
 const FILES: [(&str, &str); 11] = [
     ("usr/local/bin/lab-commands", COMMAND_SERVER),

@@ -191,8 +191,9 @@ fn an_update_in_place_that_moves_only_the_record() {
 }
 
 fn docker_update_is_blamed_on_its_client() {
-    let (_owner, agent) = (Job::new("db", "docker").cores(1).start(), Nomad::agent(""));
+    let (owner, agent) = (Job::new("db", "docker").cores(1).start(), Nomad::agent(""));
     agent.expect_silence();
-    assert_eq!(try_sh("docker update --cpuset-cpus 3 $(docker ps -q)").code, 0);
-    agent.record(&[("state", "open"), ("observed", "3"), ("actor.caller.executable", "/usr/bin/docker")]);
+    let others = pool_without(&[&owner]);
+    assert_eq!(try_sh(&format!("docker update --cpuset-cpus {others} $(docker ps -q)")).code, 0);
+    agent.record(&[("state", "open"), ("observed", &others), ("actor.caller.executable", "/usr/bin/docker")]);
 }
