@@ -37,9 +37,20 @@ struct Act {
 }
 
 impl Act {
-    fn is_that_of(&self, fault: &Fault) -> bool {
-        let is_same_actor = |actor| self.actor.as_ref().is_some_and(|known| known.is_like(actor));
-        self.observed == fault.observed && fault.actor.as_ref().is_none_or(is_same_actor)
+    /// A workload that is restarted gets a new cgroup, and its own process is still the same actor.
+    fn of(fault: &Fault, now: Time) -> Self {
+        let mut actor = fault.actor.clone();
+        let is_own =
+            |actor: &&mut Actor| fault.workload.as_ref().is_some_and(|own| own.encloses(&actor.cgroup));
+        if let Some(actor) = actor.as_mut().filter(is_own) {
+            actor.cgroup = Default::default();
+        }
+        Self { actor, observed: fault.observed.clone(), recorded_at: now }
+    }
+
+    fn repeats(&self, earlier: &Self) -> bool {
+        let is_same_actor = |actor| earlier.actor.as_ref().is_some_and(|known| known.is_like(actor));
+        self.observed == earlier.observed && self.actor.as_ref().is_none_or(is_same_actor)
     }
 }
 
@@ -78,11 +89,7 @@ impl Entry {
             quiet: before.map_or(FIRST_QUIET, |before| (before.quiet * 2).min(LONGEST_QUIET)),
             recorded: (Facts::of(fault), now),
             recorded_count: finding.count,
-            acts: vec![Act {
-                actor: fault.actor.clone(),
-                observed: fault.observed.clone(),
-                recorded_at: now,
-            }],
+            acts: vec![Act::of(fault, now)],
             lasting: Facts::of(fault),
             revised: None,
             finding,
@@ -141,14 +148,9 @@ impl Entry {
             *self.finding.actions.entry(fault.action).or_default() += times;
         }
         self.acts.retain(|act| now < act.recorded_at + ACT_WINDOW);
-        let is_new_act = self.acts.len() < MOST_ACTS && !self.acts.iter().any(|act| act.is_that_of(&fault));
-        if is_new_act {
-            self.acts.push(Act {
-                actor: fault.actor.clone(),
-                observed: fault.observed.clone(),
-                recorded_at: now,
-            });
-        }
+        let act = Act::of(&fault, now);
+        let is_new_act = self.acts.len() < MOST_ACTS && !self.acts.iter().any(|earlier| act.repeats(earlier));
+        self.acts.extend(is_new_act.then_some(act));
         self.finding.fault = fault;
         is_new_act || is_new_action
     }

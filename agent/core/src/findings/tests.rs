@@ -94,3 +94,16 @@ fn the_duration_and_the_counts_go_on_from_an_earlier_run() {
     );
     assert_eq!(last.actions, [(Action::WouldRefuse, 3), (Action::Repaired, 1)].into());
 }
+
+#[test]
+fn a_workload_that_keeps_restarting_is_one_actor() {
+    let mut findings = Findings::new("x".into());
+    let records = [("/a", "/a"), ("/b", "/b"), ("/b", "/outside")].map(|(own, actors)| {
+        let name = crate::model::WorkloadName { cgroup: Some(own.into()), ..Default::default() };
+        let actor = Actor { cgroup: actors.into(), ..Actor::default() };
+        let fault = Fault::new(Rule::MountMissing, String::new()).of(&name.into()).by(Some(&actor));
+        findings.strike(Scope::Mounts, fault, 1, Time::ZERO);
+        findings.take_changes(Time::ZERO).len()
+    });
+    assert_eq!(records, [1, 0, 1]);
+}
