@@ -129,7 +129,7 @@ fn nvidias_stack() {
     let training = |name| Pod::shared(name).with("env", capabilities.clone()).asking_for("nvidia.com/gpu");
     let owner = stack.run(training("owner").privileged().mounting(&["/sys"]));
     let storage = stack.run(Pod::shared("storage").asking_for("lab.test/rdma"));
-    let [own, other] = match owner.exec("printenv NVIDIA_VISIBLE_DEVICES").stdout.contains(first) {
+    let [own, other] = match sh(&format!("cat /proc/{}/environ", owner.pid)).contains(first) {
         true => ["/dev/nvidia1", "/dev/nvidia0"],
         false => ["/dev/nvidia0", "/dev/nvidia1"],
     };
