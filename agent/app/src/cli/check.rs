@@ -102,7 +102,7 @@ pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
         let engine = &monitor.rounds.engine;
         engine.suspects_a_device()
             || engine.setup().is_settling
-            || !(engine.is_all_decided() || engine.is_outage())
+            || !(engine.undecided().is_empty() || engine.is_outage())
     };
     while is_worth_waiting(&monitor) && clock::now() < deadline {
         tokio::time::sleep(RECHECK).await;

@@ -25,7 +25,7 @@ pub struct Decoder {
     /// Its head, its path, and what they came to.
     actor: Option<(Vec<u8>, Vec<u8>, Actor)>,
     /// Its bytes, and what they came to.
-    identity: Option<(Vec<u8>, Option<Arc<Identity>>)>,
+    identity: Option<(Vec<u8>, Arc<Identity>)>,
     /// Its limit, its text, and what they came to.
     list: Option<(u32, Vec<u8>, Option<CpuSet>)>,
 }
@@ -71,7 +71,7 @@ impl Decoder {
     fn identity(&mut self, bytes: &[u8]) -> Option<Arc<Identity>> {
         let raw: &event::Identity = bytemuck::try_from_bytes(bytes).ok()?;
         self.identity.take_if(|(last, _)| last != bytes);
-        self.identity.get_or_insert_with(|| (bytes.into(), Some(parse_identity(raw).into()))).1.clone()
+        Some(self.identity.get_or_insert_with(|| (bytes.into(), parse_identity(raw).into())).1.clone())
     }
 
     /// `record` is one entry of the ring: an event, and for some kinds an identity.

@@ -40,6 +40,11 @@ impl Engine {
         !self.is_outage() && self.known.ledgers.parts().iter().all(|(_, is_trusted)| *is_trusted)
     }
 
+    /// Whether a longer look could show no more than has been found.
+    fn is_all_decided(&self) -> bool {
+        !self.suspects_a_device() && !self.known.setup.is_settling && self.undecided().is_empty()
+    }
+
     pub(super) fn resolve_what_a_look_would_show(&mut self) {
         if self.can_judge_all()
             && self.is_all_decided()

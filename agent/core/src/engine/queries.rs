@@ -45,11 +45,6 @@ impl Engine {
         of_subjects.chain(self.known.ledgers.undecided()).collect()
     }
 
-    /// Whether a longer look could show no more than has been found.
-    pub fn is_all_decided(&self) -> bool {
-        !self.suspects_a_device() && !self.known.setup.is_settling && self.undecided().is_empty()
-    }
-
     /// The open findings whose counts have risen since their last records.
     pub fn findings_with_unrecorded_counts(&self) -> impl Iterator<Item = &Finding> {
         self.out.findings.with_unrecorded_counts()
