@@ -1,6 +1,6 @@
 //! What `cargo xtask demo` shows. It checks each step, so it is a test as well.
 
-use crate::harness::{Agent, Container, Node, Pod, Ran, Record, sh, try_sh};
+use crate::harness::{Agent, Container, Node, Pod, Ran, Record, Spinner, affinity, sh, try_sh};
 
 fn say(text: &str) {
     println!("\n\x1b[1m{text}\x1b[0m");
@@ -47,11 +47,11 @@ fn open(container: &Container, device: &str) -> Ran {
 }
 
 pub fn run() {
-    say("1/6 Starting allocguard in audit mode, and a device plugin");
+    say("1/8 Starting allocguard in audit mode, and a device plugin");
     let agent = Agent::start("");
     Node::start_device_plugin();
     say(
-        "2/6 Starting two pods: dpdk gets two exclusive CPUs and a device, web is privileged and gets neither",
+        "2/8 Starting two pods: dpdk gets two exclusive CPUs and a device, web is privileged and gets neither",
     );
     let dpdk = Pod::exclusive("dpdk", 2).with_device().start();
     let web = Pod::shared("web").privileged().start();
@@ -60,7 +60,7 @@ pub fn run() {
     assert_eq!(show("allocguard check").code, 0);
     agent.expect_silence();
 
-    say("3/6 Something widens web onto dpdk's CPUs. The kubelet never looks");
+    say("3/8 Something widens web onto dpdk's CPUs. The kubelet never looks");
     widen(&web);
     let double_pin = found(&agent, "cpu-double-pin", &web);
     double_pin.expect(&[("actor.executable", "/usr/bin/echo")]);
@@ -72,11 +72,11 @@ pub fn run() {
     web.cgroup.set_cpus(&pool).unwrap();
     report(&agent.resolution(&double_pin));
 
-    say("4/6 web opens dpdk's device, as any privileged pod can");
+    say("4/8 web opens dpdk's device, as any privileged pod can");
     open(&web, &device);
     found(&agent, "device-foreign", &web);
 
-    say("5/6 Restarting allocguard with --mode enforce, and trying both again");
+    say("5/8 Restarting allocguard with --mode enforce, and trying both again");
     agent.stop();
     let agent = Agent::start("--mode enforce");
 
@@ -87,12 +87,34 @@ pub fn run() {
     println!("  The owner is not affected:");
     assert_eq!(open(&dpdk, "/dev/accel").code, 0);
 
-    say("6/6 The device's node disappears from the host");
+    say("6/8 The device's node disappears from the host");
     show(&format!("mv {device} /dev/lab/gone"));
     let missing = agent.finding("device-missing", &dpdk.name());
     report(&missing);
     show(&format!("mv /dev/lab/gone {device}"));
     report(&agent.resolution(&missing));
+
+    say("7/8 dpdk begins to poll, and a busy host service lands on its CPU. No cpuset is wrong");
+    let cpu = dpdk.affinity().split([',', '-']).next().unwrap().to_owned();
+    let poller = Spinner::start(&dpdk.cgroup, "poller", &cpu);
+    show(&format!("systemd-run --collect --unit backup -p CPUAffinity={cpu} md5sum /dev/zero"));
+    let intruded =
+        agent.record(&[("rule", "cpu-intruded"), ("actor.cgroup", "/system.slice/backup.service")]);
+    report(&intruded);
+    show("allocguard top --once");
+
+    say("8/8 Restarting allocguard with --fence true");
+    agent.stop();
+    let agent = Agent::start("--mode enforce --fence true");
+    println!(
+        "  {}",
+        agent.record(&[("event", "fence-write"), ("file", "AllowedCPUs of system.slice")]).text("message")
+    );
+    let pid = intruded.text("actor.pid");
+    show(&format!("taskset -cp {pid}"));
+    assert_eq!(affinity(pid.parse().unwrap()), pool);
+    sh("systemctl stop backup");
+    drop(poller);
     say("Done. The agent's records are in /tmp/records.jsonl on the node.");
     // It keeps running, for `--shell`.
     std::mem::forget(agent);

@@ -19,7 +19,7 @@ const MAX_GUESTS: usize = 4;
 const BATCH: usize = 16;
 const OLD_KUBELET: Orchestrator = Orchestrator::Kubelet(conda::KUBELET_OLD.version);
 const OLD_NOMAD: Orchestrator = Orchestrator::Nomad(conda::NOMAD_OLD.version);
-const SPECIALS: [Special; 2] = [Special::Iommu, Special::BootedDisarmed];
+const SPECIALS: [Special; 3] = [Special::Iommu, Special::BootedDisarmed, Special::Isolated];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -143,7 +143,7 @@ fn lint() -> Result<()> {
 }
 
 fn machines(options: &Options) -> Vec<Machine> {
-    let mut machines = vec![Machine::SMALL, Machine::NODE, Machine::NOMAD];
+    let mut machines = vec![Machine::SMALL, Machine::NODE, Machine::NOMAD, Machine::REAL_TIME_NODE];
     if options.full {
         for kernel in [Kernel::V5_10, Kernel::V6_1, Kernel::V6_12, Kernel::NEWEST] {
             let variants = [true, false].map(|bpf_lsm| Machine { kernel, bpf_lsm, ..Machine::SMALL });
@@ -211,6 +211,7 @@ impl Scenario {
             && (!self.needs("NewNomad") || orchestrator != Some(OLD_NOMAD))
             && (!self.needs("OldNomad") || orchestrator == Some(OLD_NOMAD))
             && (!self.needs("UsualNode") || *machine == Machine::NODE)
+            && self.needs("RealTimeNode") == (*machine == Machine::REAL_TIME_NODE)
             && (!self.needs("OldNode") || orchestrator == Some(OLD_KUBELET))
             && SPECIALS.into_iter().find(|special| self.needs(&format!("{special:?}"))) == machine.special
             && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)

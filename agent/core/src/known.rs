@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::ledger::{CurrentLedger, Ledgers};
-use crate::model::{AuthorityId, CpuSet, Holder, Setup, Time, WorkloadName};
+use crate::model::{AuthorityId, CpuSet, Holder, Role, Setup, Time, WorkloadName};
 use crate::settings::Settings;
 use crate::workloads::{Tracked, Workloads};
 
@@ -54,6 +54,16 @@ impl Known {
 
     pub fn is_under_an_api(&self, tracked: &Tracked) -> bool {
         self.ledgers.is_under_an_api(self.ledger_of(tracked))
+    }
+
+    /// The exclusive CPUs of a pod's containers, if this sandbox works in their stead.
+    pub fn sandboxs_cpus(&self, tracked: &Tracked) -> CpuSet {
+        let group = &tracked.holder().group;
+        let stands_in =
+            tracked.workload.role == Role::Sandbox && !self.workloads.members(group).any(Tracked::is_judged);
+        let entries = self.ledger_of(tracked).last_cpus().filter(|_| stands_in).into_iter();
+        let entries = entries.flat_map(|cpus| cpus.exclusive.range(Holder::new(group, "")..));
+        CpuSet::union_of(entries.take_while(|(holder, _)| holder.group == *group).map(|(_, cpus)| cpus))
     }
 
     /// Names a holder, also when it has no cgroup yet.

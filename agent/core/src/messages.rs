@@ -1,13 +1,14 @@
 //! What goes into the engine, and what comes out.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Actor, AuthorityId, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceNode, DeviceNumber, DeviceOpen,
-    Event, FileChange, Finding, Ledger, Listener, MountCheck, NodeView, Party, Permissions, PolicyChange,
-    Resource, Setup, SocketAct, Sockets, TaskMove, Time, Workload,
+    Actor, AuthorityId, CgroupId, CgroupState, CpuSet, CpuTimes, CpusetWrite, DeviceNode, DeviceNumber,
+    DeviceOpen, Event, FencePlan, FenceReport, FileChange, Finding, IntruderKind, Ledger, Listener,
+    MountCheck, NodeView, Party, Permissions, PolicyChange, Resource, Setup, SocketAct, Sockets, Steering,
+    TaskMove, ThreadRun, Time, Workload,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -83,6 +84,13 @@ pub enum Input {
     Barred(u32, Time),
     /// The result of an [`Effect::EndConnections`].
     ConnectionsEnded(Vec<u64>),
+    CpuTimes(Box<CpuTimes>),
+    /// The answer to an [`Effect::ReadUsage`], in its order.
+    Usage(Vec<Option<Duration>>),
+    /// The answer to an [`Effect::ReadThreads`].
+    Threads(Vec<ThreadRun>),
+    Steered(Box<Steering>),
+    Fenced(FenceReport),
     /// An earlier run wrote this value ahead of the orchestrator.
     Narrowed(CgroupId, CpuSet),
     /// The kernel has dropped events, which may have been later than those just fed.
@@ -144,6 +152,16 @@ pub enum Effect {
     ConfirmLedger,
     /// A verdict waits for a fresh read of the API: answer with [`Input::ApiRead`].
     ReadApi(AuthorityId),
+    /// Answer at once with [`Input::Usage`]: how long each of these workloads has run.
+    ReadUsage(Vec<CgroupId>),
+    /// Answer at once with [`Input::Threads`], for the threads on these CPUs. Given workloads, only theirs are wanted.
+    ReadThreads(CpuSet, Option<Vec<CgroupId>>),
+    /// These owners have these CPUs, and a trace is to tell of everyone else there.
+    Trace(Vec<(CgroupId, CpuSet)>),
+    /// Time was taken from the owners of these CPUs.
+    Stolen(Vec<(u32, IntruderKind, Duration)>),
+    /// Bring the node in line with this from now on, and answer each attempt with [`Input::Fenced`].
+    Fence(Box<FencePlan>),
     /// A cpuset write changed nothing or concerned nobody, so it is only counted.
     QuietWrite,
     /// An outsider's write or open may have been wrong, and can no longer be judged.

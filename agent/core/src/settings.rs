@@ -31,8 +31,18 @@ pub struct Settings {
     /// Also record the cpuset writes that change nothing or concern nobody.
     #[serde(default)]
     pub log_all_writes: bool,
+    /// How long one intruder may keep an owner waiting, in any ten seconds.
+    #[serde(default = "usual_intrusion_threshold")]
+    pub intrusion_threshold: Duration,
+    /// In `repair` and `enforce`, keep the host's work off exclusive CPUs.
+    #[serde(default)]
+    pub fence: bool,
     /// Makes finding ids unique to this run.
     pub id_prefix: String,
+}
+
+fn usual_intrusion_threshold() -> Duration {
+    Duration::from_millis(500)
 }
 
 impl Default for Settings {
@@ -51,6 +61,8 @@ impl Default for Settings {
             refuse_takeover: false,
             topology_period: Duration::from_secs(60),
             log_all_writes: false,
+            intrusion_threshold: usual_intrusion_threshold(),
+            fence: false,
             id_prefix: "0".to_owned(),
         }
     }

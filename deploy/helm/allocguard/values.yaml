@@ -48,6 +48,7 @@ capabilities:
   - PERFMON
   - SYS_ADMIN # with SYS_CHROOT: to enter the host's mounts
   - SYS_CHROOT
+  - SYS_NICE # for the fence to keep host threads pinned, before Linux 6.2
   - SYS_PTRACE # other processes' descriptors and roots
   - SYS_RESOURCE # locked memory for maps, before Linux 5.11
 

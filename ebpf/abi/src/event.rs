@@ -48,6 +48,11 @@ pub mod kind {
     pub const SYSTEMD_CALLED: u32 = 20;
     /// The connection with inode `detail`, of one of those two calls, was closed.
     pub const CALL_ENDED: u32 = 21;
+    /// Interrupt `detail` was given the CPUs of the bitmap `text`.
+    pub const INTERRUPT_MOVED: u32 = 22;
+    /// A mask of `detail` bytes was written to a workqueue's or a receive queue's file. `text` has its folders' names,
+    /// and then the mask.
+    pub const QUEUE_STEERED: u32 = 23;
 
     /// Whether a record can name the actor. Only then is its executable found and its [`super::Identity`] sent, which is
     /// most of a program, for the verifier too.

@@ -8,6 +8,7 @@
 pub mod cpulist;
 pub mod event;
 pub mod hold;
+pub mod isolation;
 pub mod layout;
 pub mod mounts;
 pub mod policy;

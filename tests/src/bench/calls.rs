@@ -9,7 +9,7 @@ use std::thread;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
-use super::counting::{elapsed, in_new_thread, undisturbed};
+use super::counting::{elapsed, in_new_thread, move_to, pass, undisturbed};
 use super::report;
 use super::watchers::Watcher;
 use crate::harness::{Cgroup, NRI_SOCKET, Plugin, sh};
@@ -87,6 +87,26 @@ impl Calls {
             report(&format!("{case} {call}"), watcher.column, count - bare);
         }
         watcher
+    }
+
+    /// CPU 2 is the first pod's.
+    pub fn compare_traced(&self) {
+        let count = || {
+            [0, 2].map(|cpu| {
+                in_new_thread(|| {
+                    move_to(cpu);
+                    two_switches() / 2
+                })
+            })
+        };
+        let (bare, agent) = (count(), Watcher::allocguard("allocguard", "audit --trace-intruders true"));
+        agent.agent().record(&[("coverage.switch-tracing.status", "proven")]);
+        pass(1000);
+        for ((measure, count), bare) in ["trace switch", "trace exclusive"].into_iter().zip(count()).zip(bare)
+        {
+            report(measure, agent.column, count - bare);
+        }
+        agent.stop();
     }
 
     pub fn compare_modes(&self) {

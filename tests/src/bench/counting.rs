@@ -16,9 +16,13 @@ use crate::harness::{sh, try_sh, wait_until};
 
 /// The clock counts the instructions of all CPUs, so the others must be idle. Children inherit this.
 pub fn keep_to_one_cpu() {
-    let mut first = CpuSet::new();
-    first.set(0).unwrap();
-    sched_setaffinity(Pid::from_raw(0), &first).unwrap();
+    move_to(0);
+}
+
+pub fn move_to(cpu: usize) {
+    let mut only = CpuSet::new();
+    only.set(cpu).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &only).unwrap();
 }
 
 /// Runs `work` with nothing else let in, until it waits.

@@ -7,8 +7,10 @@ use aya::maps::{Array, Map, MapData, loaded_maps};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::counting::{pass, percentile, profiled, run_by_children, since_boot, undisturbed};
-use super::crowd::{API_FLAGS, Crowd};
+use super::counting::{
+    elapsed, keep_to_one_cpu, pass, percentile, profiled, run_by_children, since_boot, undisturbed,
+};
+use super::crowd::{API_FLAGS, Crowd, Size};
 use super::report;
 use super::watchers::Watcher;
 use crate::harness::sh;
@@ -72,6 +74,25 @@ pub fn interrupts(crowd: &Crowd, agent: &Watcher) {
         agent.agent().wait_for_sockets();
     });
     report("interrupts", agent.column, count);
+}
+
+/// The made-up node's `/proc/stat` is a file. This is what the kernel would take for the CPUs that the guest lacks, by what
+/// it takes for three that it has, in each of the agent's readings.
+pub fn printing_of_counters(size: Size) {
+    const SECONDS_FOR_EACH_READING: u64 = 10;
+    keep_to_one_cpu();
+    let cost = |is_online: u8| {
+        sh(&format!("echo {is_online} | tee /sys/devices/system/cpu/cpu[1-3]/online"));
+        pass(1000);
+        (0..20).map(|_| elapsed(|| drop(fs::read("/proc/stat")))).min().unwrap()
+    };
+    let (alone, all) = (cost(0), cost(1));
+    sh(&format!("taskset -p f {}", std::process::id()));
+    report(
+        "idle printing",
+        "allocguard",
+        (all - alone) / 3 * (size.cpus as u64 - 4) / SECONDS_FOR_EACH_READING,
+    );
 }
 
 pub fn idle(watcher: &Watcher) {

@@ -5,12 +5,14 @@ mod calls;
 mod counting;
 pub mod crowd;
 mod lifecycle;
+pub mod noise;
 pub mod poller;
 mod starts;
 pub mod units;
 mod watchers;
 mod writes;
 
+pub use self::counting::keep_to_one_cpu;
 use self::crowd::{Crowd, Size};
 use self::watchers::Watcher;
 use crate::harness::{add_entropy, sh};
@@ -50,8 +52,9 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
     writes::to_repair(crowd, &agent);
     agent.stop();
 
+    let counters = crowd.cover_counters();
     let agent = lifecycle::start(column, "enforce");
-    lifecycle::idle(&agent);
+    counters.advance_during(|| lifecycle::idle(&agent));
     lifecycle::interrupts(crowd, &agent);
     lifecycle::rearm(crowd, &agent);
     lifecycle::memory(&agent);
@@ -61,9 +64,11 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
 
 /// allocguard and its peers, one after the other on one node.
 pub fn usual() {
+    lifecycle::printing_of_counters(Size::USUAL);
     let crowd = build(Size::USUAL);
     let bare = calls::Calls::measure("bare");
     bare.compare_modes();
+    bare.compare_traced();
     measure_agent(&crowd, "allocguard");
     // Once auditing has been on, new processes pay for it, so that comes last.
     for start in [Watcher::poller, Watcher::bpftrace, Watcher::auditd] {

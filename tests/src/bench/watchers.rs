@@ -40,6 +40,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
+    /// More flags may follow the `mode`.
     pub fn allocguard(column: &'static str, mode: &str) -> Self {
         sh("rm -rf /var/lib/allocguard /run/allocguard");
         Agent::forget_earlier_runs();

@@ -20,6 +20,7 @@ fn main() -> ExitCode {
         ["bench", "usual"] => Some(bench::usual as fn()),
         ["bench", "large"] => Some(bench::large as fn()),
         ["bench", "systemd"] => Some(bench::units::tell_systemd as fn()),
+        ["bench", "noise"] => Some(bench::noise::run as fn()),
         ["poller"] => Some(bench::poller::run as fn()),
         // Its arguments are a kubelet's.
         ["--config", _] => Some(bench::crowd::stand_ins::run as fn()),

@@ -29,6 +29,10 @@ impl Record {
         }
     }
 
+    pub fn number(&self, path: &str) -> f64 {
+        self.text(path).parse().unwrap_or_else(|_| panic!("no number {path} in {}", self.0))
+    }
+
     pub fn matches(&self, fields: &[(&str, &str)]) -> bool {
         fields.iter().all(|(path, value)| self.text(path) == *value)
     }
@@ -80,6 +84,13 @@ pub fn expect_valid(records: &[Record]) {
     for Record(record) in records {
         schemas.validate(record, schema).unwrap_or_else(|error| panic!("{record}: {error:#}"));
     }
+}
+
+/// Who `allocguard explain` says has run on the CPUs of this subject, the worst first.
+pub fn intruders(subject: &str) -> Vec<Record> {
+    let explanation: Value =
+        super::sh(&format!("allocguard explain {subject} --output json")).parse().unwrap();
+    explanation["intruders"].as_array().unwrap().iter().cloned().map(Record).collect()
 }
 
 /// `allocguard check`: its exit code and its findings.
@@ -166,6 +177,26 @@ impl Agent {
         self.get("/metrics")
             .lines()
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// The seconds that intruders of this kind have taken on this CPU, by its metrics.
+    pub fn stolen(&self, cpu: &str, kind: &str) -> f64 {
+        let series = format!(r#"allocguard_stolen_seconds_total{{cpu="{cpu}",kind="{kind}"}} "#);
+        self.get("/metrics").lines().find_map(|line| line.strip_prefix(&series)?.parse().ok()).unwrap_or(0.0)
+    }
+
+    /// Returns once so many more seconds of the first owner's time have been judged.
+    pub fn measure_for(&self, seconds: u64) {
+        let measured = || {
+            let overview: Value = super::sh("allocguard status --output json").parse().unwrap();
+            overview["isolation"][0]["measured_ms"].as_u64().unwrap_or(0)
+        };
+        let until = measured() + 1000 * seconds;
+        wait_until("the time to be measured", || {
+            // Asking all the time would be noise of the test's own making.
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            measured() >= until
+        });
     }
 
     /// How many repairs it has verified.

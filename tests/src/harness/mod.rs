@@ -11,6 +11,7 @@ pub mod dist;
 mod hardware;
 mod http;
 mod node;
+mod noise;
 mod nomad;
 mod plugin;
 
@@ -19,7 +20,7 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use self::agent::{Agent, RECORDS, Record, check, expect_valid, lost, records};
+pub use self::agent::{Agent, RECORDS, Record, check, expect_valid, intruders, lost, records};
 pub use self::api::Api;
 pub use self::bench::{Bench, FakeKubelet};
 pub use self::cgroup::{Cgroup, affinity, is_refused, is_v1};
@@ -28,6 +29,7 @@ pub use self::device_ledger::{Grant, write_cdi_devices, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};
 pub use self::http::read_request;
 pub use self::node::{Container, Node, Pod};
+pub use self::noise::{SPIN, Spinner, Storm, run_time};
 pub use self::nomad::{Job, Nomad, Task};
 pub use self::plugin::{NRI_SOCKET, Plugin};
 

@@ -42,6 +42,11 @@ impl Pod {
         self.with("command", json!(["sh", "-c", script]))
     }
 
+    /// It has one CPU alone, and polls on it.
+    pub fn polling(name: &str) -> Self {
+        Self::exclusive(name, 1).running(&format!("({}) & exec sleep inf", super::SPIN))
+    }
+
     /// It is killed only after this many seconds, since its process ignores the request to end.
     pub fn lingering(mut self, seconds: u32) -> Self {
         self.spec["terminationGracePeriodSeconds"] = json!(seconds);

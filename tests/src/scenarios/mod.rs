@@ -9,6 +9,8 @@ pub enum Need {
     UsualNode,
     /// The node guest with kubelet 1.23.
     OldNode,
+    /// The usual node on Debian's PREEMPT_RT kernel.
+    RealTimeNode,
     Nomad,
     /// The newest Nomad on cgroup v2, with Docker on systemd's cgroup driver.
     UsualNomad,
@@ -21,6 +23,8 @@ pub enum Need {
     Iommu,
     /// A small guest with `allocguard.disarm` among its boot arguments.
     BootedDisarmed,
+    /// A small guest with CPUs 2-3 under `isolcpus` and `nohz_full`.
+    Isolated,
     /// Linux 6.12 or later.
     NewKernel,
     /// The image, the packages and the chart.
@@ -67,9 +71,11 @@ mod kernel {
     pub mod device_reach;
     pub mod devices;
     pub mod distributions;
+    pub mod fence;
     pub mod gpus;
     pub mod graces;
     pub mod holds;
+    pub mod isolation;
     pub mod journal;
     pub mod kubelet_files;
     pub mod lifecycle;
@@ -97,6 +103,7 @@ mod node {
     pub mod helm;
     pub mod holds;
     pub mod host_logs;
+    pub mod isolation;
     pub mod koordinator;
     pub mod main_job;
     pub mod never_wrong;
@@ -139,6 +146,8 @@ pub fn all() -> Vec<&'static Scenario> {
         kernel::limits::ALL,
         kernel::placing::ALL,
         kernel::patrols::ALL,
+        kernel::isolation::ALL,
+        kernel::fence::ALL,
         kernel::ways_round::ALL,
         kernel::kubelet_files::ALL,
         kernel::config::ALL,
@@ -166,6 +175,7 @@ pub fn all() -> Vec<&'static Scenario> {
         node::topology::ALL,
         node::csi::ALL,
         node::never_wrong::ALL,
+        node::isolation::ALL,
         node::helm::ALL,
         node::dra::ALL,
         node::vendors::ALL,

@@ -11,17 +11,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use crate::dist::{Arch, binary};
-use crate::lab::{self, Guest, Machine, Payload, Special};
+use crate::lab::{self, Guest, Kernel, Machine, Payload, Special};
 use crate::setup;
 use crate::shell::{step, workspace};
 
 const LIMIT: Duration = Duration::from_secs(60 * 60);
-const PARTS: [&str; 3] = ["usual", "large", "systemd"];
+/// The one part whose guest goes by real time.
+const NOISE: &str = "noise";
+const PARTS: [&str; 4] = ["usual", "large", "systemd", NOISE];
 const TABLE_MARK: &str = "<!-- cargo xtask bench --write -->\n";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Measure only the node of this size, or telling systemd of a repair
+    /// Measure only the node of this size, telling systemd of a repair, or the accuracy of stolen time
     #[arg(long, value_parser = PARTS)]
     only: Option<String>,
     /// Show where the agent's instructions go in these measures, such as "idle,rearm". The figures are then too high
@@ -52,8 +54,11 @@ impl Figures {
 }
 
 fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
-    let machine = if part == "systemd" { Machine::NODE } else { Machine::SMALL };
-    let machine = Machine { special: Some(Special::Counting), ..machine };
+    let machine = match part {
+        NOISE => Machine { kernel: Kernel::REAL_TIME, special: Some(Special::Tickless), ..Machine::SMALL },
+        "systemd" => Machine { special: Some(Special::Counting), ..Machine::NODE },
+        _ => Machine { special: Some(Special::Counting), ..Machine::SMALL },
+    };
     let command = format!("PROFILE='{profile}' scenarios bench {part}");
     let mut guest = machine.start(payload)?;
     let figures = figures_of(&mut guest, &command);
@@ -83,16 +88,22 @@ pub fn run(options: &Options) -> Result<()> {
     Machine { special: Some(Special::Counting), ..Machine::SMALL }.prepare(&payload)?;
     step("Measuring");
     let parts = PARTS.into_iter().filter(|part| options.only.as_ref().is_none_or(|only| only == part));
+    let (alone, parts): (Vec<_>, Vec<_>) = parts.partition(|part| *part == NOISE);
     let (payload, profile) = (&payload, options.profile.as_deref().unwrap_or_default());
     let mut figures = Figures::default();
     std::thread::scope(|scope| {
-        for guest in
-            parts.map(|part| scope.spawn(move || measure(part, payload, profile))).collect::<Vec<_>>()
+        for guest in parts
+            .into_iter()
+            .map(|part| scope.spawn(move || measure(part, payload, profile)))
+            .collect::<Vec<_>>()
         {
             figures.0.extend(guest.join().ok().context("a thread of the benchmark panicked")??.0);
         }
         anyhow::Ok(())
     })?;
+    for part in alone {
+        figures.0.extend(measure(part, payload, profile)?.0);
+    }
     let table = table::render(&figures);
     println!("{table}");
     if options.write {

@@ -33,6 +33,7 @@ impl Kernel {
     pub const V5_10: Self = Self { series: "5.10", suite: "bullseye", release: "5.10.0-32-amd64" };
     pub const V6_1: Self = Self { series: "6.1", suite: "bookworm", release: "6.1.0-50-amd64" };
     pub const V6_12: Self = Self { series: "6.12", suite: "trixie", release: "6.12.117+deb13-amd64" };
+    pub const REAL_TIME: Self = Self { series: "6.12-rt", release: "6.12.117+deb13-rt-amd64", ..Self::V6_12 };
     pub const NEWEST: Self = Self { series: "7.3", suite: "trixie-backports", release: "7.3.4+deb13-amd64" };
 
     /// A folder with `vmlinuz`, and `modules/` numbered in the order of loading.
@@ -63,7 +64,8 @@ impl Kernel {
         if index.has(&format!("linux-image-{}", self.release)) {
             return Ok(self.release);
         }
-        let depends = index.field("linux-image-amd64", "Depends").unwrap_or_default();
+        let flavour = if *self == Self::REAL_TIME { "linux-image-rt-amd64" } else { "linux-image-amd64" };
+        let depends = index.field(flavour, "Depends").unwrap_or_default();
         let current = depends.split([',', ' ']).find_map(|word| word.strip_prefix("linux-image-"));
         current.with_context(|| format!("Debian {} has no kernel", self.suite))
     }

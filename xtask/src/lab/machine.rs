@@ -62,6 +62,10 @@ impl Node {
 pub enum Special {
     Iommu,
     BootedDisarmed,
+    /// CPUs 2 and 3 are under `isolcpus` and `nohz_full`.
+    Isolated,
+    /// CPU 3 is under `nohz_full`, and each CPU has a thread of its own, so that they really run side by side.
+    Tickless,
     /// A nanosecond is an instruction, of any of its CPUs. A small guest has the benchmark's peers on a second
     /// disk, and a node starts nothing but systemd.
     Counting,
@@ -81,6 +85,7 @@ impl Machine {
         Self { kernel: Kernel::V6_12, cgroups: Cgroups::V2, bpf_lsm: true, node: None, special: None };
     pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
     pub const NOMAD: Self = Self { node: Some(Node::NOMAD), ..Self::SMALL };
+    pub const REAL_TIME_NODE: Self = Self { kernel: Kernel::REAL_TIME, ..Self::NODE };
 
     /// Fetches and builds what a small guest of this kind needs.
     pub fn prepare(&self, payload: &Payload) -> Result<()> {
@@ -188,6 +193,8 @@ impl Machine {
         args += match self.special {
             Some(Special::Iommu) => " intel_iommu=on",
             Some(Special::BootedDisarmed) => " allocguard.disarm",
+            Some(Special::Isolated) => " isolcpus=2-3 nohz_full=2-3 tsc=reliable",
+            Some(Special::Tickless) => " nohz_full=3 tsc=reliable",
             Some(Special::Counting) => {
                 " tsc=reliable nowatchdog systemd.unit=lab.service systemd.cpu_affinity=0"
             }

@@ -12,9 +12,9 @@ use crate::archive::{add_file, add_link};
 use crate::packages::conda;
 use crate::shell::{Run, cached, keyed, sha256};
 
-const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io,docker-cli";
+const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io,docker-cli,irqbalance";
 
-const FILES: [(&str, &str); 11] = [
+const FILES: [(&str, &str); 12] = [
     ("usr/local/bin/lab-commands", COMMAND_SERVER),
     ("usr/local/bin/lab-configure", include_str!("../../guest/node/lab-configure")),
     ("usr/local/bin/lab-warm-up", include_str!("../../guest/node/lab-warm-up")),
@@ -26,6 +26,10 @@ const FILES: [(&str, &str); 11] = [
     ("etc/systemd/system/nomad@.service", include_str!("../../guest/node/nomad@.service")),
     ("etc/systemd/system/docker.service.d/lab.conf", ONLY_WITH_NOMAD),
     ("etc/systemd/system/docker.socket.d/lab.conf", ONLY_WITH_NOMAD),
+    (
+        "etc/systemd/system/irqbalance.service.d/lab.conf",
+        "[Unit]\nConditionPathExists=/run/irqbalance-wanted\n",
+    ),
 ];
 const ONLY_WITH_NOMAD: &str = "[Unit]\nConditionKernelCommandLine=lab.nomad\n";
 const ENABLED: [&str; 2] = ["lab.service", "lab-configure.service"];

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Guest, Machine, initramfs};
+use super::{Guest, Machine, Special, initramfs};
 use crate::shell::{Run, cached, keyed, program, step};
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -55,7 +55,9 @@ pub fn command(machine: &Machine, accelerator: Accelerator, payload: &Path) -> R
         .args(match accelerator {
             Accelerator::Kvm if !machine.is_counting() => ["-accel", "kvm", "-cpu", "host"],
             // Small guests attach programs all the time, which is what `Guest::hit_emulator_bug` needs.
-            _ if machine.node.is_none() || machine.is_counting() => {
+            _ if (machine.node.is_none() && machine.special != Some(Special::Tickless))
+                || machine.is_counting() =>
+            {
                 ["-accel", "tcg,thread=single", "-cpu", "Nehalem"]
             }
             _ => ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"],

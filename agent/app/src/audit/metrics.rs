@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allocguard_core::engine::Engine;
-use allocguard_core::model::{Action, Finding, Mode, State};
+use allocguard_core::model::{Action, Finding, IntruderKind, Mode, State};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -39,6 +39,7 @@ pub struct Metrics {
     actions: Family<Labels, Counter>,
     events: Counter,
     quiet_writes: Counter,
+    stolen: Family<Labels, Counter<f64, AtomicU64>>,
     lost: Family<Labels, Counter>,
     skips: Family<Labels, Counter>,
     capabilities: Family<Labels, Gauge>,
@@ -90,6 +91,12 @@ impl Metrics {
                 "quiet_writes",
                 "Cpuset writes that changed nothing or concerned nobody",
                 Counter::default(),
+            ),
+            stolen: add(
+                all,
+                "stolen_seconds",
+                "Time that others than its owner took on an exclusive CPU",
+                Family::default(),
             ),
             lost: add(all, "events_lost", "Events and records lost", Family::default()),
             skips: add(all, "hook_skips", "Runs of a hook that the kernel left out", Family::default()),
@@ -161,6 +168,14 @@ impl Metrics {
 
     pub fn count_quiet_writes(&self, count: u64) {
         self.quiet_writes.inc_by(count);
+    }
+
+    pub fn count_stolen(&self, stolen: impl Iterator<Item = (u32, IntruderKind, Duration)>) {
+        for (cpu, kind, time) in stolen {
+            self.stolen
+                .get_or_create(&[label("cpu", cpu), label("kind", kind)].concat())
+                .inc_by(time.as_secs_f64());
+        }
     }
 
     pub fn count_skips(&self, skips: impl Iterator<Item = (&'static str, u64)>) {

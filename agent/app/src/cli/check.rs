@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use allocguard_core::engine::{self, Engine, Input};
-use allocguard_core::model::{Modes, Severity, Time};
+use allocguard_core::model::{Modes, Remark, Severity, Time};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -12,20 +12,22 @@ use super::{FAILED, FOUND, Output, report};
 use crate::audit::{Silence, Silences, summary};
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock;
-use crate::host::reach::{self, Intruder};
+use crate::host::reach::{self, Reach};
 use crate::monitor::Monitor;
 use crate::monitor::overview::OpenFinding;
+use crate::scan::isolation::tuning;
 use crate::settings::Settings;
 use crate::starts::Starts;
 use crate::text;
 
+const WIDTH: usize = 100;
 const RECHECK: Duration = Duration::from_millis(500);
 /// A little over the longest usual grace.
 const LONGEST_WAIT: Duration = Duration::from_secs(35);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Also list the host tasks and interrupts that can run on exclusive CPUs
+    /// Also review how the node is tuned for its exclusive CPUs, with a remedy for each shortcoming
     #[arg(long, env = "ALLOCGUARD_ISOLATION")]
     isolation: bool,
     /// Also list each managed device, its owners, and the workloads that have it open
@@ -49,7 +51,11 @@ pub struct Report {
     /// What could not be judged, and why.
     unchecked: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    isolation: Option<Vec<Intruder>>,
+    /// The host's tasks and interrupts that can run on exclusive CPUs.
+    isolation: Option<Vec<Reach>>,
+    /// The gravest comes first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    review: Option<Vec<Remark>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     devices: Option<Vec<Device>>,
 }
@@ -154,6 +160,7 @@ impl Recording {
                 .collect(),
             unchecked: [&self.unchecked[..], &self.out_of_reach].concat(),
             isolation: None,
+            review: None,
             devices: None,
         }
     }
@@ -179,13 +186,15 @@ pub async fn run(options: Options) -> Result<u8> {
     // The process ends after this, so freeing each workload would only take time.
     let mut monitor = std::mem::ManuallyDrop::new(scan(&settings, false).await?);
     let recording = Recording::of(&mut monitor, &settings, &Silences::load(&settings.state_dir()));
-    let report = Report {
-        devices: options.devices.then(|| devices(&monitor)),
-        isolation: options.isolation.then(|| {
-            reach::intruders(monitor.rounds.engine.exclusive_cpus(), &monitor.host.inventory.workload_pids())
-        }),
-        ..recording.judge(&monitor.rounds.engine)
-    };
+    let (inventory, engine) = (&monitor.host.inventory, &monitor.rounds.engine);
+    let mut report =
+        Report { devices: options.devices.then(|| devices(&monitor)), ..recording.judge(engine) };
+    if options.isolation {
+        let reach = reach::onto(engine.exclusive_cpus(), &inventory.workload_pids());
+        let (tuning, unread) = tuning::read(inventory, engine, &reach).await;
+        (report.isolation, report.review) = (Some(reach), Some(engine.review(&tuning)));
+        report.unchecked.extend(unread);
+    }
     let code = recording.conclude(&report, &options.output)?;
     if monitor.host.authorities.is_denied() {
         super::complain("the ledger cannot be read by this user; run the check as root");
@@ -212,16 +221,18 @@ impl Report {
             };
             lines.push(text::tabulate(["DEVICE", "NUMBER", "OWNERS", "OPEN IN"], devices.iter().map(row)));
         }
-        match &self.isolation {
-            Some(intruders) => {
-                let row = |one: &Intruder| {
-                    [one.kind.to_owned(), one.id.to_string(), one.name.clone(), one.cpus.to_string()]
-                };
-                lines.push(text::tabulate(
-                    ["HOST", "ID", "NAME", "EXCLUSIVE CPUS"],
-                    intruders.iter().map(row),
-                ));
+        match &self.review {
+            Some(review) if review.is_empty() => {
+                lines.push("The review of the node's tuning has no remarks.".to_owned())
             }
+            Some(review) => lines.extend((1..).zip(review).map(|(rank, one): (u32, &Remark)| {
+                let heading = text::wrap(
+                    &format!("{rank:>2}. "),
+                    &format!("{} {}: {}", one.severity, one.topic, one.message),
+                    WIDTH,
+                );
+                heading + text::wrap("    Remedy: ", &one.remedy, WIDTH).trim_end()
+            })),
             None if self.source.is_some() => {
                 lines.push("Host tasks and interrupts are not checked; see --isolation.".to_owned())
             }

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use allocguard_core::engine::WorkloadView;
-use allocguard_core::model::{CpuSet, Rule, WorkloadName, names};
+use allocguard_core::model::{CpuSet, Intrusion, Rule, WorkloadName, names};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
-use super::{Output, runbook, status};
+use super::{Output, intruders, runbook, status};
 use crate::audit::Stored;
 use crate::audit::journal::{self, Entry, Series};
 use crate::daemon::client;
@@ -17,6 +17,7 @@ use crate::monitor::overview::{Device, OpenFinding, Overview};
 use crate::settings::Settings;
 use crate::text;
 
+const MOST_INTRUDERS: usize = 10;
 const MOST_CHANGES: usize = 10;
 /// How much of each series of the journal is searched.
 const RECENT_BYTES: u64 = 16 << 20;
@@ -55,6 +56,11 @@ struct Explanation {
     promised_to: Vec<String>,
     /// Of a CPU, who can run on it. Of a device, who has it open. Of a workload, who is on its CPUs or devices.
     reached_by: Vec<String>,
+    /// Who has really run on its exclusive CPUs, the worst first.
+    intruders: Vec<Intrusion>,
+    /// What can be said if nobody has. `None` if it has no such CPUs.
+    #[serde(skip)]
+    absence: Option<String>,
     workloads: Vec<WorkloadView>,
     devices: Vec<Device>,
     findings: Vec<OpenFinding>,
@@ -115,6 +121,8 @@ fn of_cpu<'a>(number: &str, overview: &Overview) -> Result<(Explanation, Concern
         promised_to.push("a workload that does not run".to_owned());
     }
     let is_offline = core.is_none();
+    let explanation =
+        Explanation { subject, promised_to, reached_by, ..Explanation::of_cpus(&cpu, overview) };
     // A write counts if it gives the CPU to a cgroup or takes it away.
     let concerns = move |record: &Stored| {
         let has = |field| record.text(field).parse().is_ok_and(|cpus: CpuSet| cpus.intersects(&cpu));
@@ -124,14 +132,11 @@ fn of_cpu<'a>(number: &str, overview: &Overview) -> Result<(Explanation, Concern
             ("config-drift", _) => is_offline && has("expected") != has("observed"),
             ("mems-drift" | "topology-stale", _) => false,
             ("", "cpuset.cpus") if record.number("errno") == 0 => has("previous") != has("observed"),
-            ("", _) => false,
+            ("", _) => record.text("event") == "work-steered" && has("observed"),
             _ => has("expected") != has("observed"),
         }
     };
-    Ok((
-        Explanation { subject, promised_to, reached_by, ..Explanation::default() },
-        Concerns::new("", concerns),
-    ))
+    Ok((explanation, Concerns::new("", concerns)))
 }
 
 fn of_device<'a>(path: &str, overview: &Overview) -> Result<(Explanation, Concerns<'a>)> {
@@ -186,7 +191,7 @@ fn of_workloads<'a>(
         })
     };
     (
-        Explanation { subject, reached_by, workloads, devices, ..Explanation::default() },
+        Explanation { subject, reached_by, workloads, devices, ..Explanation::of_cpus(&own, overview) },
         Concerns::new(name, concerns),
     )
 }
@@ -226,7 +231,11 @@ pub async fn run(Options { kind, name, output, settings }: Options) -> Result<u8
     if matches!(kind, Kind::Rule) {
         return explain_rule(&name, &output);
     }
-    let overview = status::overview(&settings, !matches!(kind, Kind::Cpu)).await?;
+    let mut source = status::Source::new(&settings);
+    let overview = match kind {
+        Kind::Device => source.overview(true).await?,
+        _ => source.measured_overview(!matches!(kind, Kind::Cpu)).await?,
+    };
     let (mut explanation, concerns) = match kind {
         Kind::Cpu => of_cpu(&name, &overview)?,
         Kind::Device => of_device(&name, &overview)?,
@@ -252,6 +261,13 @@ pub async fn run(Options { kind, name, output, settings }: Options) -> Result<u8
 }
 
 impl Explanation {
+    fn of_cpus(cpus: &CpuSet, overview: &Overview) -> Self {
+        let owners = overview.isolation.iter().filter(|owner| owner.cpus.intersects(cpus));
+        let all = owners.clone().flat_map(|owner| &owner.intrusions).filter(|one| one.cpus.intersects(cpus));
+        let absence = owners.clone().next().map(|_| intruders::absence(owners));
+        Self { intruders: Intrusion::ranked(all), absence, ..Self::default() }
+    }
+
     fn text(&self, kind: Kind, overview: &Overview) -> String {
         let line = |title: &str, names: &[String], none: &str| {
             text::wrap(
@@ -283,9 +299,21 @@ impl Explanation {
                 let table = if self.workloads.is_empty() { "It does not run now.\n" } else { &table };
                 let devices: Vec<_> = self.devices.iter().map(|one| one.path.clone()).collect();
                 let table: String = table.lines().map(|line| format!("  {line}\n")).collect();
-                table + &line("Devices", &devices, "none") + &line("Intruders", &self.reached_by, "none")
+                table
+                    + &line("Devices", &devices, "none")
+                    + &line("In reach of", &self.reached_by, "no other workload")
             }
         };
+        if !self.intruders.is_empty() {
+            text += "Intruders\n";
+            text.extend(
+                intruders::table(self.intruders.iter().take(MOST_INTRUDERS))
+                    .lines()
+                    .map(|line| format!("  {line}\n")),
+            );
+        } else if let Some(absence) = &self.absence {
+            text += &line("Intruders", &[], absence);
+        }
         text += if self.findings.is_empty() { "No open findings.\n" } else { "Open findings\n" };
         for fault in self.findings.iter().map(|one| &one.finding.fault) {
             text += &text::wrap(

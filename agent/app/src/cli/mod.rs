@@ -6,6 +6,7 @@ mod doctor;
 mod events;
 mod explain;
 mod inspect;
+mod intruders;
 mod purge;
 mod report;
 mod retire;
@@ -13,6 +14,7 @@ mod runbook;
 mod status;
 mod summary;
 mod switch;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -50,6 +52,8 @@ enum Command {
     Inspect(inspect::Options),
     /// Show the node at a glance: CPUs, devices, plugins, open findings and coverage
     Status(status::Options),
+    /// Show live who takes time on exclusive CPUs
+    Top(top::Options),
     /// Print the journal's records, from the agent or without one
     Events(events::Options),
     /// Say who was promised a CPU, a device or a workload's share, who can reach it, and who changed it; or what a rule means
@@ -165,7 +169,7 @@ fn without_the_agents_flags(command: clap::Command) -> clap::Command {
 }
 
 fn command_line() -> clap::Command {
-    let brief = ["status", "explain", "report", "purge"];
+    let brief = ["status", "top", "explain", "report", "purge"];
     brief.into_iter().fold(Command::command(), |all, name| all.mut_subcommand(name, without_the_agents_flags))
 }
 
@@ -237,6 +241,7 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Doctor(options) => doctor::run(options).await,
         Command::Inspect(options) => inspect::run(&options),
         Command::Status(options) => status::run(options).await,
+        Command::Top(options) => top::run(options).await,
         Command::Events(options) => events::run(&options),
         Command::Explain(options) => explain::run(options).await,
         Command::Summary(options) => summary::run(&options),

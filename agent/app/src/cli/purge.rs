@@ -11,6 +11,7 @@ use crate::audit::{self, Cluster, Metrics};
 use crate::clients::kubernetes::Server;
 use crate::daemon::{host_copy, http, succession};
 use crate::host::run_dir::RUN_DIR;
+use crate::repair::{fence, narrowed};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -47,7 +48,8 @@ pub async fn run(options: Options) -> Result<u8> {
     switch::require_root()?;
     let lock = succession::take_node().context("stop the agent first")?;
     switch::remove_all(&switch::pinned_programs()?)?;
-    crate::repair::narrowed::undo(&settings).await?.ensure_whole()?;
+    fence::ensure_gone(&fence::take_down().await?)?;
+    narrowed::undo(&settings).await?.ensure_whole()?;
     if !options.keep_journal {
         remove_own(&settings.state_dir(), &audit::STATE_ENTRIES)?;
     }

@@ -7,6 +7,7 @@ use super::Output;
 use crate::audit::Silences;
 use crate::host::switch;
 use crate::kernel::pins::{self, Pinned};
+use crate::repair::fence;
 use crate::repair::narrowed::{self, Undone};
 use crate::settings::Settings;
 
@@ -25,6 +26,8 @@ struct Report {
     restored: usize,
     /// Cgroups for which that could not be done yet.
     kept: usize,
+    /// Settings of the host that a fence had changed, and that were put back.
+    unfenced: usize,
 }
 
 pub fn require_root() -> Result<()> {
@@ -58,17 +61,18 @@ pub async fn disarm(options: Options) -> Result<u8> {
     // Each step is taken even if the other fails.
     let marked = switch::set_disarmed(true);
     pinned.iter().map(|programs| programs.set_disarmed(true)).fold(marked, Result::and)?;
-    let undone = undo_narrowing().await?;
+    let (fence, undone) = (fence::take_down().await?, undo_narrowing().await?);
     let report = Report {
         state: "disarmed",
         programs: pinned.len(),
         restored: undone.restored,
         kept: undone.kept.len(),
+        unfenced: fence.changes.len(),
     };
     options.output.print(&report, || {
         "Refusals and repairs are suspended until `allocguard arm` or a reboot.\n".to_owned()
     })?;
-    undone.ensure_whole().map(|()| 0)
+    undone.ensure_whole().and(fence::ensure_gone(&fence)).map(|()| 0)
 }
 
 pub fn arm(options: &Options) -> Result<u8> {
@@ -82,7 +86,7 @@ pub fn arm(options: &Options) -> Result<u8> {
         bail!("the node stays in maintenance until {}; see `allocguard maintenance --end`", silence.until);
     }
     pinned.iter().try_for_each(|programs| programs.set_disarmed(false))?;
-    let report = Report { state: "armed", programs: pinned.len(), restored: 0, kept: 0 };
+    let report = Report { state: "armed", programs: pinned.len(), restored: 0, kept: 0, unfenced: 0 };
     options.output.print(&report, || {
         "Refusals and repairs are resumed, as far as the agent's mode has them.\n".to_owned()
     })?;
@@ -97,14 +101,15 @@ pub async fn unload(options: Options) -> Result<u8> {
     if agent_runs {
         switch::set_disarmed(true)?;
     }
-    let undone = undo_narrowing().await?;
+    let (fence, undone) = (fence::take_down().await?, undo_narrowing().await?);
     let report = Report {
         state: "unloaded",
         programs: pinned.len(),
         restored: undone.restored,
         kept: undone.kept.len(),
+        unfenced: fence.changes.len(),
     };
     let note = if agent_runs { " The running agent is disarmed until `allocguard arm`." } else { "" };
     options.output.print(&report, || format!("Nothing of allocguard is left in the kernel.{note}\n"))?;
-    undone.ensure_whole().map(|()| 0)
+    undone.ensure_whole().and(fence::ensure_gone(&fence)).map(|()| 0)
 }

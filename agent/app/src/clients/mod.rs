@@ -6,6 +6,7 @@ pub mod cri;
 mod following;
 mod grpc;
 pub mod http;
+pub mod irqbalance;
 pub mod kubernetes;
 pub mod nomad;
 pub mod pod_resources;

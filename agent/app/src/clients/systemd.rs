@@ -28,8 +28,12 @@ pub const UNIT_FOLDERS: [&str; 5] = [
 /// The unit whose cgroup this is, if systemd manages it.
 pub fn unit_of(cgroup_path: &str) -> Option<&str> {
     let unit = unit_by_name(cgroup_path)?;
-    // A scope has no file but the one that systemd writes for it.
-    let proof = if unit.ends_with(".scope") { Path::new("transient").join(unit) } else { "system".into() };
+    // A scope has no file but the one that systemd writes for it, and its own has none.
+    let proof = if unit.ends_with(".scope") && cgroup_path != "/init.scope" {
+        Path::new("transient").join(unit)
+    } else {
+        "system".into()
+    };
     Path::new("/run/systemd").join(proof).exists().then_some(unit)
 }
 

@@ -34,6 +34,8 @@ pub enum Request {
     /// Adds a silence. The id is given if the silence is for one finding.
     Silence(Silence, Option<String>),
     EndSilence(String),
+    /// Has the exclusive CPUs measured closely for a few seconds. The reply says whether a window of that is complete.
+    Watch,
     Reload,
     /// The reply says whether the agent stops for this process.
     HandOver {

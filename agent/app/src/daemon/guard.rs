@@ -14,7 +14,7 @@ use crate::kernel::pins::{self, Pinned};
 use crate::kernel::{self, Kernel};
 use crate::monitor::overview::Overview;
 use crate::monitor::{Host, Monitor};
-use crate::repair::narrowed;
+use crate::repair::{fence, narrowed};
 use crate::settings::Settings;
 use crate::starts::Starts;
 
@@ -48,6 +48,8 @@ impl Guard {
         if let Some(kernel) = &mut monitor.host.kernel {
             kernel.events.take_over(earlier.iter().filter_map(Pinned::events).collect());
         }
+        monitor.host.isolation.is_on = true;
+        monitor.host.repairs.fence.is_on = nix::unistd::geteuid().is_root();
         let starts = Starts::load();
         monitor.recall(&starts);
         monitor.inherit(starts.recount(audit.open_findings()), narrowed::load());
@@ -176,7 +178,7 @@ impl Guard {
         }
         if let Some(kernel) = &mut self.monitor.host.kernel {
             kernel.flush_log();
-            if kernel.prove_cpusets() | kernel.prove_unbinds() {
+            if kernel.prove_cpusets() | kernel.prove_by_use() {
                 self.report_coverage(audit, Status::Coverage, "More hooks have now been tried.");
             }
         }
@@ -199,6 +201,7 @@ impl Guard {
         self.stay_off_exclusive_cpus();
         audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.host.output.lost_events));
         audit.metrics.count_quiet_writes(std::mem::take(&mut self.monitor.host.output.quiet_writes));
+        audit.metrics.count_stolen(self.monitor.host.output.stolen.drain(..));
         audit.metrics.count_skips(self.monitor.host.output.skips.drain(..));
         audit.catch_up(self.monitor.rounds.engine.mode());
         audit.metrics.set_engine(&self.monitor.rounds.engine, &audit.silences, &mut self.counted_actions);
@@ -314,8 +317,22 @@ impl Guard {
         self.monitor.rounds.engine.unjudged_writes()
     }
 
+    /// In `enforce` it stays, as the programs do.
+    async fn end_fence(&mut self) {
+        let is_own = self.monitor.host.repairs.fence.is_on;
+        let last = self.monitor.host.repairs.fence.halt().await;
+        self.monitor.feed(last.map(Input::Fenced));
+        if is_own && self.monitor.rounds.engine.mode() != Mode::Enforce {
+            match fence::take_down().await {
+                Ok(report) => self.monitor.feed([Input::Fenced(report)]),
+                Err(error) => tracing::warn!("{error:#}"),
+            }
+        }
+    }
+
     /// In `enforce` the programs stay, so that an upgrade leaves no gap. In the other modes nothing does.
     pub async fn stop(mut self, audit: &mut Audit) -> Body {
+        self.end_fence().await;
         let unjudged = self.last_round(audit).await;
         audit.lose(Stage::Kernel, unjudged);
         // With no agent to follow the pool, what it narrowed could stay narrow for good.

@@ -26,6 +26,7 @@ use crate::host::files::make_folder;
 use crate::host::run_dir::RUN_DIR;
 use crate::host::{container, processes};
 use crate::memory;
+use crate::monitor::Monitor;
 use crate::settings::Settings;
 
 struct Daemon {
@@ -117,6 +118,10 @@ impl Daemon {
                 let mut overview = self.guard.overview(&self.audit, with_users);
                 overview.not_covered.extend(self.label.problem());
                 return Ok(serde_json::to_value(overview)?);
+            }
+            Request::Watch => {
+                let Monitor { host, rounds, .. } = &mut self.guard.monitor;
+                return Ok(host.isolation.watch(&rounds.engine).into());
             }
             Request::HandOver { successor } => {
                 self.successor = container::is_left().then_some(successor);

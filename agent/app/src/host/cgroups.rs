@@ -32,6 +32,9 @@ pub struct Hierarchy {
     pub unified: Option<PathBuf>,
     /// Where cgroup v1's devices controller is mounted.
     pub devices: Option<PathBuf>,
+    /// Likewise its `cpuacct`, and its `cpu`.
+    pub accounting: Option<PathBuf>,
+    pub quotas: Option<PathBuf>,
 }
 
 impl Hierarchy {
@@ -48,11 +51,12 @@ impl Hierarchy {
                 .iter()
                 .find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key(controller))
         };
-        let devices = v1_with("devices").map(|mount| mount.mount_point.clone());
+        let [devices, accounting, quotas] =
+            ["devices", "cpuacct", "cpu"].map(|name| v1_with(name).map(|mount| mount.mount_point.clone()));
         let Some(v1) = v1_with("cpuset") else {
             let root =
                 unified.clone().context("no cgroup file system is mounted; mount one on /sys/fs/cgroup")?;
-            return Ok(Self { root, id: 0, prefix: "cpuset.", unified, devices });
+            return Ok(Self { root, id: 0, prefix: "cpuset.", unified, devices, accounting, quotas });
         };
         let memberships = memberships(myself).context("cannot read /proc/self/cgroup")?;
         let own = memberships.iter().find(|entry| entry.controllers.iter().any(|name| name == "cpuset"));
@@ -63,6 +67,8 @@ impl Hierarchy {
             prefix,
             unified,
             devices,
+            accounting,
+            quotas,
         })
     }
 
@@ -197,15 +203,28 @@ fn folders_in(directory: &Path) -> impl Iterator<Item = fs::DirEntry> {
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
 }
 
+/// A cgroup and all below it.
+pub fn subtree(directory: &Path) -> impl Iterator<Item = (PathBuf, Folder)> + use<> {
+    let mut pending = vec![directory.to_owned()];
+    std::iter::from_fn(move || {
+        loop {
+            let directory = pending.pop()?;
+            if let Some(cgroup) = Folder::open(&directory) {
+                pending.extend(children_of(&cgroup, &directory));
+                return Some((directory, cgroup));
+            }
+        }
+    })
+}
+
 /// The processes in a cgroup and below it.
 pub fn processes(directory: &Path) -> Vec<i32> {
-    let (mut pending, mut pids) = (vec![directory.to_owned()], Vec::new());
-    while let Some(directory) = pending.pop() {
-        let Some(cgroup) = Folder::open(&directory) else { continue };
-        pids.extend(own_processes(&cgroup));
-        pending.extend(children_of(&cgroup, &directory));
-    }
-    pids
+    subtree(directory).flat_map(|(_, cgroup)| own_processes(&cgroup)).collect()
+}
+
+/// The threads in a cgroup and below it.
+pub fn threads(directory: &Path) -> Vec<i32> {
+    subtree(directory).flat_map(|(_, cgroup)| own_threads(&cgroup)).collect()
 }
 
 pub fn own_processes(cgroup: &Folder) -> Vec<i32> {

@@ -101,3 +101,13 @@ pub fn is_partition(directory: &Path) -> bool {
     fs::read_to_string(directory.join(PARTITION_FILE))
         .is_ok_and(|kind| ["root", "isolated"].contains(&kind.trim()))
 }
+
+/// The CPUs that a boot argument has taken out of load balancing.
+pub fn isolcpus() -> CpuSet {
+    read_list("/sys/devices/system/cpu/isolated").unwrap_or_default()
+}
+
+/// The CPUs whose tick stops while they have one task.
+pub fn nohz_full() -> CpuSet {
+    read_list("/sys/devices/system/cpu/nohz_full").unwrap_or_default()
+}

@@ -235,12 +235,13 @@ pub fn raise_descriptor_limit() -> nix::Result<()> {
 
 /// Keeps this process's threads, and so its children, on `cpus`.
 pub fn confine_self(cpus: &CpuSet) -> nix::Result<()> {
-    for thread in threads(std::process::id().cast_signed()) {
-        // SAFETY: the pointer and the length describe one live slice, which the kernel only reads.
-        let result = unsafe {
-            nix::libc::sched_setaffinity(thread, size_of_val(cpus.words()), cpus.words().as_ptr().cast())
-        };
-        nix::errno::Errno::result(result)?;
-    }
-    Ok(())
+    threads(std::process::id().cast_signed()).try_for_each(|thread| set_affinity(thread, cpus))
+}
+
+pub fn set_affinity(thread: i32, cpus: &CpuSet) -> nix::Result<()> {
+    // SAFETY: the pointer and the length describe one live slice, which the kernel only reads.
+    let result = unsafe {
+        nix::libc::sched_setaffinity(thread, size_of_val(cpus.words()), cpus.words().as_ptr().cast())
+    };
+    nix::errno::Errno::result(result).map(drop)
 }

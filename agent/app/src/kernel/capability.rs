@@ -29,6 +29,9 @@ pub enum Capability {
     ConfigWrites,
     NriRegistrations,
     NriRefusal,
+    InterruptMoves,
+    QueueSteering,
+    SwitchTracing,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -47,6 +50,12 @@ pub type Coverage = BTreeMap<Capability, Status>;
 impl Capability {
     /// The capabilities whose hooks are attached only on a node with an NRI socket.
     pub(super) const NRI: [Self; 2] = [Self::NriRegistrations, Self::NriRefusal];
+
+    /// Those that cannot be tried without changing the node, each with that change and with what proves it in the end.
+    pub(super) const UNTRIABLE: [(Self, &str, &str); 2] = [
+        (Self::DeviceUnbinds, "taking a device from its driver", "unbind"),
+        (Self::InterruptMoves, "moving an interrupt", "interrupt's move"),
+    ];
 
     /// What the node loses without it.
     pub fn consequence(self) -> &'static str {
@@ -74,6 +83,11 @@ impl Capability {
             }
             Self::NriRegistrations => "NRI plugins have no names, so a duplicate is only suspected",
             Self::NriRefusal => "an NRI plugin whose duplicate was ended can connect again",
+            Self::InterruptMoves => {
+                "an interrupt that is moved onto an exclusive CPU is counted, without who moved it"
+            }
+            Self::QueueSteering => "steering a workqueue or packets onto an exclusive CPU is not recorded",
+            Self::SwitchTracing => "brief intruders stay unattributed",
             Self::LedgerSignal => "nothing is refused",
             Self::CpusetRefusal => "bad writes are repaired, not refused",
             Self::DeviceRefusal => "foreign opens are reported, not refused",

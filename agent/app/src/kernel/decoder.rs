@@ -5,7 +5,8 @@ use std::mem::offset_of;
 use std::sync::Arc;
 
 use allocguard_abi::cpulist::{MAX_MEMORY_NODES, Masks, Parser};
-use allocguard_abi::event::{self, Event, NO_LOGIN, TEXT_LEN, kind};
+use allocguard_abi::event::{self, Event, NAME_LEN, NO_LOGIN, TEXT_LEN, kind};
+use allocguard_abi::isolation::STEERING_FOLDERS;
 use allocguard_abi::mounts::PATH_BYTES;
 use allocguard_abi::policy::split_device_key;
 use allocguard_core::model::{
@@ -15,8 +16,9 @@ use allocguard_core::model::{
 use bytemuck::Zeroable;
 use itertools::Itertools;
 
-use super::{Call, FailedBind, Happening, KernelEvent, Service, SocketHappening};
+use super::{Call, FailedBind, Happening, KernelEvent, Service, SocketHappening, Steered};
 use crate::host::devices::program::{READ, WRITE};
+use crate::host::masks;
 use crate::text::lossy;
 
 /// A burst mostly comes from one process, or gives one pool to all. So the last actor and list are kept.
@@ -90,6 +92,10 @@ impl Decoder {
         let (is_block, major, minor) = split_device_key(raw.detail);
         let device =
             DeviceNumber { kind: if is_block { DeviceKind::Block } else { DeviceKind::Char }, major, minor };
+        let bitmap = || {
+            let words = raw.text.as_chunks().0.iter().take(cpu_count.div_ceil(64) as usize);
+            CpuSet::from_words(words.copied().map(u64::from_ne_bytes))
+        };
         let what = match raw.kind {
             kind::CPUS_WRITE => write(Resource::Cpus, cpu_count),
             kind::MEMS_WRITE => write(Resource::Mems, MAX_MEMORY_NODES),
@@ -98,19 +104,7 @@ impl Decoder {
             }
             kind::CGROUP_REMOVED => Happening::Removed,
             kind::TASK_MOVED => {
-                let words = raw
-                    .text
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .take(cpu_count.div_ceil(64) as usize)
-                    .copied()
-                    .map(u64::from_ne_bytes);
-                Happening::Moved {
-                    pid: raw.detail as u32,
-                    origin: CgroupId(raw.origin),
-                    affinity: CpuSet::from_words(words),
-                }
+                Happening::Moved { pid: raw.detail as u32, origin: CgroupId(raw.origin), affinity: bitmap() }
             }
             kind::CGROUP_STARTED => Happening::Started,
             kind::DEVICE_OPEN => Happening::Opened(device),
@@ -148,6 +142,10 @@ impl Decoder {
                 let (mounts, is_complete) = (prints.map(u32::from_ne_bytes).collect(), raw.origin == 1);
                 Happening::BindFailed(FailedBind { path: text(path), mounts, is_complete })
             }
+            kind::INTERRUPT_MOVED => {
+                Happening::Steered(Steered::Interrupt(raw.detail as u32), Some(bitmap()))
+            }
+            kind::QUEUE_STEERED => parse_steering(raw)?,
             _ => return None,
         };
         let outcome = match (raw.refused, raw.errno) {
@@ -160,6 +158,20 @@ impl Decoder {
         let actor = Actor { identity: self.identity(identity), acted_at: Some(at), ..self.actor(&raw.actor) };
         Some(KernelEvent { at, cgroup, what, outcome, actor, actor_cgroup, is_inherited: false })
     }
+}
+
+fn parse_steering(raw: &Event) -> Option<Happening> {
+    let (folders, mask) = raw.text.split_at(STEERING_FOLDERS * NAME_LEN);
+    let folders: Vec<_> = folders.chunks(NAME_LEN).map(text).collect();
+    let steered = match &folders[..] {
+        [queue, above, interface] if above == "queues" => {
+            Steered::Packets { interface: interface.clone(), queue: queue.clone() }
+        }
+        [name, above, _] if above == "workqueue" => Steered::Workqueue(Some(name.clone())),
+        [name, ..] if name == "workqueue" => Steered::Workqueue(None),
+        _ => return None,
+    };
+    Some(Happening::Steered(steered, masks::parse(&text(mask)).filter(|_| raw.detail < mask.len() as u64)))
 }
 
 fn parse_actor(raw: &event::Actor, names: &[u8]) -> Actor {
@@ -232,7 +244,7 @@ mod tests {
     #[test]
     fn fuzz_kernel_events() {
         let samples: Vec<_> =
-            (kind::CPUS_WRITE..=kind::CALL_ENDED).map(|kind| Event { kind, ..Event::zeroed() }).collect();
+            (kind::CPUS_WRITE..=kind::QUEUE_STEERED).map(|kind| Event { kind, ..Event::zeroed() }).collect();
         crate::fuzz::bytes(&samples.iter().map(bytemuck::bytes_of).collect::<Vec<_>>(), |bytes| {
             let mut event = Event::zeroed();
             bytemuck::bytes_of_mut(&mut event).iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);

@@ -1,6 +1,6 @@
 //! Reading the ring buffer.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use allocguard_core::model::{Actor, CgroupId, CpuSet, DeviceNumber, Outcome, Permissions, Resource, Time};
@@ -8,8 +8,10 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{MapData, RingBuf};
 
+use super::Capability;
 use super::decoder::Decoder;
 use super::handover::Handover;
+use crate::host::interrupts;
 
 /// So that a flood cannot keep the agent from its ledger and its timers. More than the ring holds.
 const MAX_BATCH: usize = 2048;
@@ -61,6 +63,39 @@ pub enum Happening {
     BindFailed(FailedBind),
     /// The configuration file of this name was written.
     ConfigWritten(String),
+    /// It was given these CPUs, unless the mask was invalid or too long to keep.
+    Steered(Steered, Option<CpuSet>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Steered {
+    Interrupt(u32),
+    /// One by its name, or else all the unbound ones.
+    Workqueue(Option<String>),
+    Packets {
+        interface: String,
+        queue: String,
+    },
+}
+
+impl Steered {
+    /// What a sentence calls it, and its file.
+    pub fn describe(&self) -> (String, String) {
+        match self {
+            Self::Interrupt(number) => {
+                let name = interrupts::name(*number).unwrap_or_else(|| "unused".to_owned());
+                (format!("interrupt {number} ({name})"), interrupts::affinity_file(*number))
+            }
+            Self::Workqueue(None) => ("the unbound workqueues".to_owned(), interrupts::WORKQUEUES.to_owned()),
+            Self::Workqueue(Some(name)) => {
+                (format!("the workqueue {name}"), format!("/sys/devices/virtual/workqueue/{name}/cpumask"))
+            }
+            Self::Packets { interface, queue } => (
+                format!("the packets of {interface}"),
+                format!("/sys/class/net/{interface}/queues/{queue}/rps_cpus"),
+            ),
+        }
+    }
 }
 
 /// A connection to a program that writes cpusets for others.
@@ -110,7 +145,8 @@ pub struct Events {
     backlog: VecDeque<KernelEvent>,
     /// The agent's pid as the kernel has it, which a PID namespace hides.
     pub(super) own_pid: u32,
-    pub(super) has_seen_unbind: bool,
+    /// Those of [`Capability::UNTRIABLE`] that have sent an event.
+    pub(super) seen_at_work: BTreeSet<Capability>,
     pub(super) map: MapData,
     pub(super) handover: Option<Handover>,
 }
@@ -131,7 +167,7 @@ impl Events {
             decoder: Decoder::new(cpu_count),
             backlog: VecDeque::new(),
             own_pid: std::process::id(),
-            has_seen_unbind: false,
+            seen_at_work: BTreeSet::new(),
             map,
             handover: None,
         })
@@ -141,7 +177,11 @@ impl Events {
         loop {
             let raw = self.ring.next()?;
             if let Some(event) = self.decoder.decode(&raw) {
-                self.has_seen_unbind |= matches!(event.what, Happening::Unbound(_));
+                self.seen_at_work.extend(match event.what {
+                    Happening::Unbound(_) => Some(Capability::DeviceUnbinds),
+                    Happening::Steered(Steered::Interrupt(_), _) => Some(Capability::InterruptMoves),
+                    _ => None,
+                });
                 return Some(event);
             }
         }

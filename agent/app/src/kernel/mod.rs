@@ -15,6 +15,7 @@ mod programs;
 mod skips;
 mod socket_policy;
 mod socket_trial;
+mod tracer;
 mod trial;
 mod witnesses;
 
@@ -29,12 +30,13 @@ use aya_log::EbpfLogger;
 
 pub use self::capability::{Capability, Coverage, Status};
 use self::config_watch::ConfigWatch;
-pub use self::events::{Call, Events, FailedBind, Happening, KernelEvent, Service, SocketHappening};
+pub use self::events::{Call, Events, FailedBind, Happening, KernelEvent, Service, SocketHappening, Steered};
 pub use self::policy::Policy;
 pub use self::programs::capability_of;
 use self::programs::{Dormant, Loaded};
 use self::skips::Skips;
 pub use self::socket_policy::{GuardedSocket, SocketPolicy};
+pub use self::tracer::{Tracer, Visited};
 pub use self::trial::open_trial_device;
 use self::witnesses::Witnesses;
 use crate::host::cgroups::Hierarchy;
@@ -53,6 +55,8 @@ pub struct Kernel {
     pub config: ConfigWatch,
     pub skips: Skips,
     pub coverage: Coverage,
+    /// There is one while context switches are traced.
+    pub tracer: Option<Tracer>,
     /// Witnesses are loaded only where something is refused by the ledger.
     witnesses: Option<Witnesses>,
     hierarchy: Hierarchy,
@@ -99,6 +103,7 @@ impl Kernel {
         let _ =
             nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
         let tells_all_writes = u32::from(settings.engine().log_all_writes);
+        Tracer::size_maps(&mut loader, settings.traces_intruders().then_some(layout.cpu_count));
         let mut ebpf = loader
             .override_global("TELLS_ALL_WRITES", &tells_all_writes, true)
             .override_global("LAYOUT", bytemuck::bytes_of(&layout), true)
@@ -119,6 +124,7 @@ impl Kernel {
             policy: Policy::new(&mut ebpf, settings.lease())?,
             sockets: SocketPolicy::new(&mut ebpf)?,
             config: ConfigWatch::new(&mut ebpf)?,
+            tracer: settings.traces_intruders().then(|| Tracer::new(&mut ebpf)).transpose()?,
             dormant,
             skips,
             witnesses: witnesses.and_then(Result::ok),
@@ -133,6 +139,7 @@ impl Kernel {
         kernel.prove_runtime_callers();
         kernel.prove_failed_binds();
         kernel.prove_config_writes();
+        kernel.prove_isolation();
         if !sockets::can_look() {
             let why = "other processes' sockets cannot be seen, so no socket or NRI rule applies; that needs CAP_SYS_PTRACE and the host's PID namespace";
             kernel.dormant.clear();

@@ -16,7 +16,7 @@ use crate::host::devices::filter::DEVICE_GUARD;
 use crate::settings::Settings;
 
 /// The program's name in `ebpf/programs`, the function or tracepoint that it hooks, and what it is for.
-const PROGRAMS: [(&str, &str, Capability); 33] = [
+const PROGRAMS: [(&str, &str, Capability); 36] = [
     ("cgroup_created", "cgroup_mkdir", CgroupEvents),
     ("cgroup_removed", "cgroup_rmdir", CgroupEvents),
     ("cgroup_started", "sched_process_exec", CgroupEvents),
@@ -50,6 +50,9 @@ const PROGRAMS: [(&str, &str, Capability); 33] = [
     ("nri_sent", "unix_stream_sendmsg", NriRegistrations),
     ("connection_closed", "unix_release", NriRefusal),
     ("nri_guard", "unix_stream_connect", NriRefusal),
+    ("interrupt_moved", "irq_set_affinity_locked", InterruptMoves),
+    ("queue_steered", "sysfs_kf_write", QueueSteering),
+    ("task_switched", "sched_switch", SwitchTracing),
 ];
 
 #[derive(Default)]
@@ -93,6 +96,7 @@ pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf, hierarchy: &Hierarchy, settings: &
         SocketRefusal => settings.refuses_takeover(),
         NriRegistrations => settings.watches_nri(),
         NriRefusal => settings.watches_nri() && settings.ends_nri_duplicates(),
+        SwitchTracing => settings.traces_intruders(),
         _ => true,
     };
     let mut loaded = Loaded::default();

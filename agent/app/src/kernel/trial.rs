@@ -135,20 +135,24 @@ impl Kernel {
         self.prove_cpusets();
         self.policy.apply(PolicyChange::Disarm);
         self.events.forget_opens();
-        if self.is_waiting(Capability::DeviceUnbinds) {
-            let why =
-                "it cannot be tried without taking a device from its driver; the first unbind proves it";
-            self.coverage.insert(Capability::DeviceUnbinds, Status::Waiting(why.to_owned()));
+        for (capability, change, proof) in Capability::UNTRIABLE {
+            if self.is_waiting(capability) {
+                let why = format!("it cannot be tried without {change}; the first {proof} proves it");
+                self.coverage.insert(capability, Status::Waiting(why));
+            }
         }
     }
 
     /// Returns whether the coverage changed.
-    pub fn prove_unbinds(&mut self) -> bool {
-        let is_proof = self.events.has_seen_unbind && self.is_waiting(Capability::DeviceUnbinds);
-        if is_proof {
-            self.conclude(Capability::DeviceUnbinds, "an unbind was seen", Ok(()));
+    pub fn prove_by_use(&mut self) -> bool {
+        let mut has_changed = false;
+        for (capability, _, proof) in Capability::UNTRIABLE {
+            if self.events.seen_at_work.contains(&capability) && self.is_waiting(capability) {
+                self.conclude(capability, &format!("an {proof} was seen"), Ok(()));
+                has_changed = true;
+            }
         }
-        is_proof
+        has_changed
     }
 
     pub(super) fn is_waiting(&self, capability: Capability) -> bool {
@@ -156,8 +160,10 @@ impl Kernel {
     }
 
     fn note_untried(&mut self, why: &str) {
-        let triable =
-            self.coverage.iter_mut().filter(|(capability, _)| **capability != Capability::DeviceUnbinds);
+        let triable = self
+            .coverage
+            .iter_mut()
+            .filter(|(capability, _)| Capability::UNTRIABLE.iter().all(|(own, ..)| own != *capability));
         for (_, status) in triable.filter(|(_, status)| matches!(status, Status::Waiting(_))) {
             *status = Status::Waiting(why.to_owned());
         }

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use allocguard_core::engine::{Engine, Input};
-use allocguard_core::model::{Actor, CgroupId, CpusetWrite, DeviceOpen, Outcome, TaskMove};
+use allocguard_core::model::{Actor, CgroupId, CpusetWrite, DeviceOpen, Outcome, Steering, TaskMove};
 use allocguard_core::rounds::{Batch, Rounds};
 
 use super::Host;
-use crate::kernel::{Happening, KernelEvent, Service, SocketHappening};
+use crate::kernel::{Happening, KernelEvent, Service, SocketHappening, Steered};
 use crate::scan::devices::DESCRIPTOR_DELAY;
 
 impl Host {
@@ -59,6 +59,7 @@ impl Host {
             Happening::Created { parent, name } => {
                 if inventory.tree.add(cgroup, *parent, name) {
                     inventory.classify(cgroup, Some(event.at), authorities, batch);
+                    self.repairs.fence.note_new_cgroup(*parent);
                 }
             }
             Happening::Removed => {
@@ -118,6 +119,12 @@ impl Host {
             }
             Happening::Socket(what) => self.sockets.note_event(inventory, authorities, event, what),
             Happening::BindFailed(bind) => self.mounts.note_failed_bind(inventory, authorities, event, bind),
+            Happening::Steered(steered, cpus) => {
+                self.repairs.fence.note_steering(cpus.as_ref());
+                if let Steered::Interrupt(number) = steered {
+                    self.isolation.note_move(*number);
+                }
+            }
             Happening::Write { .. }
             | Happening::OwnWrite(_)
             | Happening::Denied(..)
@@ -203,6 +210,10 @@ impl Host {
                 Some(Input::Unbound(name, Some(actor).filter(|actor| !actor.executable.is_empty())))
             }
             Happening::Socket(SocketHappening::NriBarred) => Some(Input::Barred(actor.pid, at)),
+            Happening::Steered(steered, cpus) if outcome == Outcome::Done && !is_past_judging => {
+                let (what, file) = steered.describe();
+                Some(Input::Steered(Steering { what, file, cpus, actor }.into()))
+            }
             Happening::Held(pod) => Some(Input::Held(pod, at)),
             Happening::Moved { pid, origin, .. } => {
                 let from = self

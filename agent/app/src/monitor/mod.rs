@@ -7,9 +7,10 @@ mod outages;
 pub mod overview;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use allocguard_core::engine::{self, Input};
-use allocguard_core::model::{CpuSet, Finding, Time};
+use allocguard_core::model::{CpuSet, Finding, IntruderKind, Time};
 use allocguard_core::rounds::{Batch, Node, Rounds};
 use anyhow::Result;
 
@@ -22,6 +23,7 @@ use crate::kernel::{Kernel, KernelEvent};
 use crate::repair::Repairs;
 use crate::repair::narrowed::Narrowed;
 use crate::scan::devices::DeviceScan;
+use crate::scan::isolation::IsolationScan;
 use crate::scan::machine::Machine;
 use crate::scan::mounts::MountScan;
 use crate::scan::sockets::SocketScan;
@@ -42,6 +44,7 @@ pub struct Host {
     pub kernel: Option<Kernel>,
     pub inventory: Inventory,
     pub sockets: SocketScan,
+    pub isolation: IsolationScan,
     devices: DeviceScan,
     mounts: MountScan,
     unseen: Unseen,
@@ -75,6 +78,8 @@ pub struct Output {
     pub quiet_writes: u64,
     /// Runs of each program that the kernel has left out.
     pub skips: Vec<(&'static str, u64)>,
+    /// What was taken from the owners of these CPUs.
+    pub stolen: Vec<(u32, IntruderKind, Duration)>,
     /// The ledger's entries that have been reported as having no cgroup.
     absent_entries: BTreeSet<String>,
 }
@@ -94,12 +99,13 @@ impl Monitor {
         kernel: Option<Kernel>,
     ) -> Result<Self> {
         let (devices, mounts, unseen, machine, repairs, output, inherited) = Default::default();
-        let (runtime_clients, open_calls, values, outages) = Default::default();
+        let (runtime_clients, open_calls, values, outages, isolation) = Default::default();
         let host = Host {
             authorities: Authorities::start(settings)?,
             kernel,
             inventory: Inventory::new(settings, hierarchy),
             sockets: SocketScan::new(settings),
+            isolation,
             devices,
             mounts,
             unseen,
@@ -205,6 +211,18 @@ impl Monitor {
             news = self.host.authorities.news() => self.take_in(news),
             input = self.host.repairs.progress(&self.rounds.engine) => self.feed(input),
         }
+    }
+
+    /// For a command that has no agent to ask: measures the exclusive CPUs for one window.
+    pub async fn measure(&mut self) -> Result<()> {
+        self.host.isolation.is_on = true;
+        while !self.host.isolation.watch(&self.rounds.engine) {
+            tokio::time::sleep(self.host.isolation.due().unwrap_or_default().saturating_sub(clock::now()))
+                .await;
+            self.patient_round().await?;
+        }
+        self.host.output.stolen.clear();
+        Ok(())
     }
 
     pub fn unchecked_authorities(&self) -> impl Iterator<Item = String> + use<> {

@@ -31,7 +31,11 @@ impl Node for Host {
 
     fn next_due(&self) -> Option<Time> {
         let has_backlog = self.kernel.as_ref().is_some_and(|kernel| kernel.events.has_backlog());
-        if has_backlog || self.has_late_names { Some(Time::ZERO) } else { self.sockets.due }
+        let at_once = (has_backlog || self.has_late_names).then_some(Time::ZERO);
+        [at_once, self.sockets.due, self.isolation.due(), self.repairs.fence.due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn take_losses(&mut self) -> bool {
@@ -199,6 +203,7 @@ impl Node for Host {
             rounds.feed(self, [Input::AllSeen]);
             rounds.settle(self);
         }
+        self.look_for_intruders(rounds, batch);
         let outages = self.outages.follow(&self.authorities.silent_peers(), batch.started);
         self.output.records.extend(outages.into_iter().map(|event| Body::Event(event.into())));
         if let Some(kernel) = self.kernel.as_mut().filter(|_| batch.look != Look::Events) {
@@ -260,6 +265,14 @@ impl Node for Host {
                 return Some(Input::ConnectionsEnded(ended.unwrap_or_default()));
             }
 
+            Effect::Fence(plan) => repairs.fence.follow(*plan),
+
+            Effect::ReadUsage(owners) => return Some(self.isolation.read_usage(inventory, &owners)),
+            Effect::ReadThreads(cpus, only) => {
+                return Some(self.isolation.read_threads(inventory, &rounds.engine, &cpus, only.as_deref()));
+            }
+            Effect::Trace(owners) => self.kernel.as_mut()?.tracer.as_mut()?.set_owners(&owners),
+            Effect::Stolen(stolen) => output.stolen.extend(stolen),
             Effect::ScanDescriptors => self.devices.request_all_descriptors(),
             Effect::LookAtSockets(at) => self.sockets.look_at(at),
             Effect::ReadApi(authority) => self.authorities.get(authority)?.read_afresh(),
@@ -281,6 +294,17 @@ impl Node for Host {
 impl Host {
     fn has_proven(&self, capability: Capability) -> bool {
         self.kernel.as_ref().is_some_and(|kernel| kernel.has_proven(capability))
+    }
+
+    fn look_for_intruders(&mut self, rounds: &mut Rounds, batch: &Batch) {
+        if self.isolation.is_due(clock::now(), batch.look != Look::Events) {
+            let tracer = self.kernel.as_mut().and_then(|kernel| kernel.tracer.as_mut());
+            let times = self.isolation.read_times(&self.inventory, &rounds.engine, tracer);
+            rounds.feed(self, times);
+            rounds.settle(self);
+        }
+        self.isolation.plan(&rounds.engine);
+        self.repairs.fence.advance(&self.inventory, self.names_by_ledger());
     }
 
     fn has_seen_all(&self, rounds: &Rounds) -> bool {

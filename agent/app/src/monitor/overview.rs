@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use allocguard_core::engine::WorkloadView;
-use allocguard_core::model::{CpuSet, Fault, Finding, Mode, WorkloadName};
+use allocguard_core::model::{CpuSet, Fault, Finding, Mode, Solitude, WorkloadName};
 use serde::{Deserialize, Serialize};
 
 use super::{Monitor, outages};
@@ -34,6 +34,10 @@ pub struct Overview {
     /// This includes the CPUs of holders that do not run.
     pub exclusive_cpus: CpuSet,
     pub workloads: Vec<WorkloadView>,
+    /// Who has really run on each owner's CPUs.
+    pub isolation: Vec<Solitude>,
+    /// The CPUs that the host is kept off, apart from what `not_covered` says.
+    pub fenced_cpus: CpuSet,
     pub devices: Vec<Device>,
     /// Why each of these may open devices that are not its own.
     pub let_through: BTreeMap<String, String>,
@@ -171,6 +175,9 @@ impl Monitor {
                     _ => None,
                 }
             });
+        let unfenced = engine.fence_gaps().map(|why| format!("not fenced off: {why}"));
+        let unmeasured =
+            self.host.isolation.is_blind.then(|| "intruders, since /proc/stat cannot be read".to_owned());
         let gaps: Vec<_> = self.unchecked_now().into_iter().chain(self.out_of_reach()).collect();
         Overview {
             unguarded: gaps
@@ -190,6 +197,8 @@ impl Monitor {
                 - engine.online_cpus(),
             exclusive_cpus: engine.exclusive_cpus().clone(),
             workloads: engine.workload_views(),
+            isolation: engine.solitudes(),
+            fenced_cpus: engine.fenced_cpus(),
             devices: self.devices(with_users),
             let_through: engine.let_through(),
             plugins: (listeners.chain(connections))
@@ -201,7 +210,7 @@ impl Monitor {
                 .collect(),
             findings,
             silences,
-            not_covered: gaps.into_iter().chain(hooks).collect(),
+            not_covered: gaps.into_iter().chain(hooks).chain(unfenced).chain(unmeasured).collect(),
             ..Overview::default()
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod cpusets;
+pub mod fence;
 pub mod narrowed;
 mod repairs;
 mod units;

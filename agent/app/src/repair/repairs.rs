@@ -11,6 +11,7 @@ use super::access;
 use allocguard_core::widening::Neighbours;
 
 use super::cpusets::{Change, Failure, Writer};
+use super::fence::Fence;
 use super::narrowed::{self, Narrowed};
 use super::units::{self, Units};
 use crate::host::clock;
@@ -22,6 +23,7 @@ use crate::workloads::Inventory;
 #[derive(Default)]
 pub struct Repairs {
     pub units: Units,
+    pub fence: Fence,
     /// The repairs that wait for systemd. Each ends with the input that tells its result.
     slow: JoinSet<Option<Input>>,
     /// The list as it was last saved.
@@ -150,6 +152,7 @@ impl Repairs {
     pub async fn progress(&mut self, engine: &Engine) -> Option<Input> {
         tokio::select! {
             Some(result) = self.slow.join_next() => result.ok().flatten(),
+            report = self.fence.next_report() => Some(Input::Fenced(report)),
             answer = self.units.next_answer() => {
                 let right = engine.unit_values(answer.key.0, answer.key.1, clock::now());
                 self.units.act_on(answer, right).map(|change| Input::Changed(change.into()))

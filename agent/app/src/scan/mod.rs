@@ -3,6 +3,7 @@
 pub mod cpusets;
 pub mod devices;
 pub mod glance;
+pub mod isolation;
 pub mod machine;
 pub mod mounts;
 pub mod sockets;

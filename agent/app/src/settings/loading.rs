@@ -127,6 +127,9 @@ impl Settings {
                 note(key, format!("{key} must be from {} to {}", shown(least), shown(most)));
             }
         }
+        if self.intrusion_threshold.is_some_and(|value| value.as_millis() < 1 || value.as_secs() > DAY) {
+            note("intrusion_threshold", "intrusion_threshold must be from 1ms to 1d".to_owned());
+        }
         if self.journal_limits().bytes < 1 << 20 {
             note("journal_size", "journal_size must be at least 1Mi".to_owned());
         }

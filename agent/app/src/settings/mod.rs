@@ -88,6 +88,20 @@ pub struct Settings {
     #[serde(alias = "action-limit")]
     action_limit: Option<usize>,
 
+    /// How long one intruder may keep an owner of exclusive CPUs waiting, in any ten seconds [default: 500ms]
+    #[arg(long, env = "ALLOCGUARD_INTRUSION_THRESHOLD", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(alias = "intrusion-threshold", deserialize_with = "duration")]
+    intrusion_threshold: Option<Duration>,
+
+    /// Hook context switches, to name even the briefest intruder on an exclusive CPU [default: false]
+    #[arg(long, env = "ALLOCGUARD_TRACE_INTRUDERS", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "trace-intruders")]
+    trace_intruders: Option<bool>,
+
+    /// In repair and enforce, keep host processes and movable interrupts off exclusive CPUs [default: false]
+    #[arg(long, env = "ALLOCGUARD_FENCE", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    fence: Option<bool>,
+
     /// Pods or jobs that may open any device, as NAMESPACE/NAME with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
     #[arg(long, env = "ALLOCGUARD_INFRASTRUCTURE", value_name = "PATTERN", value_delimiter = ',')]
     #[merge(strategy = merge::vec::overwrite_empty)]
@@ -273,13 +287,25 @@ impl Settings {
             refuse_takeover: self.refuse_takeover.unwrap_or(default.refuse_takeover),
             topology_period: self.topology_period.unwrap_or(default.topology_period),
             log_all_writes: self.log_all_writes.unwrap_or(default.log_all_writes),
+            intrusion_threshold: self.intrusion_threshold.unwrap_or(default.intrusion_threshold),
+            fence: self.fence.unwrap_or(default.fence),
             id_prefix: format!("{:x}", started.as_millis()),
         }
     }
 
     /// What `doctor` tries.
     pub fn with_every_hook(&self) -> Self {
-        Self { mode: Some(Mode::Enforce), refuse_takeover: Some(true), lease: self.lease, ..Self::default() }
+        Self {
+            mode: Some(Mode::Enforce),
+            refuse_takeover: Some(true),
+            lease: self.lease,
+            trace_intruders: self.trace_intruders,
+            ..Self::default()
+        }
+    }
+
+    pub fn traces_intruders(&self) -> bool {
+        self.trace_intruders.unwrap_or(false)
     }
 
     pub fn watches_nri(&self) -> bool {

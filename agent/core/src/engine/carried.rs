@@ -20,6 +20,7 @@ fn takes_time(fault: &Fault) -> bool {
             | DeviceNotReady
             | PluginLost
             | MountMissing
+            | CpuIntruded
     )
 }
 

@@ -13,6 +13,7 @@ impl Engine {
         let known = &mut self.known;
         if known.online != online {
             known.online = online;
+            self.subjects.isolation.follow_machine();
             let changes = known.ledgers.join_overlays(&known.online);
             self.hand_on(&changes);
         }

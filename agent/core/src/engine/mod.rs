@@ -52,7 +52,7 @@ impl Engine {
 
     pub fn step(&mut self, input: Input, now: Time) -> Vec<Effect> {
         self.known.now = now;
-        let Self { known, out, subjects: Subjects { cpus, devices, plugins, config }, .. } = self;
+        let Self { known, out, subjects: Subjects { cpus, devices, plugins, config, isolation }, .. } = self;
         match input {
             Input::Online(online) => self.set_online(online),
             Input::MemoryNodes(nodes) => {
@@ -130,6 +130,12 @@ impl Engine {
             Input::Mounts(check) => plugins.starts.on_check(known, out, *check),
             Input::Barred(pid, at) => plugins.on_barred(known, out, pid, at),
             Input::ConnectionsEnded(ended) => plugins.on_connections_ended(known, out, &ended),
+
+            Input::CpuTimes(times) => isolation.on_times(known, out, *times),
+            Input::Usage(usage) => isolation.on_usage(known, out, &usage),
+            Input::Threads(threads) => isolation.on_threads(known, out, &threads),
+            Input::Steered(steering) => isolation.steering.on_change(known, out, *steering),
+            Input::Fenced(report) => isolation.fence.on_report(out, report),
 
             Input::PolicyFailed => self.policy.on_failure(out, now),
             Input::GuardLeftOut(cgroup) => self.policy.on_left_out(out, cgroup, now),

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::{Engine, SocketRefusals};
 use crate::findings::Scope;
 use crate::model::{
-    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, GroupId, Mode, Resource, Setup,
-    Sockets, Time, WorkloadName,
+    Action, CgroupId, Connection, CpuSet, DeviceNode, DeviceNumber, Finding, GroupId, Mode, Remark, Resource,
+    Setup, Sockets, Solitude, Time, Tuning, WorkloadName,
 };
 use crate::safety::Matter;
 use crate::workloads::Tracked;
@@ -294,5 +294,32 @@ impl Engine {
     /// The last connection of each NRI plugin that is away. The next [`Sockets`] say which of their holders still live.
     pub fn absent_plugins(&self) -> impl Iterator<Item = &Connection> {
         self.subjects.plugins.absent()
+    }
+}
+
+/// Isolation.
+impl Engine {
+    /// When the next [`super::Input::CpuTimes`] is wanted.
+    pub fn next_cpu_times(&self) -> Option<Time> {
+        self.subjects.isolation.next_reading(&self.known)
+    }
+
+    pub fn solitudes(&self) -> Vec<Solitude> {
+        self.subjects.isolation.solitudes(&self.known)
+    }
+
+    /// The CPUs that the host is to be kept off.
+    pub fn fenced_cpus(&self) -> CpuSet {
+        self.subjects.isolation.fence.cpus()
+    }
+
+    /// What the fence does not keep off, and why.
+    pub fn fence_gaps(&self) -> impl Iterator<Item = &String> {
+        self.subjects.isolation.fence.gaps()
+    }
+
+    /// What stands between the owners and having their CPUs alone, the gravest first.
+    pub fn review(&self, tuning: &Tuning) -> Vec<Remark> {
+        crate::subjects::isolation::review(&self.known, tuning)
     }
 }

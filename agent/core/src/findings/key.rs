@@ -35,6 +35,7 @@ fn scope_in_key(scope: Scope) -> String {
         Scope::Descriptors(_) => ("Descriptors", ""),
         Scope::Reach(_) => ("Reach", ""),
         Scope::Start(_) => ("Start", ""),
+        Scope::Intruders(_) => ("Intruders", ""),
     };
     match scope.cgroup() {
         Some(CgroupId(id)) => format!("{name}(CgroupId({id}){resource})"),

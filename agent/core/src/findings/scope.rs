@@ -32,18 +32,26 @@ pub enum Scope {
     /// A workload's own devices, as it sees them.
     Reach(CgroupId),
     Start(CgroupId),
+    /// Who runs on an owner's CPUs.
+    Intruders(CgroupId),
 }
 
 impl Scope {
     pub fn cgroup(self) -> Option<CgroupId> {
         use Scope::*;
         match self {
-            Cpuset(id, _) | CpuHealth(id) | Tasks(id) | Descriptors(id) | Reach(id) | Start(id) => Some(id),
+            Cpuset(id, _)
+            | CpuHealth(id)
+            | Tasks(id)
+            | Descriptors(id)
+            | Reach(id)
+            | Start(id)
+            | Intruders(id) => Some(id),
             _ => None,
         }
     }
 
-    pub fn all_of(cgroup: CgroupId) -> [Self; 7] {
+    pub fn all_of(cgroup: CgroupId) -> [Self; 8] {
         let [cpus, mems] = Resource::BOTH.map(|resource| Self::Cpuset(cgroup, resource));
         [
             cpus,
@@ -53,6 +61,7 @@ impl Scope {
             Self::Descriptors(cgroup),
             Self::Reach(cgroup),
             Self::Start(cgroup),
+            Self::Intruders(cgroup),
         ]
     }
 }

@@ -13,6 +13,7 @@ impl Rule {
                 (false, true) => "Stop the writer, then restore the expected set or use --mode repair.",
                 (false, false) => "Stop the writer, then restore the expected set.",
             },
+            Self::CpuIntruded => "Move the intruder off, or set fence = true. See `allocguard top`.",
             Self::CpuOffline => "Bring the CPU back online, or recreate the workload.",
             Self::AffinityNarrowed => {
                 "Remove CPUAffinity from the runtime's service, and restart the container."

@@ -63,6 +63,15 @@ impl CpuSet {
         Ok(Self::from_words(words))
     }
 
+    /// Empty for a number past [`Self::LIMIT`].
+    pub fn only(cpu: u32) -> Self {
+        Self::from_members([cpu.into()]).unwrap_or_default()
+    }
+
+    pub fn contains(&self, cpu: u32) -> bool {
+        self.word(cpu as usize / 64) >> (cpu % 64) & 1 == 1
+    }
+
     pub fn words(&self) -> &[u64] {
         &self.0
     }

@@ -37,6 +37,7 @@ pub enum Rule {
     TopologyStale,
     TopologyChanged,
     NumaMisaligned,
+    CpuIntruded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +49,7 @@ pub enum Subject {
     Ledger,
     Plugin,
     Config,
+    Isolation,
 }
 
 impl Rule {
@@ -68,6 +70,7 @@ impl Rule {
             Self::ConfigDrift | Self::TopologyStale | Self::TopologyChanged | Self::NumaMisaligned => {
                 Subject::Config
             }
+            Self::CpuIntruded => Subject::Isolation,
             _ => Subject::Cpu,
         }
     }
@@ -78,7 +81,7 @@ impl Rule {
             Self::ConfigDrift | Self::TopologyStale | Self::NumaMisaligned => Severity::Warning,
             Self::CpuDrift | Self::MemsDrift | Self::LedgerUnusable | Self::WriterFight => Severity::Warning,
             Self::PluginLost | Self::SocketCollision | Self::ActionLimitReached => Severity::Warning,
-            Self::DeviceUnhealthy => Severity::Warning,
+            Self::DeviceUnhealthy | Self::CpuIntruded => Severity::Warning,
             _ => Severity::Critical,
         }
     }
@@ -128,6 +131,9 @@ pub struct Fault {
     /// When a hold ends at the latest, in RFC 3339.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<String>,
+    /// How long an intruder had kept the owner waiting, in the ten seconds before it was reported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stolen_ms: Option<u64>,
     /// Tells apart faults of one rule and one workload: the owner, the device or the file. It is part of the
     /// finding's key, so a rule keeps its spelling.
     #[serde(skip)]
@@ -147,6 +153,7 @@ impl Fault {
             expected: None,
             observed: None,
             until: None,
+            stolen_ms: None,
             about: String::new(),
         }
     }
@@ -250,6 +257,12 @@ pub enum EventKind {
     PoolApplied,
     /// A repair changed one file, or one property of a unit.
     RepairWrite,
+    /// An interrupt, a workqueue or packet processing was steered onto an exclusive CPU.
+    WorkSteered,
+    /// The fence changed one setting of the host, or put it back.
+    FenceWrite,
+    /// Part of the host's work cannot be kept off exclusive CPUs.
+    FenceDeclined,
     NriRegistered,
     /// allocguard ended a duplicate connection.
     NriEnded,
@@ -338,4 +351,4 @@ macro_rules! display_as_serialised {
         }
     )*};
 }
-display_as_serialised!(Rule, Severity, Action, super::Mode);
+display_as_serialised!(Rule, Severity, Action, super::Mode, super::IntruderKind);

@@ -5,6 +5,7 @@ mod advice;
 mod config;
 mod cpuset;
 mod device;
+mod fence;
 mod finding;
 mod ledger;
 mod mode;
@@ -14,9 +15,11 @@ mod overlay;
 mod plugin;
 mod policy;
 mod quantity;
+mod running;
 mod setup;
 mod tasks;
 mod topology;
+mod tuning;
 mod workload;
 
 pub use self::actor::{Actor, Ancestor, Callers, Identity};
@@ -26,6 +29,7 @@ pub use self::device::{
     DeviceAllocation, DeviceKind, DeviceLedger, DeviceNode, DeviceNumber, Hardware, Inside, Interface,
     LostSpec, NodeView, Outage, Passage, Permissions, Shut, Unhealthy,
 };
+pub use self::fence::{FenceChange, FencePlan, FenceReport, FunctionOwners};
 pub use self::finding::{
     Action, Ending, Event, EventKind, Fault, Finding, Rule, Severity, State, Subject, optional_in_key,
 };
@@ -42,9 +46,14 @@ pub use self::overlay::{Claim, ClaimedCpus, Overlay, Precedence, Rank};
 pub use self::plugin::{Connection, Listener, Mount, MountCheck, Party, SocketAct, SocketKind, Sockets};
 pub use self::policy::{CpuGuard, DeviceGuard, Guard, Masks, PolicyChange, PoolId, SetGuard};
 pub use self::quantity::{Quantity, QuantityError};
+pub use self::running::{
+    CpuTime, CpuTimes, Interrupt, Intruder, IntruderKind, Intrusion, Runner, Solitude, Stays, Steering,
+    ThreadRun,
+};
 pub use self::setup::{NodeAgent, PodNature, Rejection, RejectionCause, Request, Setup};
 pub use self::tasks::{Task, TaskRunner};
 pub use self::topology::{Amounts, Placed, PolicyShift, Published, TopologyPolicy, Zone, Zones};
+pub use self::tuning::{OwnerTuning, Remark, Tuning};
 pub use self::workload::{CgroupId, Holder, PodName, Role, Workload, WorkloadName, names};
 
 /// A moment, as the time since boot. The kernel stamps its events with the same clock.

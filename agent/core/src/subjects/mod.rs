@@ -3,6 +3,7 @@
 pub mod config;
 pub mod cpu;
 pub mod device;
+pub mod isolation;
 pub mod plugin;
 
 use crate::decisions::Decisions;
@@ -72,4 +73,5 @@ subjects! {
     devices: device::Devices,
     plugins: plugin::Plugins,
     config: config::Configuration,
+    isolation: isolation::Isolation,
 }

@@ -1,6 +1,7 @@
 //! A full node, made up. Its cgroups, processes and device nodes are real. Its kubelet, runtime and API server
 //! are stand-ins, and CPUs past the guest's four exist only in files that are mounted over the kernel's.
 
+mod counters;
 mod documents;
 pub mod stand_ins;
 
@@ -26,26 +27,30 @@ const DEVICE_MAJOR: u64 = 240;
 #[derive(Clone, Copy)]
 pub struct Size {
     pods: usize,
-    cpus: usize,
+    pub cpus: usize,
     devices: usize,
+    interrupts: usize,
 }
 
 impl Size {
-    pub const USUAL: Self = Self { pods: 250, cpus: 256, devices: 102 };
-    pub const LARGE: Self = Self { pods: 2500, cpus: 2048, devices: 1024 };
+    pub const USUAL: Self = Self { pods: 250, cpus: 256, devices: 102, interrupts: 1000 };
+    pub const LARGE: Self = Self { pods: 2500, cpus: 2048, devices: 1024, interrupts: 10_000 };
 }
 
 pub struct Crowd {
+    size: Size,
     kubelet: FakeKubelet,
     pods: Vec<Pod>,
     pub shared: Vec<Cgroup>,
     pub exclusive: Vec<Cgroup>,
 }
 
-fn cover(path: &str, content: &str) {
+/// Returns the file that is now there.
+fn cover(path: &str, content: &str) -> String {
     let file = format!("/run/lab/covers/{}", path.replace('/', "-"));
     fs::write(&file, format!("{content}\n")).unwrap();
     mount(Some(&*file), path, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+    file
 }
 
 /// For a program of the peers' disk that has to know the real CPUs.
@@ -95,7 +100,7 @@ impl Crowd {
         };
         let pods: Vec<_> = (0..size.pods).map(pod).collect();
         let mut crowd =
-            Self { kubelet: FakeKubelet::default(), pods, shared: Vec::new(), exclusive: Vec::new() };
+            Self { size, kubelet: FakeKubelet::default(), pods, shared: Vec::new(), exclusive: Vec::new() };
         cover(ONLINE, &format!("0-{}", size.cpus - 1));
         crowd.start_stand_ins();
         crowd.allocate(false);
@@ -138,6 +143,10 @@ impl Crowd {
             Command::new("/run/lab/kubelet").args(["--config", "/run/lab/kubelet.yaml"]).spawn(),
         );
         wait_until("the stand-ins", || fs::exists(stand_ins::POD_RESOURCES).unwrap());
+    }
+
+    pub fn cover_counters(&self) -> counters::Counters {
+        counters::Counters::cover(self.size)
     }
 
     /// Saves the allocations, with or without one for a pod that takes CPU 1 out of the pool.

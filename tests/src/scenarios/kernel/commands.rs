@@ -67,7 +67,7 @@ fn status_and_explain_show_owners_intruders_and_writers() {
     );
     expect_in("explain cpu 3", &["In reach of A No open findings. No recent changes."]);
     expect_in("explain device /dev/ram0", &["Promised to A Open in S", "device-foreign"]);
-    expect_in("explain workload A", &["A 2-3 2-3 1 1", "Intruders S"]);
+    expect_in("explain workload A", &["A 2-3 2-3 1 1", "In reach of S"]);
     expect_in("explain cpu 9", &["no CPU 9"]);
     expect_in(
         "events -o text --workload A --rule cpu-double-pin --since 1h",
@@ -111,7 +111,7 @@ fn the_exemptions_of_a_summary_let_through_what_it_lists() {
             "lab/s/main cpu-double-pin would-refuse 1",
         ],
     );
-    expect_in("explain pod lab/a", &["lab/a/main 2-3 2-3", "Intruders lab/s/main"]);
+    expect_in("explain pod lab/a", &["lab/a/main 2-3 2-3", "In reach of lab/s/main"]);
     s.set_cpus("0-1").unwrap();
     agent.stop();
     let summary: Value = try_sh("allocguard summary -o json").stdout.parse().unwrap();

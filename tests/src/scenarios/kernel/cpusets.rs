@@ -169,7 +169,14 @@ fn host_tasks_and_interrupts_are_listed_on_request() {
     let _bench = Bench::start();
     sh("echo 3 > /proc/irq/4/smp_affinity_list; echo 0 > /proc/irq/3/smp_affinity_list");
     assert!(sh("allocguard check").contains("interrupts are not checked"));
-    let listing = sh("allocguard check --isolation | tr -s ' '");
-    assert!(listing.contains("irq 4 ttyS0 3\n") && listing.contains("task 1 init 2-3"), "{listing}");
+    let listing =
+        sh("allocguard check --isolation --output json").parse::<serde_json::Value>().unwrap()["isolation"]
+            .to_string();
+    let has = |entry| listing.contains(entry);
+    assert!(
+        has(r#""cpus":"3","id":4,"kind":"irq","name":"ttyS0""#)
+            && has(r#""cpus":"2-3","id":1,"kind":"task""#),
+        "{listing}"
+    );
     assert!(!listing.contains("ttyS1") && !listing.contains("sleep"), "{listing}");
 }

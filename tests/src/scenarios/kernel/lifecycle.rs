@@ -34,10 +34,9 @@ fn doctor_proves_every_capability() {
     let checks = report["checks"].as_array().unwrap();
     assert!(
         ran.code == 0
-            && checks.len() == 21
-            && checks
-                .iter()
-                .all(|check| (check["status"] == "proven") != (check["name"] == "device-unbinds")),
+            && checks.len() == 23
+            && checks.iter().all(|check| (check["status"] == "proven")
+                != ["device-unbinds", "interrupt-moves"].iter().any(|name| check["name"] == *name)),
         "{}\n{}",
         ran.stdout,
         ran.stderr

@@ -1,6 +1,7 @@
 //! `allocguard status`: the node on one screen.
 
 mod screen;
+mod source;
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -9,16 +10,12 @@ use anyhow::Result;
 use clap::ColorChoice;
 
 use self::screen::Screen;
-use super::{Format, Output, check};
-use crate::audit::Silences;
-use crate::daemon::client;
-use crate::daemon::control::Request;
-use crate::kernel::pins::{self, Pinned};
-use crate::monitor::overview::Overview;
+pub use self::source::Source;
+use super::{Format, Output};
 use crate::settings::Settings;
 
 const REFRESH: Duration = Duration::from_secs(2);
-const CLEAR: &str = "\x1b[H\x1b[2J";
+pub const CLEAR: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,22 +34,6 @@ pub struct Options {
     settings: Settings,
 }
 
-/// From the agent, or else from a scan. Only that needs a sound configuration.
-pub async fn overview(flags: &Settings, with_users: bool) -> Result<Overview> {
-    if let Some(overview) =
-        client::ask(&flags.state_dir_only().settings()?, Request::Overview { with_users })?
-    {
-        return Ok(overview);
-    }
-    let settings = super::prepare(flags.clone())?;
-    let monitor = check::scan(&settings, false).await?;
-    let left_in_kernel = match pins::all() {
-        Ok(runs) => runs.iter().find_map(Pinned::refusals),
-        Err(_) => Some("Only root can see whether the kernel still refuses.".to_owned()),
-    };
-    Ok(Overview { left_in_kernel, ..monitor.overview(&Silences::load(&settings.state_dir()), with_users) })
-}
-
 pub async fn run(options: Options) -> Result<u8> {
     let is_terminal = io::stdout().is_terminal();
     let has_colour = match options.color {
@@ -62,7 +43,7 @@ pub async fn run(options: Options) -> Result<u8> {
     let clear =
         if options.watch && is_terminal && options.output.output == Format::Text { CLEAR } else { "" };
     loop {
-        let overview = overview(&options.settings, false).await?;
+        let overview = Source::new(&options.settings).overview(false).await?;
         let screen = Screen { overview: &overview, has_colour, shows_all: options.all };
         if !(options.output.try_print(&overview, || clear.to_owned() + &screen.draw())? && options.watch) {
             return Ok(0);

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use allocguard_core::engine::WorkloadView;
-use allocguard_core::model::{CpuSet, Severity};
+use allocguard_core::model::{CpuSet, Intrusion, Severity};
 
+use crate::cli::intruders;
 use crate::monitor::overview::{OpenFinding, Overview};
 use crate::text::joined;
 use crate::text::{inert, wrap};
@@ -15,6 +16,8 @@ const LETTERS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 /// How many items of each list fit on one screen.
 const MOST_ITEMS: usize = 6;
 const MOST_FINDINGS: usize = 3;
+/// An intruder with less would show as nothing.
+const LEAST_PERCENT: f64 = 0.05;
 const BOLD: &str = "1";
 const RED: &str = "1;31";
 const GREEN: &str = "32";
@@ -83,6 +86,7 @@ impl Screen<'_> {
         [
             self.heading(),
             self.cpus(),
+            self.section("Intruders, by their share of a CPU", self.intruders(), MOST_FINDINGS),
             self.section("Devices", devices.collect(), MOST_ITEMS),
             self.section(
                 "Let through",
@@ -116,6 +120,15 @@ impl Screen<'_> {
         left.collect::<String>()
             + &state
             + &wrap("", &format!("Workloads: {}. Source: {source}.", workloads.len()), WIDTH)
+    }
+
+    fn intruders(&self) -> Vec<String> {
+        let all = Intrusion::ranked(self.overview.isolation.iter().flat_map(|owner| &owner.intrusions));
+        let line = |one: &Intrusion| {
+            let (who, cpus) = (fit(&one.intruder.to_string(), 48), fit(&one.cpus.to_string(), 14));
+            format!("  {:>7}  {who:<48}  CPUs {cpus}\n", intruders::percent(one))
+        };
+        all.iter().filter(|one| one.percent >= LEAST_PERCENT).map(line).collect()
     }
 
     fn finding(&self, OpenFinding { finding, silenced_by }: &OpenFinding) -> String {
@@ -177,6 +190,9 @@ impl Screen<'_> {
         }
         if !offline_cpus.is_empty() {
             text += &wrap("  offline  ", &offline_cpus.to_string(), WIDTH);
+        }
+        if !self.overview.fenced_cpus.is_empty() {
+            text += &wrap("  fenced   ", &self.overview.fenced_cpus.to_string(), WIDTH);
         }
         owners.sort_by_key(|(_, owner)| !owner.exclusive_cpus.intersects(&conflicts));
         let legend = |(letter, owner): &(char, &WorkloadView)| {

@@ -4,6 +4,7 @@ mod authorities;
 mod client;
 mod cpus;
 mod devices;
+mod isolation;
 mod pools;
 mod setup;
 

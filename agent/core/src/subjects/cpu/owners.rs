@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::case::{Case, CaseMut};
 use super::pinning::Pinning;
-use super::unplaced::sandboxs_cpus;
 use super::{Cpus, NodeCpus, rules, with_pinnings};
 use crate::findings::Scope;
 use crate::known::Known;
@@ -46,7 +45,7 @@ impl Cpus {
                 }
             }
             if tracked.state.is_at_work {
-                add(&sandboxs_cpus(known, tracked), tracked.cgroup);
+                add(&known.sandboxs_cpus(tracked), tracked.cgroup);
             }
         }
         (self.node.owners, self.node.are_owners_stale, self.node.vacating) = (owners, false, vacating);

@@ -5,20 +5,9 @@
 use super::case::{Case, CaseMut};
 use super::rules;
 use crate::findings::Scope;
-use crate::known::Known;
 use crate::messages::Effect;
-use crate::model::{CgroupId, CpuSet, Fault, Holder, Resource, Role, Time};
+use crate::model::{CgroupId, CpuSet, Fault, Resource, Time};
 use crate::workloads::{SETTLE, Tracked};
-
-/// The exclusive CPUs of a pod's containers, if this sandbox works in their stead.
-pub fn sandboxs_cpus(known: &Known, tracked: &Tracked) -> CpuSet {
-    let group = &tracked.holder().group;
-    let stands_in =
-        tracked.workload.role == Role::Sandbox && !known.workloads.members(group).any(Tracked::is_judged);
-    let entries = known.ledger_of(tracked).last_cpus().filter(|_| stands_in).into_iter();
-    let entries = entries.flat_map(|cpus| cpus.exclusive.range(Holder::new(group, "")..));
-    CpuSet::union_of(entries.take_while(|(holder, _)| holder.group == *group).map(|(_, cpus)| cpus))
-}
 
 impl CaseMut<'_> {
     pub fn judge_unplaced(&mut self) {
@@ -41,7 +30,7 @@ impl Case<'_> {
     fn unplaced_faults(self) -> Vec<(Fault, Time)> {
         let Self { known, ledger, tracked, .. } = self;
         let (name, effective, own) =
-            (tracked.name(), &tracked.state.cpus.effective, sandboxs_cpus(known, tracked));
+            (tracked.name(), &tracked.state.cpus.effective, known.sandboxs_cpus(tracked));
         let lent = ledger.limit_of(tracked.holder()).map(|limit| limit.most.clone()).unwrap_or_default();
         let allowed = &(&known.online - &known.ledgers.exclusive) | &own;
         let writer = self.pinning.placement(Resource::Cpus).last_writer.as_ref().map(|(writer, _)| writer);
