@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::event::NAME_LEN;
+use crate::witness::mix;
 
 /// For two windows. What does not fit shows as unattributed.
 pub const MAX_VISITORS: u32 = 4096;
@@ -39,23 +40,25 @@ pub mod turn {
     pub const VISITOR: u32 = 2;
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Visitor {
-    pub cgroup: u64,
-    pub cpu: u32,
-    /// The low bits of its window's number.
-    pub window: u32,
-    pub name: [u64; NAME_LEN / 8],
-}
-
+/// One program's visits to one CPU in one window.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Visits {
     pub total_ns: u64,
     pub count: u64,
     pub longest_ns: u64,
+    pub cgroup: u64,
+    pub name: [u64; NAME_LEN / 8],
+    pub cpu: u32,
+    /// The low bits of its window's number.
+    pub window: u32,
     /// These two are of the first.
     pub pid: u32,
     pub flags: u32,
+}
+
+/// The key of a [`Visits`]. The kernel takes a hundred instructions more to look up all of these than their digest.
+#[inline(always)]
+pub fn visitor(cgroup: u64, name: [u64; NAME_LEN / 8], cpu: u32, window: u32) -> u64 {
+    mix(mix(mix(0, cgroup), name[0]), name[1]) ^ (u64::from(window) << 32 | u64::from(cpu))
 }

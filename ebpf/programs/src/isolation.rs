@@ -1,7 +1,7 @@
 //! Who runs on exclusive CPUs, and who steers the kernel's own work there.
 
 use allocguard_abi::event::{NAME_LEN, TEXT_LEN, kind};
-use allocguard_abi::isolation::{MAX_VISITORS, STEERING_FOLDERS, Turn, Visitor, Visits, Window, turn};
+use allocguard_abi::isolation::{MAX_VISITORS, STEERING_FOLDERS, Turn, Visits, Window, turn, visitor};
 use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::{btf_tracepoint, fexit, map};
 use aya_ebpf::maps::{Array, HashMap};
@@ -20,7 +20,7 @@ static OWNERS: Array<u64> = Array::with_max_entries(1, 0);
 static TURNS: Array<Turn> = Array::with_max_entries(1, 0);
 /// Sums are kept here since a ring's wake-up would interrupt the CPU that is being watched.
 #[map]
-static VISITS: HashMap<Visitor, Visits> = HashMap::with_max_entries(MAX_VISITORS, 0);
+static VISITS: HashMap<u64, Visits> = HashMap::with_max_entries(MAX_VISITORS, 0);
 
 #[map]
 static WINDOW: Array<Window> = Array::with_max_entries(1, 0);
@@ -96,14 +96,15 @@ fn task_switched(context: BtfTracePointContext) -> i32 {
     let turn = unsafe { &mut *turn };
     let (leaving, coming) = (Task(Address(context.arg(1))), Task(Address(context.arg(2))));
     let is_visit_over = turn.whose == turn::VISITOR || (turn.whose == turn::UNKNOWN && !leaving.is_idle());
-    let visitor = if coming.is_idle() { 0 } else { coming.cgroup_outside(owner) };
-    let now = if is_visit_over || visitor != 0 { now_ns() } else { 0 };
+    let thread = coming.member(layout!(task_pid));
+    let visiting = if thread == 0 { 0 } else { coming.cgroup_outside(owner) };
+    let now = if is_visit_over || visiting != 0 { now_ns() } else { 0 };
     if is_visit_over {
         add_visit(leaving, cpu, turn.since_ns, now);
     }
-    turn.whose = if visitor != 0 { turn::VISITOR } else { turn::OWNER };
-    if visitor != 0 {
-        (turn.thread, turn.since_ns, turn.cgroup) = (coming.member(layout!(task_pid)), now, visitor);
+    turn.whose = if visiting != 0 { turn::VISITOR } else { turn::OWNER };
+    if visiting != 0 {
+        (turn.thread, turn.since_ns, turn.cgroup) = (thread, now, visiting);
     }
     0
 }
@@ -111,12 +112,13 @@ fn task_switched(context: BtfTracePointContext) -> i32 {
 /// The name and the cgroup are taken as the task leaves, since a new process changes both in its first turn.
 #[inline(always)]
 fn add_visit(task: Task, cpu: u32, since: u64, now: u64) {
-    let Some(window) = WINDOW.get(0) else { return };
+    let Some(&Window { began_ns, number }) = WINDOW.get(0) else { return };
     let name = [task.member(layout!(task_comm)), task.member(layout!(task_comm) + 8)];
-    let visitor = Visitor { cgroup: task.cgroup(), cpu, window: window.number as u32, name };
+    let (cgroup, window) = (task.cgroup(), number as u32);
+    let key = visitor(cgroup, name, cpu, window);
     // The agent has counted the part before this window.
-    let (total_ns, longest_ns) = (now.saturating_sub(since.max(window.began_ns)), now.saturating_sub(since));
-    match VISITS.get_ptr_mut(visitor) {
+    let (total_ns, longest_ns) = (now.saturating_sub(since.max(began_ns)), now.saturating_sub(since));
+    match VISITS.get_ptr_mut(key) {
         Some(visits) => {
             // SAFETY: the map is preallocated, and the key has this CPU's number, so no other changes the value.
             let visits = unsafe { &mut *visits };
@@ -126,7 +128,11 @@ fn add_visit(task: Task, cpu: u32, since: u64, now: u64) {
         }
         None => {
             let (pid, flags) = (task.member(layout!(task_tgid)), task.member(layout!(task_flags)));
-            let _ = VISITS.insert(visitor, Visits { total_ns, count: 1, longest_ns, pid, flags }, 0);
+            let _ = VISITS.insert(
+                key,
+                Visits { total_ns, count: 1, longest_ns, cgroup, name, cpu, window, pid, flags },
+                0,
+            );
         }
     }
 }

@@ -49,7 +49,9 @@ fn disturbances(poller: &Spinner) -> [i64; 2] {
 /// Each is the least of three periods, since the kernel has work of its own for a CPU now and then.
 fn polling_owner() {
     // This kernel's server for ordinary tasks wakes each busy CPU once a second, which would hide small numbers.
-    sh("mount -t debugfs none /sys/kernel/debug && echo 0 > /sys/kernel/debug/sched/fair_server/cpu3/runtime");
+    sh(
+        "mount -t debugfs none /sys/kernel/debug && echo 0 > /sys/kernel/debug/sched/fair_server/cpu3/runtime",
+    );
     let owner = owners_cgroup("3");
     let poller = Spinner::start(&owner, "owner", "3");
     let count = || {
@@ -104,10 +106,7 @@ fn error(flags: &str, cpus: &[&str], threads: usize) -> f64 {
     // osnoise tells the interrupts in an intruder's turn apart, and allocguard counts them as part of it.
     let nanos = |line: &str| line.split_once("_noise: ")?.1.rsplit(' ').nth(1)?.parse::<f64>().ok();
     let traced = trace.lines().filter_map(nanos).sum::<f64>() / 1e9;
-    println!(
-        "CPUs {list} {flags}: allocguard {own:.3} s, osnoise {traced:.3} s\n{}",
-        sh("allocguard top --once")
-    );
+    println!("CPUs {list} {flags}: allocguard {own:.3} s, osnoise {traced:.3} s");
     assert!(traced > 1.0, "osnoise saw no noise: {:.600}", trace);
     agent.stop();
     100.0 * (own - traced).abs() / traced

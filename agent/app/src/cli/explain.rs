@@ -61,6 +61,8 @@ struct Explanation {
     /// What can be said if nobody has. `None` if it has no such CPUs.
     #[serde(skip)]
     absence: Option<String>,
+    /// Only those are there that could be named.
+    are_intruders_partial: bool,
     workloads: Vec<WorkloadView>,
     devices: Vec<Device>,
     findings: Vec<OpenFinding>,
@@ -264,8 +266,9 @@ impl Explanation {
     fn of_cpus(cpus: &CpuSet, overview: &Overview) -> Self {
         let owners = overview.isolation.iter().filter(|owner| owner.cpus.intersects(cpus));
         let all = owners.clone().flat_map(|owner| &owner.intrusions).filter(|one| one.cpus.intersects(cpus));
+        let are_intruders_partial = owners.clone().any(|owner| owner.is_partial);
         let absence = owners.clone().next().map(|_| intruders::absence(owners));
-        Self { intruders: Intrusion::ranked(all), absence, ..Self::default() }
+        Self { intruders: Intrusion::ranked(all), absence, are_intruders_partial, ..Self::default() }
     }
 
     fn text(&self, kind: Kind, overview: &Overview) -> String {
@@ -305,7 +308,11 @@ impl Explanation {
             }
         };
         if !self.intruders.is_empty() {
-            text += "Intruders\n";
+            text += if self.are_intruders_partial {
+                "Intruders, of those that could be named\n"
+            } else {
+                "Intruders\n"
+            };
             text.extend(
                 intruders::table(self.intruders.iter().take(MOST_INTRUDERS))
                     .lines()

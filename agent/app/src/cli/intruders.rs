@@ -43,10 +43,7 @@ pub fn absence<'a>(solitudes: impl Iterator<Item = &'a Solitude> + Clone) -> Str
     match solitudes.clone().map(|one| one.measured_ms).min() {
         None | Some(0) => "not measured yet".to_owned(),
         Some(millis) if solitudes.into_iter().any(|one| one.is_partial) => {
-            format!(
-                "none named in {}; the total is unknown, since the owner's own time is",
-                duration(millis * 1000)
-            )
+            format!("none named in {}; the total is not known", duration(millis * 1000))
         }
         Some(millis) => format!("none in {}", duration(millis * 1000)),
     }

@@ -157,8 +157,7 @@ fn parse_time(text: &str) -> Result<SystemTime, String> {
 }
 
 /// For a command that asks the agent, and needs the agent's settings only to scan in its place.
-fn without_the_agents_flags(command: clap::Command) -> clap::Command {
-    let agents = Settings::augment_args(clap::Command::new("run"));
+fn without_the_agents_flags(command: clap::Command, agents: &clap::Command) -> clap::Command {
     let is_the_agents = |flag: &clap::Arg| {
         !["config", "state_dir"].contains(&flag.get_id().as_str())
             && agents.get_arguments().any(|own| own.get_id() == flag.get_id())
@@ -170,7 +169,9 @@ fn without_the_agents_flags(command: clap::Command) -> clap::Command {
 
 fn command_line() -> clap::Command {
     let brief = ["status", "top", "explain", "report", "purge"];
-    brief.into_iter().fold(Command::command(), |all, name| all.mut_subcommand(name, without_the_agents_flags))
+    let agents = Settings::augment_args(clap::Command::new("run"));
+    let hide = |command| without_the_agents_flags(command, &agents);
+    brief.into_iter().fold(Command::command(), |all, name| all.mut_subcommand(name, hide))
 }
 
 /// One page, with a section for each command.

@@ -62,7 +62,11 @@ impl Picture {
                 screen += &format!("{}\n", intruders::absence([owner].into_iter()));
                 continue;
             }
-            screen += &format!("{:.1}% of a CPU\n", taken(owner));
+            screen += &format!(
+                "{}{:.1}% of a CPU\n",
+                if owner.is_partial { "at least " } else { "" },
+                taken(owner)
+            );
             screen.extend(
                 intruders::table(owner.intrusions.iter().take(room))
                     .lines()

@@ -62,6 +62,7 @@ fn parse(text: &str) -> Totals {
                 idle: sum(&[idle, iowait]),
                 working: sum(&[user, nice, system]),
                 interrupts: sum(&[hard, soft]),
+                hard_interrupts: sum(&[hard]),
             };
             totals.are_interrupts_timed |= hard > 0;
             if cpu < CpuSet::LIMIT.into() {
@@ -85,8 +86,10 @@ impl Hierarchy {
             let file = self.accounting.as_ref()?.join(path.trim_start_matches('/')).join("cpuacct.usage");
             return folder::read(&file)?.trim().parse().ok().map(Duration::from_nanos);
         }
-        let text = folder
-            .map_or_else(|| folder::read(&self.directory(path).join("cpu.stat")), |own| own.read("cpu.stat"));
+        let text = folder.map_or_else(
+            || folder::read(&self.directory(path).join("cpu.stat")),
+            |own| own.read_often("cpu.stat"),
+        );
         statistic(&text?, "usage_usec").map(Duration::from_micros)
     }
 }
@@ -100,7 +103,12 @@ mod tests {
     #[test]
     fn an_offline_cpu_leaves_a_hole() {
         let (totals, millis) = (parse(SAMPLE), Duration::from_millis);
-        let first = CpuTime { idle: millis(450), working: millis(60), interrupts: millis(70) };
+        let first = CpuTime {
+            idle: millis(450),
+            working: millis(60),
+            interrupts: millis(70),
+            hard_interrupts: millis(0),
+        };
         assert_eq!(totals.cpus[..2], [Some(first), None]);
         assert_eq!(
             (totals.cpus.len(), totals.interrupts, totals.are_interrupts_timed),

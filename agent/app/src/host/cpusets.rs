@@ -86,7 +86,7 @@ impl Hierarchy {
 
     /// `None` if the cgroup lacks the controller, and so has its parent's.
     pub fn own_effective(&self, cgroup: &Folder, resource: Resource) -> Option<CpuSet> {
-        cgroup.read(&self.effective_name(resource))?.parse().ok()
+        cgroup.read_often(&self.effective_name(resource))?.parse().ok()
     }
 
     /// Without the controller a cgroup has no such files, and runs where its nearest ancestor with it does.

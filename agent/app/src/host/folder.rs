@@ -1,11 +1,13 @@
 //! Reading several of the kernel's files in one folder. Walking a cgroup's path costs more than the read.
 
+use std::cell::RefCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use nix::NixPath;
 use nix::fcntl::{AT_FDCWD, OFlag, open, openat};
 use nix::sys::stat::{Mode, fstat};
+use nix::sys::uio::pread;
 
 use crate::text;
 
@@ -14,38 +16,60 @@ pub fn is_leaf(links: impl Into<u64>) -> bool {
     links.into() == 2
 }
 
-pub struct Folder(OwnedFd);
+pub struct Folder {
+    descriptor: OwnedFd,
+    /// The files that [`Self::read_often`] has opened.
+    files: RefCell<Vec<(String, OwnedFd)>>,
+}
 
 impl AsFd for Folder {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
     }
 }
 
 impl Folder {
     pub fn open(path: &Path) -> Option<Self> {
-        open(path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok().map(Self)
+        let descriptor =
+            open(path, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+        Some(Self { descriptor, files: RefCell::default() })
     }
 
     pub fn is_leaf(&self) -> bool {
-        fstat(&self.0).is_ok_and(|status| is_leaf(status.st_nlink))
+        fstat(&self.descriptor).is_ok_and(|status| is_leaf(status.st_nlink))
     }
 
     pub fn read(&self, name: &str) -> Option<String> {
-        read_at(self, name)
+        read_whole(open_at(self, name)?)
+    }
+
+    /// Opening and closing a file is most of a read, so this one stays open for as long as the folder does.
+    pub fn read_often(&self, name: &str) -> Option<String> {
+        let mut files = self.files.try_borrow_mut().ok()?;
+        let text = files.iter().find(|(own, _)| own == name).and_then(|(_, file)| read_whole(file));
+        text.or_else(|| {
+            // A controller that was switched off and on again has new files.
+            files.retain(|(own, _)| own != name);
+            files.push((name.to_owned(), open_at(self, name)?));
+            read_whole(&files.last()?.1)
+        })
     }
 }
 
 /// One of the kernel's files, in three system calls.
 pub fn read(path: &(impl NixPath + ?Sized)) -> Option<String> {
-    read_at(AT_FDCWD, path)
+    read_whole(open_at(AT_FDCWD, path)?)
 }
 
-fn read_at(folder: impl AsFd, name: &(impl NixPath + ?Sized)) -> Option<String> {
-    let file = openat(folder, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+fn open_at(folder: impl AsFd, name: &(impl NixPath + ?Sized)) -> Option<OwnedFd> {
+    openat(folder, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()
+}
+
+/// The kernel makes the content anew for each read from the start.
+fn read_whole(file: impl AsFd) -> Option<String> {
     let (mut content, mut buffer) = (Vec::new(), [0; 512]);
     loop {
-        let length = nix::unistd::read(&file, &mut buffer).ok()?;
+        let length = pread(&file, &mut buffer, content.len().try_into().ok()?).ok()?;
         content.extend_from_slice(buffer.get(..length)?);
         // The kernel fills the buffer for as long as it has more.
         if length < buffer.len() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
 
-use allocguard_abi::isolation::{MAX_VISITORS, Turn, Visitor, Visits, Window, turn};
+use allocguard_abi::isolation::{MAX_VISITORS, Turn, Visits, Window, turn};
 use allocguard_core::model::{CgroupId, CpuSet, Time};
 use anyhow::{Context, Result, ensure};
 use aya::maps::{Array, HashMap, MapData};
@@ -19,17 +19,14 @@ use crate::text::lossy;
 pub struct Tracer {
     owners: Array<MapData, u64>,
     turns: Array<MapData, Plain<Turn>>,
-    visits: HashMap<MapData, Plain<Visitor>, Plain<Visits>>,
+    visits: HashMap<MapData, u64, Plain<Visits>>,
     window: Array<MapData, Plain<Window>>,
     /// Copies of what is in the maps.
     current: Window,
     installed: BTreeMap<u32, CgroupId>,
 }
 
-/// One program's visits to one CPU in one window.
 pub struct Visited {
-    pub cpu: u32,
-    pub cgroup: CgroupId,
     pub name: String,
     pub visits: Visits,
 }
@@ -79,12 +76,12 @@ impl Tracer {
         self.window.set(0, Plain(self.current), 0)?;
         let mut all: Vec<_> =
             self.installed.keys().filter_map(|cpu| self.visit_under_way(*cpu, last, now)).collect();
-        let is_over = |Plain(visitor): &Plain<Visitor>| visitor.window != self.current.number as u32;
-        for key in self.visits.keys().flatten().filter(is_over).collect::<Vec<_>>() {
-            let (Plain(Visitor { cgroup, cpu, name, .. }), Plain(visits)) = (key, self.visits.get(&key, 0)?);
+        let is_over = |(_, Plain(visits)): &(u64, Plain<Visits>)| visits.window != self.current.number as u32;
+        for (key, Plain(visits)) in self.visits.iter().flatten().filter(is_over).collect::<Vec<_>>() {
             self.visits.remove(&key)?;
-            let name = bytemuck::bytes_of(&name).iter().copied().take_while(|byte| *byte != 0).collect();
-            all.push(Visited { cpu, cgroup: CgroupId(cgroup), name: lossy(name), visits });
+            let name =
+                bytemuck::bytes_of(&visits.name).iter().copied().take_while(|byte| *byte != 0).collect();
+            all.push(Visited { name: lossy(name), visits });
         }
         Ok(all)
     }
@@ -96,8 +93,16 @@ impl Tracer {
         let thread = turn.thread.cast_signed();
         let (stat, pid) = (threads::stat(thread)?, threads::process_of(thread)?);
         let total_ns = longest_ns.min(now.saturating_sub(window.began_ns));
-        let visits = Visits { total_ns, count: 0, longest_ns, pid, flags: stat.flags };
-        Some(Visited { cpu, cgroup: CgroupId(turn.cgroup), name: stat.comm, visits })
+        let visits = Visits {
+            total_ns,
+            longest_ns,
+            cgroup: turn.cgroup,
+            cpu,
+            pid,
+            flags: stat.flags,
+            ..Visits::default()
+        };
+        Some(Visited { name: stat.comm, visits })
     }
 
     /// Gives this thread's CPU to an owner that does not exist, and sleeps.

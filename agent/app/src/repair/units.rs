@@ -17,7 +17,7 @@ use crate::host::devices::filter::Place;
 
 type Key = (CgroupId, Resource);
 
-pub(super) struct Unit {
+struct Unit {
     name: String,
     cgroup_path: String,
     filters: Place,
@@ -25,12 +25,12 @@ pub(super) struct Unit {
 
 impl Unit {
     /// On cgroup v1 systemd leaves cpusets alone.
-    pub fn of(hierarchy: &Hierarchy, cgroup_path: &str) -> Option<Self> {
+    fn of(hierarchy: &Hierarchy, cgroup_path: &str) -> Option<Self> {
         let name = systemd::unit_of(cgroup_path).filter(|_| !hierarchy.is_v1())?.to_owned();
         Some(Self { name, cgroup_path: cgroup_path.to_owned(), filters: Place::of(hierarchy, cgroup_path) })
     }
 
-    pub async fn set(&self, resource: Resource, value: &CpuSet) -> Result<()> {
+    async fn set(&self, resource: Resource, value: &CpuSet) -> Result<()> {
         let assignments = vec![systemd::assignment(resource, value)];
         systemd::set_properties(&self.name, assignments, &self.filters.read().allowed()?).await
     }

@@ -23,8 +23,8 @@ pub fn changed_among(
     containers: &[CgroupId],
 ) -> BTreeSet<CgroupId> {
     let (mut changed, mut has_a_node_gone) = (BTreeSet::new(), false);
-    // Walking a cgroup's path costs more than the rest of a glance, so its folder stays open if there is room.
-    let may_keep = (inventory.workloads.len() as u64) < processes::descriptor_limit() / 2;
+    // Walking a cgroup's path costs more than the rest of a glance, so its folder and up to three files stay open if there is room.
+    let may_keep = (inventory.workloads.len() as u64) < processes::descriptor_limit() / 4;
     for id in containers.iter().copied() {
         let nodes = rounds.engine.nodes_to_inspect(id);
         let folder = inner_folder(inventory, id, may_keep);

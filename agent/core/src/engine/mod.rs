@@ -135,7 +135,7 @@ impl Engine {
             Input::Usage(usage) => isolation.on_usage(known, out, &usage),
             Input::Threads(threads) => isolation.on_threads(known, out, &threads),
             Input::Steered(steering) => isolation.steering.on_change(known, out, *steering),
-            Input::Fenced(report) => isolation.fence.on_report(out, report),
+            Input::Fenced(report) => isolation.on_fenced(out, report),
 
             Input::PolicyFailed => self.policy.on_failure(out, now),
             Input::GuardLeftOut(cgroup) => self.policy.on_left_out(out, cgroup, now),

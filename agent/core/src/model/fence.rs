@@ -26,7 +26,8 @@ impl FunctionOwners {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FencePlan {
     pub cpus: CpuSet,
-    pub online: CpuSet,
+    /// The online CPUs that are nobody's alone.
+    pub shared: CpuSet,
     pub functions: FunctionOwners,
     /// The owners whose CPUs nothing but their own `cpuset.cpus` can give to another, each with those CPUs.
     pub self_contained: Vec<(CgroupId, CpuSet)>,

@@ -15,6 +15,7 @@ pub struct CpuTime {
     pub working: Duration,
     /// Hard and soft.
     pub interrupts: Duration,
+    pub hard_interrupts: Duration,
 }
 
 /// A reading of the counters, which ends one window of time and begins the next.
@@ -179,7 +180,7 @@ pub struct Solitude {
     /// There are several if they have these CPUs together.
     pub owners: Vec<Arc<WorkloadName>>,
     pub cpus: CpuSet,
-    /// For how long its CPUs have been measured. While this is 0, nothing is known.
+    /// For how long its CPUs have been measured, up to the time for which intruders are remembered. While this is 0, nothing is known.
     pub measured_ms: u64,
     /// The owner also runs elsewhere or has no counter of its own, so only what can be named is counted.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -47,6 +47,9 @@ fn a_partition_and_masks_keep_the_host_off_and_are_undone() {
     assert!(sh(MASKS).ends_with("\n3\n3"));
     fs::write(Storm::AFFINITY, "1-2").unwrap();
     wait_until("the interrupt to be moved off again", || interrupts_cpus() == "1");
+    wait_until("its record", || agent.all(&[("event", "fence-write"), ("file", Storm::AFFINITY)]).len() == 2);
+    fs::write(Storm::AFFINITY, "1-2").unwrap();
+    wait_until("each steering's record", || agent.all(&[("event", "work-steered")]).len() == 2);
     assert_eq!(agent.all(&[("event", "fence-declined")]).len(), 0);
     agent.expect_silence();
 

@@ -150,6 +150,7 @@ fn a_pinned_service_has_its_siblings_fenced_and_limits_are_kept() {
     );
     let [db, limited] =
         ["db", "limited"].map(|name| Cgroup::existing(&format!("/system.slice/{name}.service")));
+    let devices_before = try_sh("find /run/systemd -name '50-Device*'").stdout;
     let ledger = "[[workload]]\nunit = 'db.service'\ncpus = '2-3'\n";
     replace_file("/etc/ledger.toml", ledger);
     let agent = Agent::start(&format!("{FENCE} --ledger /etc/ledger.toml"));
@@ -168,6 +169,15 @@ fn a_pinned_service_has_its_siblings_fenced_and_limits_are_kept() {
         ["0", "", "3", "0-3"]
     );
     agent.expect_silence();
+    assert_eq!(try_sh("find /run/systemd -name '50-Device*'").stdout, devices_before);
+
+    sh("allocguard arm");
+    wait_until("the fence to be back", || affinity(1) == "0-1" && affinity(late) == "0-1");
+    agent.kill();
+    sh(
+        "echo 0 | tee /sys/devices/system/cpu/cpu[23]/online; allocguard unload; echo 1 | tee /sys/devices/system/cpu/cpu[23]/online",
+    );
+    wait_until("the host to have all CPUs again", || affinity(1) == "0-3");
 }
 
 fn a_real_time_node_is_fenced_through_irqbalance() {

@@ -14,12 +14,15 @@ use crate::clients::irqbalance;
 use crate::host::cgroups::{self, Hierarchy};
 use crate::host::interrupts::{self, Catalogue};
 use crate::host::{cpusets, processes, switch};
+use crate::text;
 
 struct Pass {
     hierarchy: Hierarchy,
     online: CpuSet,
     /// The online CPUs that are not fenced.
     free: CpuSet,
+    /// Those of them to which work is sent that had nothing but fenced ones.
+    refuge: CpuSet,
     posts: BTreeMap<Place, Post>,
     pins: Option<Pins>,
     report: FenceReport,
@@ -35,6 +38,9 @@ pub async fn run(mut site: Site) -> FenceReport {
     let mut pass = Pass {
         hierarchy: site.hierarchy.clone(),
         free: &online - &site.plan.cpus,
+        refuge: Some(&site.plan.shared - &cpusets::isolcpus())
+            .filter(|cpus| !cpus.is_empty())
+            .unwrap_or_else(|| site.plan.shared.clone()),
         online,
         posts: posts::load().into_iter().collect(),
         pins: None,
@@ -54,6 +60,9 @@ pub async fn run(mut site: Site) -> FenceReport {
         }
     }
     pass.pins.take().into_iter().for_each(|pins| pins.restore(&pass.hierarchy));
+    if pass.posts.is_empty() {
+        Pins::forget();
+    }
     if let Err(error) = pass.save() {
         pass.report.gaps.push(format!("{error:#}"));
     }
@@ -82,7 +91,15 @@ impl Pass {
                 || self.posts.contains_key(&Place::Unit((*cgroup).clone()))
                 || can_reach(cgroup)
         };
-        let units = site.units.iter().filter(is_needed).cloned().map(Place::Unit);
+        let mut units: Vec<_> = site.units.iter().filter(is_needed).collect();
+        // The mask that `isolcpus` gives to the host is nobody's wish, so the kernel drops it at any change of a cpuset.
+        if !units.is_empty() && !cpusets::isolcpus().is_empty() {
+            self.report.gaps.push(format!(
+                "the processes of {}, since a change of their cpusets would let the host onto the CPUs in isolcpus",
+                text::joined(units.drain(..))
+            ));
+        }
+        let units = units.into_iter().cloned().map(Place::Unit);
         let masks =
             [interrupts::DEFAULT_MASK, interrupts::WORKQUEUES].map(|file| Place::Mask(file.to_owned()));
         let places = units.chain(masks).chain(irqbalance::find().map(Place::Irqbalance));
@@ -121,38 +138,53 @@ impl Pass {
             _ if !original.intersects(cpus) => original.clone(),
             _ => Some(original - cpus)
                 .filter(|rest| rest.intersects(&self.online))
-                .unwrap_or_else(|| self.free.clone()),
+                .unwrap_or_else(|| self.refuge.clone()),
         }
     }
 
+    /// A unit that has all CPUs has no limit, unless that is what was `written` and the rest are offline.
+    async fn read(&self, place: &Place, written: Option<&CpuSet>) -> Result<Option<CpuSet>> {
+        let is_no_limit = |cpus: &CpuSet| {
+            matches!(place, Place::Unit(_)) && self.online.is_subset(cpus) && written != Some(cpus)
+        };
+        Ok(place
+            .read(&self.hierarchy)
+            .await?
+            .map(|cpus| if is_no_limit(&cpus) { CpuSet::default() } else { cpus }))
+    }
+
     async fn bring_in_line(&mut self, place: &Place, cpus: &CpuSet) -> Result<()> {
-        let Some(current) = place.read(&self.hierarchy, &self.online).await? else {
+        let Some(current) = self.read(place, self.posts.get(place).map(|post| &post.value)).await? else {
             self.posts.remove(place);
             return Ok(());
         };
         // A partition follows its cgroup's CPUs, and is the fence's whatever they are.
         let is_partition = matches!(place, Place::Partition(_)) && !current.is_empty();
-        let is_ours =
-            |post: &Post| post.value == current || post.replaced.as_ref() == Some(&current) || is_partition;
+        let is_ours = |post: &Post| post.value == current || post.replaced.contains(&current) || is_partition;
         let had_drop_in = place.drop_in().is_some();
-        let found = Post { original: current.clone(), value: current.clone(), replaced: None, had_drop_in };
-        let post = self.posts.remove(place).filter(is_ours).unwrap_or(found);
+        let found =
+            Post { original: current.clone(), value: current.clone(), replaced: Vec::new(), had_drop_in };
+        let mut post = self.posts.remove(place).filter(is_ours).unwrap_or(found);
         let value = self.value_for(place, &post.original, cpus);
-        let is_settled = value == current && value == post.value;
-        let is_news = value != post.value;
-        let replaced = if is_news { post.value.clone() } else { current.clone() };
-        self.posts.insert(place.clone(), Post { value: value.clone(), replaced: Some(current), ..post });
+        let previous = std::mem::replace(&mut post.value, value.clone());
+        let is_settled = value == current && value == previous;
+        post.replaced.extend(Some(previous.clone()).filter(|previous| !post.replaced.contains(previous)));
+        self.posts.insert(place.clone(), post);
         if !is_settled {
             self.change(place, &value).await?;
-            let (what, previous) = (place.to_string(), replaced.list());
-            self.report.changes.extend(is_news.then(|| FenceChange { what, previous, value: value.list() }));
-            // It shows a new ban only after its next round, and until then may still take the last one in.
-            if let (Place::Irqbalance(_), Some(post)) = (place, self.posts.get_mut(place)) {
-                post.replaced = Some(replaced);
-                return Ok(());
-            }
+            let change =
+                || FenceChange { what: place.to_string(), previous: previous.list(), value: value.list() };
+            self.report.changes.extend((value != previous).then(change));
         }
-        self.confirm(place);
+        if is_settled || !matches!(place, Place::Irqbalance(_)) {
+            self.confirm(place);
+        }
+        if let (Place::Partition(cgroup), false) = (place, value.is_empty()) {
+            ensure!(
+                cpusets::is_partition(&self.hierarchy.directory(cgroup)),
+                "the kernel has made it invalid"
+            );
+        }
         Ok(())
     }
 
@@ -163,7 +195,7 @@ impl Pass {
         }
         place.write(&self.hierarchy, value).await?;
         if !matches!(place, Place::Irqbalance(_)) {
-            let found = place.read(&self.hierarchy, &self.online).await?;
+            let found = self.read(place, Some(value)).await?;
             ensure!(
                 found.as_ref().is_none_or(|found| found == value),
                 "it holds {} afterwards",
@@ -177,7 +209,7 @@ impl Pass {
     fn confirm(&mut self, place: &Place) {
         let Some(post) = self.posts.remove(place) else { return };
         if post.value != post.original {
-            self.posts.insert(place.clone(), Post { replaced: None, ..post });
+            self.posts.insert(place.clone(), Post { replaced: Vec::new(), ..post });
         } else if let Some(file) = place.drop_in().filter(|_| !post.had_drop_in) {
             let _ = std::fs::remove_file(&file).and_then(|()| std::fs::remove_dir(file.with_file_name("")));
         }

@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use allocguard_core::model::{CpuSet, Resource};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::clients::{irqbalance, systemd};
 use crate::host::cgroups::Hierarchy;
 use crate::host::cpusets::{self, PARTITION_FILE};
 use crate::host::{folder, interrupts, masks, run_dir};
-use crate::repair::units::Unit;
 use crate::repair::write;
 
 const FILE: &str = "fence.json";
@@ -40,8 +39,8 @@ pub struct Post {
     /// What it held before any fence.
     pub original: CpuSet,
     pub value: CpuSet,
-    /// What `value` replaces, until `value` has been read back.
-    pub replaced: Option<CpuSet>,
+    /// What it may still show, until `value` has been read back. irqbalance shows a ban only after its next round.
+    pub replaced: Vec<CpuSet>,
     /// The unit had a value that was set at run time before, so the file for that is to stay.
     pub had_drop_in: bool,
 }
@@ -101,11 +100,10 @@ impl Place {
     }
 
     /// `None` if it is gone.
-    pub async fn read(&self, hierarchy: &Hierarchy, online: &CpuSet) -> Result<Option<CpuSet>> {
+    pub async fn read(&self, hierarchy: &Hierarchy) -> Result<Option<CpuSet>> {
         Ok(match self {
             Self::Unit(cgroup) if hierarchy.directory(cgroup).exists() => {
-                let limit = hierarchy.configured(&hierarchy.directory(cgroup), Resource::Cpus);
-                Some(if online.is_subset(&limit) { CpuSet::default() } else { limit })
+                Some(hierarchy.configured(&hierarchy.directory(cgroup), Resource::Cpus))
             }
             // A stopped service keeps its properties.
             Self::Unit(cgroup) if self.drop_in().is_some() => {
@@ -133,16 +131,19 @@ impl Place {
     pub async fn write(&self, hierarchy: &Hierarchy, value: &CpuSet) -> Result<()> {
         match self {
             Self::Unit(cgroup) => {
-                let unit = Unit::of(hierarchy, cgroup).context("systemd does not manage it")?;
-                // A cpuset with processes cannot be emptied, so clearing alone would leave the old set in force.
-                if value.is_empty() {
-                    unit.set(
-                        Resource::Cpus,
-                        &cpusets::read_list("/sys/devices/system/cpu/possible").unwrap_or_default(),
+                let set = |cpus| {
+                    systemd::set_properties(
+                        unit_name(cgroup),
+                        vec![systemd::assignment(Resource::Cpus, cpus)],
+                        &[],
                     )
-                    .await?;
+                };
+                // A cpuset with processes cannot be emptied, so clearing alone would leave the old set in force.
+                let all = cpusets::read_list("/sys/devices/system/cpu/possible").unwrap_or_default();
+                if value.is_empty() {
+                    set(&all).await?;
                 }
-                unit.set(Resource::Cpus, value).await
+                set(value).await
             }
             Self::Partition(cgroup) => set_partition(&hierarchy.directory(cgroup), !value.is_empty()),
             Self::Irqbalance(pid) => irqbalance::set_ban(*pid, value).await,

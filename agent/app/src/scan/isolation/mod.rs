@@ -88,7 +88,8 @@ impl IsolationScan {
             tracer.turn_over(at).inspect_err(|error| tracing::warn!("cannot read the trace: {error:#}")).ok()
         });
         let mut runners = Runners { inventory, engine, interrupts: &mut self.interrupts };
-        let stays = |Visited { cpu, cgroup, name, visits }| {
+        let stays = |Visited { name, visits }| {
+            let (cpu, cgroup) = (visits.cpu, CgroupId(visits.cgroup));
             let (ran, longest) =
                 (Duration::from_nanos(visits.total_ns), Duration::from_nanos(visits.longest_ns));
             let runner = runners

@@ -49,6 +49,7 @@ struct Machine {
     idle: [Duration; 4],
     usage: Duration,
     in_interrupts: Duration,
+    are_interrupts_soft: bool,
     /// What each thread has run and waited in this window.
     window: BTreeMap<usize, (Duration, Duration)>,
     began: Time,
@@ -75,6 +76,7 @@ impl Machine {
             has_baseline,
             looks,
             dice,
+            are_interrupts_soft: false,
         };
         machine.run(30.0);
         machine
@@ -118,7 +120,12 @@ impl Machine {
         let coarse = |time: Duration| Duration::from_millis(time.as_millis() as u64 / 10 * 10);
         let interrupts = |cpu| if cpu == 2 { self.in_interrupts } else { Duration::ZERO };
         let cpus = (0..4).map(|cpu| {
-            Some(CpuTime { idle: coarse(self.idle[cpu]), working: at, interrupts: interrupts(cpu) })
+            Some(CpuTime {
+                idle: coarse(self.idle[cpu]),
+                working: at,
+                interrupts: interrupts(cpu),
+                hard_interrupts: if self.are_interrupts_soft { Duration::ZERO } else { interrupts(cpu) },
+            })
         });
         let storm =
             self.storm.iter().map(|(one, rate)| (2, one.clone(), rate * length.as_millis() as u64 / 1000));
@@ -297,6 +304,35 @@ fn only_a_movable_interrupt_of_someone_elses_device_is_a_finding() {
             let (all, known) = (machine.stolen(None), machine.stolen(Some(IntruderKind::Interrupt)));
             assert!(known > 2.0 && all - known < 0.1 && machine.looks == 0, "{all} {known}");
         }
+    }
+}
+
+#[test]
+fn soft_interrupts_are_not_held_against_a_device() {
+    let mut machine = Machine::polling();
+    (machine.template.are_interrupts_timed, machine.are_interrupts_soft) = (true, true);
+    machine.storm = Some((interrupt("eth0-rx-1", true, "0000:01:00.0"), 5000));
+    assert!(machine.run(30.0).faults().is_empty() && machine.stolen(Some(IntruderKind::Interrupt)) > 4.0);
+}
+
+#[test]
+fn no_more_is_called_measured_than_is_remembered() {
+    let mut machine = Machine::polling();
+    machine.intrude(service(0.3)).run(30.0).intrude(service(0.0)).run(1000.0);
+    let solitude = machine.node.engine.solitudes().remove(0);
+    assert_eq!((solitude.measured_ms, solitude.intrusions), (900_000, Vec::new()));
+}
+
+#[test]
+fn a_new_agent_leaves_a_fence_alone_while_the_ledger_is_in_doubt() {
+    for (fence, plans) in [(true, 0), (false, 1)] {
+        let modes = Modes { default: Mode::Repair, overrides: Vec::new() };
+        let mut engine = Engine::new(Settings { modes, fence, ..Settings::default() });
+        let ledger =
+            Ledger { cpus: Part::unreadable(Doubt::new("file", "it is empty")), ..Ledger::default() };
+        engine.step(Input::Ledger(FIRST, ledger.into()), Time::ZERO);
+        let effects = engine.step(Input::Tick, Time::ZERO);
+        assert_eq!(effects.iter().filter(|effect| matches!(effect, Effect::Fence(_))).count(), plans);
     }
 }
 

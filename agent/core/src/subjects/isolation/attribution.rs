@@ -177,12 +177,16 @@ impl Evidence<'_> {
             let mut rest = load.interrupts;
             for (interrupt, count) in here {
                 let times = count.try_into().unwrap_or(u32::MAX);
-                let measured = load.interrupts.mul_f64(count as f64 / all).min(LONGEST_INTERRUPT * times);
+                let part_of =
+                    |time: Duration| time.mul_f64(count as f64 / all).min(LONGEST_INTERRUPT * times);
+                let measured = part_of(load.interrupts);
                 let untimed =
                     if self.times.are_interrupts_timed { Duration::ZERO } else { LEAST_INTERRUPT * times };
                 rest = rest.saturating_sub(measured);
                 let taken = (measured + untimed).min(self.window.length);
                 takings.push(Taking {
+                    // Soft interrupts may as well be the owner's own traffic.
+                    displaced: (part_of(load.hard_interrupts) + untimed).min(taken),
                     count: Some(count),
                     is_estimate: true,
                     ..self.of_interrupt(interrupt, load.cpu, taken)
@@ -216,7 +220,7 @@ impl Evidence<'_> {
         let timed = if self.times.are_interrupts_timed { load.interrupts } else { Duration::ZERO };
         let running = share(load.busy.saturating_sub(foreign + timed), length.saturating_sub(timed));
         for interrupt in interrupts.iter_mut().filter(|one| one.cpu == load.cpu) {
-            interrupt.displaced = interrupt.taken.mul_f64(running);
+            interrupt.displaced = interrupt.displaced.mul_f64(running);
         }
     }
 

@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use super::holdings::{Holding, function_owners};
 use crate::decisions::Decisions;
 use crate::known::Known;
+use crate::ledger::CurrentLedger;
 use crate::messages::Effect;
 use crate::model::{CpuSet, Event, EventKind, FenceChange, FencePlan, FenceReport, Mode, Resource, Rule};
+use crate::safety::Matter;
 use crate::workloads::Tracked;
 
 #[derive(Default)]
@@ -32,6 +34,16 @@ impl Fence {
     }
 
     pub(super) fn judge(&mut self, known: &Known, out: &mut Decisions, holdings: &[&Holding]) {
+        let is_in_doubt = |ledger: &CurrentLedger| {
+            ledger.cpus.doubt.is_some()
+                || ledger.is_contradictory
+                || out.safety.brake.holds((ledger.authority, Matter::Cpus))
+        };
+        let may_stand = known.settings.fence && out.safety.mode() >= Mode::Repair;
+        if self.plan.is_none() && may_stand && known.ledgers.iter().any(is_in_doubt) {
+            // An earlier agent's fence stays as it is.
+            return;
+        }
         let standing = self.cpus();
         let is_wanted = |owner: &Tracked| out.safety.mode_of(Rule::CpuIntruded, owner.name()) >= Mode::Repair;
         let is_trusted =
@@ -59,8 +71,10 @@ impl Fence {
             };
             plan.self_contained =
                 wanted().filter(is_self_contained).map(|one| (one.first(), one.cpus.clone())).collect();
-            (plan.online, plan.functions) =
-                (known.online.clone(), function_owners(known, holdings.iter().copied()));
+            (plan.shared, plan.functions) = (
+                &(&known.online - &cpus) - &known.ledgers.exclusive,
+                function_owners(known, holdings.iter().copied()),
+            );
             plan.cpus = std::mem::take(&mut cpus);
         }
         if let Some(why) = refusal.as_ref().filter(|_| refusal != self.refusal) {

@@ -18,6 +18,7 @@ pub struct Load {
     pub cpu: u32,
     pub busy: Duration,
     pub interrupts: Duration,
+    pub hard_interrupts: Duration,
 }
 
 pub struct Window {
@@ -33,7 +34,12 @@ impl Window {
             let [old, new] = [before, after].map(|times| *times.cpus.get(cpu as usize)?);
             let (old, new) = old.zip(new).filter(|(old, new)| old != new)?;
             let busy = length.saturating_sub(new.idle.saturating_sub(old.idle));
-            Some(Load { cpu, busy, interrupts: new.interrupts.saturating_sub(old.interrupts) })
+            Some(Load {
+                cpu,
+                busy,
+                interrupts: new.interrupts.saturating_sub(old.interrupts),
+                hard_interrupts: new.hard_interrupts.saturating_sub(old.hard_interrupts),
+            })
         };
         Self { length, loads: cpus.iter().filter_map(load).collect() }
     }

@@ -25,7 +25,7 @@ use crate::findings::Scope;
 use crate::known::Known;
 use crate::ledger::Change;
 use crate::messages::Effect;
-use crate::model::{CgroupState, CpuSet, CpuTimes, FunctionOwners, Solitude, ThreadRun, Time};
+use crate::model::{CgroupState, CpuSet, CpuTimes, FenceReport, FunctionOwners, Solitude, ThreadRun, Time};
 use crate::workloads::Tracked;
 
 /// While someone is looking on.
@@ -114,10 +114,11 @@ impl Isolation {
 
     pub fn on_threads(&mut self, known: &Known, out: &mut Decisions, threads: &[ThreadRun]) {
         let (mut stolen, mut has_got_through) = (Vec::new(), false);
+        let set_apart = &self.ended.set_apart | &self.fence.cpus();
         for watch in &mut self.watches {
             if let Some(taken) = watch.close(known, &self.functions, [&self.began, &self.ended], threads) {
                 stolen.extend(taken);
-                has_got_through |= watch.judge(known, out, &self.ended.set_apart);
+                has_got_through |= watch.judge(known, out, &set_apart);
             }
         }
         if has_got_through {
@@ -126,13 +127,18 @@ impl Isolation {
         out.effects.extend((!stolen.is_empty()).then_some(Effect::Stolen(stolen)));
     }
 
+    pub fn on_fenced(&mut self, out: &mut Decisions, report: FenceReport) {
+        report.changes.iter().for_each(|change| self.steering.forget(&change.what));
+        self.fence.on_report(out, report);
+    }
+
     pub fn solitudes(&self, known: &Known) -> Vec<Solitude> {
         let solitude = |holding: Holding| {
             let watch = self.watches.iter().find(|watch| watch.holding.first() == holding.first());
             Solitude {
                 owners: holding.names(known),
                 measured_ms: watch
-                    .map_or(0, |one| one.tallies.measured.as_millis().try_into().unwrap_or(u64::MAX)),
+                    .map_or(0, |one| one.tallies.remembered().as_millis().try_into().unwrap_or(u64::MAX)),
                 is_partial: watch.is_some_and(|watch| watch.is_partial),
                 intrusions: watch.map(Watch::intrusions).unwrap_or_default(),
                 cpus: holding.cpus,

@@ -110,20 +110,26 @@ fn host_work(
     let about = |topic, severity, (names, cpus): (String, CpuSet), what: &str, remedy: &str| {
         remark(topic, severity, cpus.clone(), format!("{what} CPUs {cpus}: {names}."), remedy)
     };
+    let fence_or = |other_way: String| match free.is_empty() {
+        true => "Keep a CPU for the host, since all are exclusive.".to_owned(),
+        false => format!("Set fence = true, or {other_way}."),
+    };
     [
         about(
             "host-processes",
             Warning,
             processes,
             "Host processes can run on",
-            &format!("Set fence = true, or give system.slice, user.slice and init.scope AllowedCPUs={free}."),
+            &fence_or(format!(
+                "give AllowedCPUs={free} to init.scope and to each unit or slice that has no workload inside"
+            )),
         ),
         about(
             "interrupt-affinity",
             Warning,
             movable,
             "Movable interrupts can be delivered to",
-            &format!("Set fence = true, or boot with irqaffinity={free}."),
+            &fence_or(format!("boot with irqaffinity={free}")),
         ),
         remark(
             "irqbalance",

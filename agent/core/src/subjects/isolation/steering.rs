@@ -16,6 +16,11 @@ pub struct Masks {
 }
 
 impl Masks {
+    /// The agent has written to this file, which makes no event.
+    pub fn forget(&mut self, file: &str) {
+        self.recorded.remove(file);
+    }
+
     pub fn on_change(
         &mut self,
         known: &Known,

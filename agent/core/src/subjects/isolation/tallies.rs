@@ -43,7 +43,7 @@ impl Tally {
 #[derive(Default)]
 pub struct Tallies {
     all: BTreeMap<(u32, Intruder), Tally>,
-    pub measured: Duration,
+    measured: Duration,
     /// When the last window ended.
     pub until: Time,
 }
@@ -51,6 +51,11 @@ pub struct Tallies {
 impl Tallies {
     pub fn iter(&self) -> impl Iterator<Item = &Tally> {
         self.all.values()
+    }
+
+    /// For how long an intruder would be here.
+    pub fn remembered(&self) -> Duration {
+        self.measured.min(MEMORY)
     }
 
     pub fn add_window(&mut self, (from, until): (Time, Time), takings: Vec<Taking>, cpus: &CpuSet) {

@@ -67,8 +67,10 @@ impl Watch {
         if holding == self.holding {
             return self;
         }
-        let since = if holding.cpus.is_subset(&self.holding.cpus) { self.since } else { now };
-        Self { tallies: self.tallies, open: self.open, ..Self::new(holding, since) }
+        match holding.cpus.is_subset(&self.holding.cpus) {
+            true => Self { tallies: self.tallies, open: self.open, ..Self::new(holding, self.since) },
+            false => Self { open: self.open, ..Self::new(holding, now) },
+        }
     }
 
     /// How long a window that begins then should be.
