@@ -18,10 +18,12 @@ pub struct Window {
     pub number: u64,
 }
 
-/// Who is on a CPU now.
+/// Who has a CPU, and who is on it now.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Turn {
+    /// The owner's cgroup, or 0. Only the agent writes this.
+    pub owner: u64,
     /// One of [`turn`].
     pub whose: u32,
     /// The rest is kept only for a visitor.
@@ -29,7 +31,7 @@ pub struct Turn {
     pub since_ns: u64,
     pub cgroup: u64,
     /// No two CPUs write to one cache line.
-    pub padding: [u64; 13],
+    pub padding: [u64; 12],
 }
 
 pub mod turn {

@@ -13,9 +13,7 @@ use crate::kernel::{Address, layout, node_parent, now_ns};
 /// A task that is deeper than this in its owner's cgroup is summed as a visitor, and the agent sorts it out.
 const OWNERS_LEVELS: u32 = 3;
 
-/// By CPU, the cgroup of its owner, or 0. The agent sets the sizes of these three.
-#[map]
-static OWNERS: Array<u64> = Array::with_max_entries(1, 0);
+/// By CPU. The agent sets the sizes of these two.
 #[map]
 static TURNS: Array<Turn> = Array::with_max_entries(1, 0);
 /// Sums are kept here since a ring's wake-up would interrupt the CPU that is being watched.
@@ -90,10 +88,10 @@ impl Task {
 fn task_switched(context: BtfTracePointContext) -> i32 {
     // SAFETY: the helper takes no arguments.
     let cpu = unsafe { generated::bpf_get_smp_processor_id() };
-    let Some(&owner @ 1..) = OWNERS.get(cpu) else { return 0 };
     let Some(turn) = TURNS.get_ptr_mut(cpu) else { return 0 };
-    // SAFETY: an array map's values are aligned and live as long as the program, and only this CPU changes this one.
+    // SAFETY: an array map's values are aligned and live as long as the program, and no other CPU's run uses this one.
     let turn = unsafe { &mut *turn };
+    let owner @ 1.. = turn.owner else { return 0 };
     let (leaving, coming) = (Task(Address(context.arg(1))), Task(Address(context.arg(2))));
     let is_visit_over = turn.whose == turn::VISITOR || (turn.whose == turn::UNKNOWN && !leaving.is_idle());
     let thread = coming.member(layout!(task_pid));
@@ -113,7 +111,8 @@ fn task_switched(context: BtfTracePointContext) -> i32 {
 #[inline(always)]
 fn add_visit(task: Task, cpu: u32, since: u64, now: u64) {
     let Some(&Window { began_ns, number }) = WINDOW.get(0) else { return };
-    let name = [task.member(layout!(task_comm)), task.member(layout!(task_comm) + 8)];
+    let name_at = layout!(task_comm);
+    let name = [task.member(name_at), task.member(name_at + 8)];
     let (cgroup, window) = (task.cgroup(), number as u32);
     let key = visitor(cgroup, name, cpu, window);
     // The agent has counted the part before this window.

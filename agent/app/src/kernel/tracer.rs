@@ -17,7 +17,6 @@ use crate::host::{clock, interrupts, threads};
 use crate::text::lossy;
 
 pub struct Tracer {
-    owners: Array<MapData, u64>,
     turns: Array<MapData, Plain<Turn>>,
     visits: HashMap<MapData, u64, Plain<Visits>>,
     window: Array<MapData, Plain<Window>>,
@@ -35,15 +34,11 @@ impl Tracer {
     /// The maps are made in any case, so without a trace they are to be small.
     pub(super) fn size_maps(loader: &mut EbpfLoader, cpu_count: Option<u32>) {
         let (cpus, visitors) = cpu_count.map_or((1, 1), |count| (count, MAX_VISITORS));
-        loader
-            .map_max_entries("OWNERS", cpus)
-            .map_max_entries("TURNS", cpus)
-            .map_max_entries("VISITS", visitors);
+        loader.map_max_entries("TURNS", cpus).map_max_entries("VISITS", visitors);
     }
 
     pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
-            owners: take(ebpf, "OWNERS")?,
             turns: take(ebpf, "TURNS")?,
             visits: take(ebpf, "VISITS")?,
             window: take(ebpf, "WINDOW")?,
@@ -56,14 +51,13 @@ impl Tracer {
     pub fn set_owners(&mut self, owners: &[(CgroupId, CpuSet)]) {
         let wanted: BTreeMap<_, _> =
             owners.iter().flat_map(|(owner, cpus)| cpus.iter().map(move |cpu| (cpu, *owner))).collect();
-        for (cpu, _) in self.installed.extract_if(.., |cpu, owner| wanted.get(cpu) != Some(owner)) {
-            let _ = self.owners.set(cpu, 0, 0);
+        for (cpu, _) in self.installed.extract_if(.., |cpu, _| !wanted.contains_key(cpu)) {
+            let _ = self.turns.set(cpu, Plain(Turn::default()), 0);
         }
-        let unknown = Plain(Turn { since_ns: clock::now().as_nanos() as u64, ..Turn::default() });
+        let since_ns = clock::now().as_nanos() as u64;
         for (cpu, owner) in wanted {
-            if !self.installed.contains_key(&cpu)
-                && self.turns.set(cpu, unknown, 0).and_then(|()| self.owners.set(cpu, owner.0, 0)).is_ok()
-            {
+            let turn = Plain(Turn { owner: owner.0, since_ns, ..Turn::default() });
+            if self.installed.get(&cpu) != Some(&owner) && self.turns.set(cpu, turn, 0).is_ok() {
                 self.installed.insert(cpu, owner);
             }
         }

@@ -65,7 +65,7 @@ fn status_and_explain_show_owners_intruders_and_writers() {
         "explain cpu 2",
         &["Promised to A In reach of A, S", "Recent changes", "cpu-double-pin (would-refuse)", "(pid "],
     );
-    expect_in("explain cpu 3", &["In reach of A No open findings. No recent changes."]);
+    expect_in("explain cpu 3", &["In reach of A Intruders", "No open findings. No recent changes."]);
     expect_in("explain device /dev/ram0", &["Promised to A Open in S", "device-foreign"]);
     expect_in("explain workload A", &["A 2-3 2-3 1 1", "In reach of S"]);
     expect_in("explain cpu 9", &["no CPU 9"]);
