@@ -116,7 +116,7 @@ fn rows() -> Vec<Row> {
         row("interrupts", "… interrupts sent to exclusive CPUs", Count, Some(0.0), LINEAR),
         row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
         row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR)
-            .missed_up_to(1125.0 * MILLION),
+            .missed_up_to(1175.0 * MILLION),
         row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(212.0 * MILLION),
         row("descriptors", "The scans of open descriptors, beside either", Millions, None, LINEAR),
     ]

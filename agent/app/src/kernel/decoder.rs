@@ -243,8 +243,12 @@ mod tests {
 
     #[test]
     fn fuzz_kernel_events() {
-        let samples: Vec<_> =
-            (kind::CPUS_WRITE..=kind::QUEUE_STEERED).map(|kind| Event { kind, ..Event::zeroed() }).collect();
+        let sample = |kind| {
+            let mut event = Event { kind, ..Event::zeroed() };
+            event.text[..9].copy_from_slice(b"workqueue");
+            event
+        };
+        let samples: Vec<_> = (kind::CPUS_WRITE..=kind::QUEUE_STEERED).map(sample).collect();
         crate::fuzz::bytes(&samples.iter().map(bytemuck::bytes_of).collect::<Vec<_>>(), |bytes| {
             let mut event = Event::zeroed();
             bytemuck::bytes_of_mut(&mut event).iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = *byte);

@@ -14,7 +14,7 @@ scenarios!(
     a_trace_names_the_briefest_intruder_and_one_that_stays,
     steering_onto_an_exclusive_cpu_is_recorded_with_its_writer,
     the_review_ranks_an_untuned_nodes_shortcomings[CgroupV2],
-    isolated_cpus_are_reviewed_and_measured_without_a_tick[Isolated, CgroupV2],
+    isolated_cpus_are_reviewed_and_measured_without_a_tick[Isolated, NewKernel],
 );
 
 fn root() -> Cgroup {
@@ -34,7 +34,9 @@ fn burners_beside_a_sleeping_owner_are_named_and_are_no_finding() {
     let _bench = Bench::start();
     let burners = ["one", "two", "three", "four"].map(|name| Spinner::start(&root(), name, "2"));
     let expect_named = || {
-        let all = intruders("cpu 2");
+        // The threads are read a moment after the window begins, and that moment is unattributed.
+        let all: Vec<_> =
+            intruders("cpu 2").into_iter().filter(|one| one.text("kind") != "unattributed").collect();
         for burner in &burners {
             let found = all.iter().take(4).find(|one| one.text("pid") == burner.pid().to_string());
             found.unwrap_or_else(|| panic!("{all:#?}")).expect(&[("kind", "host"), ("cpus", "2")]);

@@ -324,11 +324,11 @@ fn the_verifier_has_room_to_spare() {
     const A_THIRD_OF_THE_LIMIT: u32 = 333_333;
     Bench::empty();
     let earlier = aya::programs::loaded_programs().flatten().map(|program| program.id()).max();
-    let agent = Agent::start("--mode enforce --refuse-takeover true");
+    let agent = Agent::start("--mode enforce --refuse-takeover true --trace-intruders true");
     assert!(!agent.record(&[("status", "ready")]).text("coverage").contains("cannot hook"));
     let own: Vec<_> =
         aya::programs::loaded_programs().flatten().filter(|program| Some(program.id()) > earlier).collect();
-    assert!(own.len() >= 33);
+    assert!(own.len() >= 36);
     for program in own {
         let count = program.verified_instruction_count();
         println!("verified\t{}\t{count:?}", program.name_as_str().unwrap_or_default());
