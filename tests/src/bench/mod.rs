@@ -12,6 +12,8 @@ pub mod units;
 mod watchers;
 mod writes;
 
+use nix::sys::resource::{Resource, setrlimit};
+
 pub use self::counting::keep_to_one_cpu;
 use self::crowd::{Crowd, Size};
 use self::watchers::Watcher;
@@ -85,5 +87,7 @@ pub fn usual() {
 
 /// allocguard alone, on a node of ten times the size.
 pub fn large() {
+    // As systemd sets it. The kernel's own hard limit has no room for the files that patrols keep open here.
+    setrlimit(Resource::RLIMIT_NOFILE, 1024, 524_288).unwrap();
     measure_agent(&build(Size::LARGE), "large");
 }
