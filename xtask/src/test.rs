@@ -143,7 +143,8 @@ fn lint() -> Result<()> {
 }
 
 fn machines(options: &Options) -> Vec<Machine> {
-    let mut machines = vec![Machine::SMALL, Machine::NODE, Machine::NOMAD, Machine::REAL_TIME_NODE];
+    let mut machines =
+        vec![Machine::SMALL, Machine::NODE, Machine::NOMAD, Machine::HOST, Machine::REAL_TIME_NODE];
     if options.full {
         for kernel in [Kernel::V5_10, Kernel::V6_1, Kernel::V6_12, Kernel::NEWEST] {
             let variants = [true, false].map(|bpf_lsm| Machine { kernel, bpf_lsm, ..Machine::SMALL });
@@ -207,6 +208,7 @@ impl Scenario {
         let needs_any = |kind| self.needs.iter().any(|need| need.ends_with(kind));
         needs_any("Node") == matches!(orchestrator, Some(Orchestrator::Kubelet(_)))
             && needs_any("Nomad") == matches!(orchestrator, Some(Orchestrator::Nomad(_)))
+            && self.needs("Host") == matches!(orchestrator, Some(Orchestrator::Host(_)))
             && (!self.needs("UsualNomad") || *machine == Machine::NOMAD)
             && (!self.needs("NewNomad") || orchestrator != Some(OLD_NOMAD))
             && (!self.needs("OldNomad") || orchestrator == Some(OLD_NOMAD))

@@ -52,6 +52,13 @@ impl Known {
         self.ledgers.get(tracked.judge)
     }
 
+    /// Call this when an overlay has come, changed or gone.
+    pub(crate) fn choose_judges(&mut self) {
+        self.workloads
+            .iter_mut()
+            .for_each(|tracked| tracked.judge = self.ledgers.judge_of(&tracked.workload));
+    }
+
     pub fn is_under_an_api(&self, tracked: &Tracked) -> bool {
         self.ledgers.is_under_an_api(self.ledger_of(tracked))
     }

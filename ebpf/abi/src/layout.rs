@@ -81,6 +81,7 @@ pub struct Layout {
     pub task_files: u32,
     pub task_flags: u32,
     pub task_fs: u32,
+    pub task_group_leader: u32,
     /// 0 on a kernel without `CONFIG_AUDIT`.
     pub task_login_uid: u32,
     pub task_mm: u32,

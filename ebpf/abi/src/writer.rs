@@ -6,7 +6,7 @@ pub type Name = u64;
 /// The bytes that count, and their values.
 type Pattern = (u64, u64);
 
-const WRITERS: [Pattern; 12] = patterns([
+const WRITERS: [Pattern; 16] = patterns([
     b"runc",
     b"crun",
     b"containe",
@@ -19,6 +19,10 @@ const WRITERS: [Pattern; 12] = patterns([
     b"koord",
     b"systemd",
     b"nomad",
+    b"podman",
+    b"slurm",
+    b"libvirtd",
+    b"virtqemu",
 ]);
 const RUNTIME_SOCKETS: [Pattern; 4] = patterns([b"containe", b"crio.soc", b"cri-dock", b"docker.s"]);
 
@@ -49,6 +53,11 @@ pub fn name(text: &str) -> Name {
 }
 
 #[inline(always)]
+pub fn is_writer(name: Name) -> bool {
+    is_among(WRITERS, name)
+}
+
+#[inline(always)]
 pub fn is_runtime_socket(file: Name) -> bool {
     is_among(RUNTIME_SOCKETS, file)
 }
@@ -72,10 +81,9 @@ impl Writer {
     /// which is why it must be outside every workload. A wrong yes only leaves a bad value to the repair.
     #[inline(always)]
     pub fn is_authoritys(self, is_in_a_workload: impl FnOnce() -> bool) -> bool {
-        let is_known = |name| is_among(WRITERS, name);
         self.pid == 1
-            || is_known(self.name)
-            || (self.parent_pid != 1 && is_known(self.parent) && !is_in_a_workload())
+            || is_writer(self.name)
+            || (self.parent_pid != 1 && is_writer(self.parent) && !is_in_a_workload())
     }
 }
 

@@ -3,7 +3,7 @@
 use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
 use allocguard_abi::event::{counter, kind};
 use allocguard_abi::policy::{MAX_POOLS, SetRule};
-use allocguard_abi::writer::Writer;
+use allocguard_abi::writer::{Writer, is_writer};
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::{fexit, lsm, map};
 use aya_ebpf::maps::{HashMap, LruHashMap};
@@ -154,7 +154,9 @@ pub extern "C" fn writer_is_authoritys() -> u64 {
         parent: parent.u64(layout!(task_comm)),
     };
     let is_declared = workload.is_some_and(|own| own.is_orchestrator != 0);
-    (is_declared || writer.is_authoritys(|| workload.is_some())).into()
+    // libvirt's threads have names of their own.
+    let process = task.follow(layout!(task_group_leader)).u64(layout!(task_comm));
+    (is_declared || is_writer(process) || writer.is_authoritys(|| workload.is_some())).into()
 }
 
 #[inline(always)]

@@ -5,29 +5,13 @@
 //! - `listen SOCKET [replace|rename|OTHER]` listens: after removing or by replacing whatever file is there, or
 //!   with a connection to another socket.
 
-use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, io, thread};
 
-use prost::Message;
+use allocguard_tests::nri_plugin::{CREATE_CONTAINER_EVENT, field, serve, subscription};
 
-const PLUGIN_STREAM: u32 = 1;
-const RUNTIME_STREAM: u32 = 2;
-const REQUEST: u8 = 1;
-const RESPONSE: u8 = 2;
-const CREATE_CONTAINER_EVENT: u32 = 4;
 const RETRY: Duration = Duration::from_millis(500);
-
-#[derive(Message)]
-struct Request {
-    #[prost(string, tag = "1")]
-    service: String,
-    #[prost(string, tag = "2")]
-    method: String,
-    #[prost(bytes, tag = "3")]
-    payload: Vec<u8>,
-}
 
 /// What a plugin does when its connection closes.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,50 +23,12 @@ enum Habit {
     Explode,
 }
 
-/// A field of at most 127 bytes.
-fn field(tag: u8, content: &[u8]) -> Vec<u8> {
-    [&[tag << 3 | 2, content.len() as u8], content].concat()
-}
-
-/// In two writes, as Go's client does it.
-fn send(socket: &mut UnixStream, stream: u32, call: &[u8], kind: u8, body: &[u8]) -> io::Result<()> {
-    let message = [&(body.len() as u32).to_be_bytes(), call, &[kind, 0], body].concat();
-    socket.write_all(&[stream.to_be_bytes(), (message.len() as u32).to_be_bytes()].concat())?;
-    socket.write_all(&message)
-}
-
-fn word(bytes: &[u8]) -> u32 {
-    u32::from_be_bytes(*bytes.first_chunk().unwrap())
-}
-
-fn answer(method: &str) -> Vec<u8> {
-    let payload = match method {
-        "Configure" => vec![2 << 3, 1 << (CREATE_CONTAINER_EVENT - 1)],
+fn answer(method: &str, _payload: &[u8]) -> Vec<u8> {
+    match method {
+        "Configure" => subscription(&[CREATE_CONTAINER_EVENT]),
         // adjust.linux.resources.cpu.cpus
         "CreateContainer" => [6, 2, 2, 6, 1].into_iter().fold(b"1".to_vec(), |inner, tag| field(tag, &inner)),
         _ => Vec::new(),
-    };
-    [field(1, &[]), field(2, &payload)].concat()
-}
-
-fn serve(mut socket: UnixStream, name: &str) -> io::Result<()> {
-    let (index, name) = name.split_once('-').unwrap();
-    let payload = [field(1, name.as_bytes()), field(2, index.as_bytes())].concat();
-    let request =
-        Request { service: "nri.pkg.api.v1alpha1.Runtime".into(), method: "RegisterPlugin".into(), payload };
-    send(&mut socket, RUNTIME_STREAM, &1_u32.to_be_bytes(), REQUEST, &request.encode_to_vec())?;
-    let (mut header, mut calls) = ([0; 8], Vec::new());
-    loop {
-        socket.read_exact(&mut header)?;
-        let mut frame = vec![0; word(&header[4..]) as usize];
-        socket.read_exact(&mut frame)?;
-        calls.extend(frame.iter().filter(|_| word(&header) == PLUGIN_STREAM));
-        while calls.len() >= 10 && calls.len() >= 10 + word(&calls) as usize {
-            let call: Vec<u8> = calls.drain(..10 + word(&calls) as usize).collect();
-            let method = Request::decode(&call[10..])?.method;
-            send(&mut socket, PLUGIN_STREAM, &call[4..8], RESPONSE, &answer(&method))?;
-            println!("{method}");
-        }
     }
 }
 
@@ -95,7 +41,7 @@ fn keep_connected(path: &'static str, habit: Habit, name: &'static str, mut loop
                     Ok(socket) => {
                         loops -= 1;
                         thread::spawn(move || {
-                            let _ = serve(socket, name);
+                            let _ = serve(socket, name, answer);
                             println!("closed");
                             keep_connected(path, habit, name, if habit == Habit::GiveUp { 0 } else { 2 });
                         });

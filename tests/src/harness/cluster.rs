@@ -22,13 +22,17 @@ impl Cluster {
     }
 
     pub fn start_without_image() -> Self {
+        Self::with_cpu_policy("static")
+    }
+
+    pub fn with_cpu_policy(policy: &str) -> Self {
         // Logs and exec need the kubelet's server, and a node with an address. Both are on the loopback device.
         sh("busybox ip address add 192.0.2.1/32 dev lo");
         Node::configure(
             "enableServer: true\naddress: 127.0.0.1\nauthentication: {anonymous: {enabled: true}, webhook: {enabled: false}}",
         );
         let api =
-            Api::start_with("static", "--node-ip=192.0.2.1", "--kubelet-preferred-address-types Hostname");
+            Api::start_with(policy, "--node-ip=192.0.2.1", "--kubelet-preferred-address-types Hostname");
         let common = format!("{ADMIN} --leader-elect=false --secure-port 0");
         sh(&format!(
             "systemd-run --unit lab-controllers /opt/kube-controller-manager {common} --controllers {CONTROLLERS} \

@@ -283,6 +283,14 @@ impl Node {
         replace_file(Self::CONFIG, &format!("{}{lines}\n", fs::read_to_string(Self::CONFIG).unwrap()));
     }
 
+    pub fn leave_cpus_alone() {
+        sh(&format!(
+            "sed -i 's/Policy: static/Policy: none/' {} && rm /var/lib/kubelet/cpu_manager_state",
+            Self::CONFIG
+        ));
+        assert!(Self::try_restart());
+    }
+
     /// Starts the device plugin, as a pod, and waits until the kubelet has its devices.
     pub fn start_device_plugin() -> Container {
         make_devices();
@@ -342,7 +350,9 @@ impl Node {
     /// When the scenario returns, the guest is reset as by a power cut, and the scenario runs again.
     pub fn reboot() {
         fs::write(REBOOTS, ".".repeat(Self::reboots() + 1)).unwrap();
-        sh("ln -sf ../kubelet.service /etc/systemd/system/multi-user.target.wants/");
+        sh(
+            "cd /etc/systemd/system; [ ! -e kubelet.service ] || ln -sf ../kubelet.service multi-user.target.wants/",
+        );
         println!("@@reboot");
     }
 

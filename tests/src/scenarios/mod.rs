@@ -1,5 +1,5 @@
-//! The list of scenarios. `kernel` ones run in the small guest, `node` ones beside a real kubelet, and
-//! `nomad` ones beside a real Nomad.
+//! The list of scenarios. `kernel` ones run in the small guest, `node` ones beside a real kubelet,
+//! `nomad` ones beside a real Nomad, and `host` ones beside Docker, Podman, Slurm and libvirt.
 
 /// What a scenario needs of its guest. `cargo xtask test` reads these by name.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,8 @@ pub enum Need {
     NewNomad,
     /// Nomad 1.6.
     OldNomad,
+    /// The guest with Docker, Podman, Slurm and libvirt.
+    Host,
     CgroupV2,
     /// A small guest with a virtual IOMMU.
     Iommu,
@@ -110,6 +112,7 @@ mod node {
     pub mod nri;
     pub mod numa;
     pub mod packages;
+    pub mod placers;
     pub mod repair;
     pub mod runtimes;
     pub mod strangers;
@@ -123,6 +126,13 @@ mod nomad {
     pub mod devices;
     pub mod job;
     pub mod source;
+}
+
+mod host {
+    pub mod containers;
+    pub mod libvirt;
+    pub mod slurm;
+    pub mod together;
 }
 
 pub fn all() -> Vec<&'static Scenario> {
@@ -178,6 +188,7 @@ pub fn all() -> Vec<&'static Scenario> {
         node::isolation::ALL,
         node::helm::ALL,
         node::dra::ALL,
+        node::placers::ALL,
         node::vendors::ALL,
         node::packages::ALL,
         nomad::cores::ALL,
@@ -185,6 +196,10 @@ pub fn all() -> Vec<&'static Scenario> {
         nomad::devices::ALL,
         nomad::csi::ALL,
         nomad::job::ALL,
+        host::containers::ALL,
+        host::slurm::ALL,
+        host::libvirt::ALL,
+        host::together::ALL,
     ];
     modules.into_iter().flatten().collect()
 }

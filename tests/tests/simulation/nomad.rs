@@ -75,7 +75,7 @@ impl Nomad {
 
     pub fn reading(&self) -> Reading {
         let (exclusive, read_at, has_failed) = self.snapshot.clone();
-        let runner = TaskRunner { program: "Nomad".into(), tasks: BTreeMap::new() };
+        let runner = TaskRunner { program: "Nomad".into(), ..TaskRunner::default() };
         let groups = exclusive.keys().map(|holder| holder.group.clone()).collect();
         let api = Some(ApiLedger { groups, runner: Some(runner), ..ApiLedger::default() });
         let cpus = match has_failed {

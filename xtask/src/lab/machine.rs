@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::qemu::{self, Accelerator};
-use super::{Guest, Kernel, Payload, debian_system, initramfs, node_disk};
+use super::{Guest, Kernel, Payload, debian_system, host_disk, initramfs, node_disk};
 use crate::packages::conda;
 use crate::shell::{Run, cached, keyed, program, step};
 
@@ -28,6 +28,8 @@ pub enum Orchestrator {
     Kubelet(&'static str),
     /// A server and a client, with Docker.
     Nomad(&'static str),
+    /// Docker, Podman, Slurm and libvirt, from this release of Debian.
+    Host(&'static str),
 }
 
 impl Orchestrator {
@@ -35,6 +37,7 @@ impl Orchestrator {
         match self {
             Self::Kubelet(version) => ("kubelet", version),
             Self::Nomad(version) => ("nomad", version),
+            Self::Host(version) => ("host", version),
         }
     }
 }
@@ -55,6 +58,7 @@ impl Node {
     };
     pub const NOMAD: Self =
         Self { orchestrator: Orchestrator::Nomad(conda::NOMAD_NEW.version), ..Self::USUAL };
+    pub const HOST: Self = Self { orchestrator: Orchestrator::Host("13"), ..Self::USUAL };
 }
 
 /// What only a few scenarios want of a guest. They name it as one of their needs.
@@ -85,6 +89,7 @@ impl Machine {
         Self { kernel: Kernel::V6_12, cgroups: Cgroups::V2, bpf_lsm: true, node: None, special: None };
     pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
     pub const NOMAD: Self = Self { node: Some(Node::NOMAD), ..Self::SMALL };
+    pub const HOST: Self = Self { node: Some(Node::HOST), ..Self::SMALL };
     pub const REAL_TIME_NODE: Self = Self { kernel: Kernel::REAL_TIME, ..Self::NODE };
 
     /// Fetches and builds what a small guest of this kind needs.
@@ -96,6 +101,10 @@ impl Machine {
 
     fn peers_disk(&self) -> Result<Option<PathBuf>> {
         (self.is_counting() && self.node.is_none()).then(debian_system::peers_disk).transpose()
+    }
+
+    fn is_host(&self) -> bool {
+        self.node == Some(Node::HOST)
     }
 
     pub(super) fn is_counting(&self) -> bool {
@@ -134,7 +143,7 @@ impl Machine {
 
     /// A folder with the disk and memory of a node whose orchestrator has run its first workload.
     fn saved_node(&self, accelerator: Accelerator, payload: &Path) -> Result<PathBuf> {
-        let disk = node_disk::build()?;
+        let disk = if self.is_host() { host_disk::build() } else { node_disk::build() }?;
         let recipe = (
             self.hardware(),
             self.boot_arguments(),
@@ -159,7 +168,7 @@ impl Machine {
         })
     }
 
-    /// Four CPUs on two NUMA nodes. A small guest also has two PCI functions that no driver claims.
+    /// Four CPUs on two NUMA nodes. Small and host guests also have two PCI functions that no driver claims.
     pub(super) fn hardware(&self) -> Vec<String> {
         if self.is_counting() {
             // systemd would time out if the clock raced ahead of the disk.
@@ -172,12 +181,12 @@ impl Machine {
             args += &format!(" -object memory-backend-ram,id=ram{node},size={megabytes}M");
             args += &format!(" -numa node,nodeid={node},cpus={cpus},memdev=ram{node}");
         }
-        if self.special == Some(Special::Iommu) {
+        if self.special == Some(Special::Iommu) || self.is_host() {
             args += " -device intel-iommu";
             // Two functions of one slot share an IOMMU group. The second gets a driver by itself.
             args += " -device pci-testdev,addr=0x12.0,multifunction=on -device virtio-rng-pci,addr=0x12.1";
         }
-        if self.node.is_none() {
+        if self.node.is_none() || self.is_host() {
             args += " -device pci-testdev,addr=0x10 -device pci-testdev,addr=0x11";
         }
         args.split(' ').map(str::to_owned).collect()
@@ -198,6 +207,8 @@ impl Machine {
             Some(Special::Counting) => {
                 " tsc=reliable nowatchdog systemd.unit=lab.service systemd.cpu_affinity=0"
             }
+            // The guest's IOMMU cannot remap interrupts, and no domain there uses any.
+            None if self.is_host() => " intel_iommu=on iommu=pt vfio_iommu_type1.allow_unsafe_interrupts=1",
             None => "",
         };
         if self.cgroups == Cgroups::V1 {

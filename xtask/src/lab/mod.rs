@@ -1,10 +1,12 @@
 //! QEMU guests: the only place where tests and the demo load programs or touch cgroups.
 //!
-//! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd, and a kubelet or Nomad;
-//! it boots once, is saved, and is restored for each use. No guest has a network card.
+//! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd, and a kubelet or Nomad,
+//! and a host guest Docker, Podman, Slurm and libvirt. Those boot once, are saved, and are restored for each use.
+//! No guest has a network card.
 
 mod debian_system;
 mod guest;
+mod host_disk;
 mod initramfs;
 mod kernel;
 mod machine;

@@ -14,12 +14,14 @@ use crate::shell::{Run, cached, keyed, sha256};
 
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io,docker-cli,irqbalance";
 
-const FILES: [(&str, &str); 12] = [
+pub const LAB_FILES: [(&str, &str); 3] = [
     ("usr/local/bin/lab-commands", COMMAND_SERVER),
-    ("usr/local/bin/lab-configure", include_str!("../../guest/node/lab-configure")),
-    ("usr/local/bin/lab-warm-up", include_str!("../../guest/node/lab-warm-up")),
     ("etc/systemd/system/lab.service", include_str!("../../guest/node/lab.service")),
     ("etc/systemd/system/lab-configure.service", include_str!("../../guest/node/lab-configure.service")),
+];
+const FILES: [(&str, &str); 9] = [
+    ("usr/local/bin/lab-configure", include_str!("../../guest/node/lab-configure")),
+    ("usr/local/bin/lab-warm-up", include_str!("../../guest/node/lab-warm-up")),
     ("etc/systemd/system/kubelet.service", include_str!("../../guest/node/kubelet.service")),
     ("usr/local/bin/lab-configure-nomad", include_str!("../../guest/node/lab-configure-nomad")),
     ("usr/local/bin/lab-warm-up-nomad", include_str!("../../guest/node/lab-warm-up-nomad")),
@@ -44,7 +46,7 @@ const TOOLS: [(conda::Package, &str); 5] = [
 ];
 
 pub fn build() -> Result<PathBuf> {
-    let dir = cached(&keyed("node-disk", (PACKAGES, FILES, KUBELETS, NOMADS, TOOLS)), |dir| {
+    let dir = cached(&keyed("node-disk", (PACKAGES, LAB_FILES, FILES, KUBELETS, NOMADS, TOOLS)), |dir| {
         let additions = tempfile::NamedTempFile::new_in(dir)?;
         write_additions(additions.path())?;
         debian_system::make_disk(dir, &[debian_system::install(PACKAGES)?, additions.path().to_owned()])
@@ -52,18 +54,20 @@ pub fn build() -> Result<PathBuf> {
     Ok(dir.join("disk"))
 }
 
-fn write_additions(path: &Path) -> Result<()> {
-    let mut tar = Builder::new(File::create(path)?);
-    for (name, content) in FILES {
-        add_file(&mut tar, name, if content.starts_with("#!") { 0o755 } else { 0o644 }, content.as_bytes())?;
+/// Adds what each guest with systemd has, and its own `files`.
+pub fn add_lab(tar: &mut Builder<File>, files: &[(&str, &str)]) -> Result<()> {
+    for (name, content) in LAB_FILES.iter().chain(files) {
+        add_file(tar, name, if content.starts_with("#!") { 0o755 } else { 0o644 }, content.as_bytes())?;
     }
     for unit in ENABLED {
-        add_link(
-            &mut tar,
-            &format!("etc/systemd/system/multi-user.target.wants/{unit}"),
-            &format!("../{unit}"),
-        )?;
+        add_link(tar, &format!("etc/systemd/system/multi-user.target.wants/{unit}"), &format!("../{unit}"))?;
     }
+    add_file(tar, "opt/busybox-image.tar", 0o644, &container_image()?)
+}
+
+fn write_additions(path: &Path) -> Result<()> {
+    let mut tar = Builder::new(File::create(path)?);
+    add_lab(&mut tar, &FILES)?;
     for kubelet in &KUBELETS {
         let binary = fs::read(kubelet.unpacked()?.join("bin/kubelet"))?;
         add_file(&mut tar, &format!("opt/kubernetes-{}/kubelet", kubelet.version), 0o755, &binary)?;
@@ -82,7 +86,6 @@ fn write_additions(path: &Path) -> Result<()> {
     }
     // The scenarios that need etcd start their own.
     add_link(&mut tar, "etc/systemd/system/etcd.service", "/dev/null")?;
-    add_file(&mut tar, "opt/busybox-image.tar", 0o644, &container_image()?)?;
     Ok(tar.finish()?)
 }
 

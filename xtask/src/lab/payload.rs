@@ -14,8 +14,15 @@ use crate::dist::{self, Arch};
 use crate::shell::{Run, cargo, step, target_dir, workspace};
 
 pub(super) const TARGET: &str = "x86_64-unknown-linux-gnu";
-const HELPERS: [&str; 6] =
-    ["scenarios", "device-plugin", "dra-driver", "socket-plugin", "csi-plugin", "nomad-device-plugin"];
+const HELPERS: [&str; 7] = [
+    "scenarios",
+    "device-plugin",
+    "dra-driver",
+    "cpu-placer",
+    "socket-plugin",
+    "csi-plugin",
+    "nomad-device-plugin",
+];
 /// Fixed, because a saved guest remembers the size of its disks.
 const DISK_SIZE: u64 = 256 << 20;
 /// Where a second archive begins, which only the scenarios that install something unpack.

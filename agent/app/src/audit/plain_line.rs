@@ -43,6 +43,7 @@ impl Line<'_> {
         let Some(workload) = workload else { return self.syntax("null", 0) };
         let WorkloadName {
             name,
+            authority,
             namespace,
             pod,
             container,
@@ -51,10 +52,12 @@ impl Line<'_> {
             group,
             task,
             allocation,
+            domain,
             container_id,
             cgroup,
         } = workload;
         self.text(r#"{"name":"#, Some(name));
+        self.text(r#","authority":"#, authority.as_deref());
         self.text(r#","namespace":"#, namespace.as_deref());
         self.text(r#","pod":"#, pod.as_deref());
         self.text(r#","container":"#, container.as_deref());
@@ -63,6 +66,7 @@ impl Line<'_> {
         self.text(r#","group":"#, group.as_deref());
         self.text(r#","task":"#, task.as_deref());
         self.text(r#","allocation":"#, allocation.as_deref());
+        self.text(r#","domain":"#, domain.as_deref());
         self.text(r#","container_id":"#, container_id.as_deref());
         self.text(r#","cgroup":"#, cgroup.as_deref());
         self.syntax("}", 0);
@@ -175,7 +179,7 @@ mod tests {
     fn fuzz_the_short_way_to_a_line() {
         let full = r#"{"event":"task-move","message":"m","workload":{"name":"a","namespace":"b","pod":"c",
             "container":"d","pod_uid":"e","job":"f","group":"g","task":"h","allocation":"i","container_id":"j",
-            "cgroup":"k"},"actor":{"pid":1,"name":"l","executable":"n","parent":"o","parent_pid":2,"cgroup":"p",
+            "authority":"w","domain":"x","cgroup":"k"},"actor":{"pid":1,"name":"l","executable":"n","parent":"o","parent_pid":2,"cgroup":"p",
             "uid":5,"login_uid":6,"terminal":"t","ancestors":[{"pid":7,"name":"u"},{"pid":8,"name":"v"}]},
             "cgroup":"q","file":"r","observed":"s","errno":-3,"duration_ms":4}"#;
         let bare = r#"{"event":"cpuset-write","message":"m"}"#;

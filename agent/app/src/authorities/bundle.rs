@@ -33,6 +33,8 @@ pub fn is_leaf_of(workload: &Workload, path: &str) -> bool {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Bundle {
+    #[serde(rename = "ociVersion")]
+    pub version: String,
     pub annotations: BTreeMap<String, String>,
     mounts: Option<Vec<Mount>>,
     process: Process,
@@ -114,7 +116,11 @@ impl Bundle {
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {
-        self.process.env.iter().flatten().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        self.variables().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    pub fn variables(&self) -> impl DoubleEndedIterator<Item = &String> {
+        self.process.env.iter().flatten()
     }
 
     /// The mounts that bring the host's files into the container.

@@ -85,6 +85,34 @@ impl Resolver {
         self.gpus().all().nth(index).map(|gpu| gpu.minor)
     }
 
+    pub fn gpu_at(&mut self, index: usize) -> Option<String> {
+        self.gpus().all().nth(index)?.uuid.clone()
+    }
+
+    pub fn all_gpu_nodes(&mut self) -> Vec<String> {
+        self.gpus().all().map(|gpu| nvidia::host_path(&format!("nvidia{}", gpu.minor))).collect()
+    }
+
+    /// Marks the nodes as lent that together make up a CDI device named `all`.
+    pub fn lend_whole_kinds(&mut self, found: &mut DeviceAllocation) {
+        let kinds: Vec<_> = self
+            .specs()
+            .devices()
+            .filter(|one| names_all(&one.name))
+            .map(|one| one.device_nodes.clone())
+            .collect();
+        for nodes in kinds {
+            let is_it =
+                |stated: &cdi::Node, node: &DeviceNode| node.container_path.as_deref() == Some(&stated.path);
+            if nodes.iter().all(|stated| found.nodes.iter().any(|node| is_it(stated, node))) {
+                found
+                    .nodes
+                    .iter_mut()
+                    .for_each(|node| node.borrowed |= nodes.iter().any(|stated| is_it(stated, node)));
+            }
+        }
+    }
+
     pub fn cdi_name_for(&mut self, driver: &str, device: &str) -> Option<String> {
         self.specs().name_for(driver, device)
     }

@@ -15,6 +15,17 @@ pub struct Kind {
     pub name: &'static str,
     /// What a sentence calls it, such as "the kubelet".
     pub title: &'static str,
+    /// It promises in its own right only where no other authority is, or the operator has named it. Beside one of
+    /// those it is only watched. It is followed for as long as it is here, also where the settings have chosen another.
+    pub is_secondary: bool,
+    /// Whether the operator has named a secondary one, or switched it off.
+    pub setting: fn(&Settings) -> Option<bool>,
+    /// What is checked of a secondary one.
+    pub covers: &'static str,
+    /// The files of the programs that write its cpusets, where no container runtime does.
+    pub daemons: &'static [&'static str],
+    /// The systemd units that show it to be installed, before it has started.
+    pub units: &'static [&'static str],
     pub start: fn(&Surroundings) -> Result<Box<dyn Authority>>,
     /// Whether it is on this node now. This is asked at the start, and again whenever `may_own` matches a cgroup.
     pub runs_here: fn(&Surroundings) -> bool,
@@ -50,6 +61,11 @@ impl Kind {
     pub const USUAL: Self = Self {
         name: "",
         title: "",
+        is_secondary: false,
+        setting: |_| None,
+        covers: "",
+        daemons: &[],
+        units: &[],
         start: |_| bail!("it cannot be started"),
         runs_here: |_| false,
         is_chosen: |_| false,

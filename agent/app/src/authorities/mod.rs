@@ -4,12 +4,19 @@
 pub mod bundle;
 pub mod cdi;
 pub mod devices;
+mod docker;
+mod dra_cpu;
 pub mod file;
 mod followed;
 mod kind;
 pub mod koordinator;
 pub mod kubelet;
+mod libvirt;
 pub mod nomad;
+mod nri_policy;
+mod podman;
+mod secondary;
+mod slurm;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,12 +28,24 @@ use async_trait::async_trait;
 
 pub use self::followed::Authorities;
 pub use self::kind::{Kind, Surroundings};
+pub use self::secondary::Coverage;
 use crate::clients::kubernetes::Server;
 use crate::host::watch::{Watch, WatchedName};
 use crate::starts::Starts;
 
 /// Of two that recognise one cgroup, the first has it.
-const KINDS: [&Kind; 4] = [&file::KIND, &kubelet::KIND, &koordinator::KIND, &nomad::KIND];
+const KINDS: [&Kind; 10] = [
+    &file::KIND,
+    &kubelet::KIND,
+    &koordinator::KIND,
+    &nomad::KIND,
+    &dra_cpu::KIND,
+    &nri_policy::KIND,
+    &docker::KIND,
+    &podman::KIND,
+    &slurm::KIND,
+    &libvirt::KIND,
+];
 
 /// What a cgroup is to an authority.
 pub enum Recognition {
@@ -36,6 +55,12 @@ pub enum Recognition {
     Workload(Box<Workload>),
 }
 
+impl From<Option<Workload>> for Recognition {
+    fn from(workload: Option<Workload>) -> Self {
+        workload.map_or(Self::NotAWorkload, |workload| Self::Workload(workload.into()))
+    }
+}
+
 /// What has come from an authority's tasks.
 #[derive(PartialEq)]
 pub enum News {
@@ -43,6 +68,8 @@ pub enum News {
     Answer,
     /// The ledger may have changed.
     Change,
+    /// A reading is wanted, as soon as the other authorities can bear it.
+    Wanted,
     /// A container that could not be named may be now.
     Names,
 }
@@ -86,6 +113,11 @@ pub trait Authority {
         false
     }
 
+    /// Whether the first answers have come or failed, where no reading waits for them.
+    fn has_answered(&self) -> bool {
+        true
+    }
+
     /// Whether a runtime has been asked for the name of a container, and has yet to answer.
     fn is_naming(&self) -> bool {
         false
@@ -107,7 +139,7 @@ pub trait Authority {
     }
 
     /// Whether nothing of it has been seen, so that another authority may take its place.
-    fn is_absent(&self) -> bool {
+    fn is_absent(&mut self) -> bool {
         false
     }
 
@@ -122,6 +154,26 @@ pub trait Authority {
     }
 
     fn note_configuration_write(&mut self, _name: &str, _writer: Actor) {}
+
+    // For an authority that places another's containers.
+
+    /// This comes before each reading, and before it is asked whether it is absent. The plugins are those that are
+    /// connected to the runtime, by their names and their programs.
+    fn look_at_base(&mut self, _base: &dyn Authority, _nri_plugins: &[String]) {}
+
+    /// Whether it sets its containers' CPUs itself, so that what a plugin has left behind counts for nothing.
+    fn places_containers(&self) -> bool {
+        true
+    }
+
+    /// Its containers, each with its id.
+    fn containers(&self) -> Vec<(&str, &Workload)> {
+        Vec::new()
+    }
+
+    fn bundle_of(&self, _container: &Workload) -> Option<bundle::Bundle> {
+        None
+    }
 
     // What it remembers.
 

@@ -103,6 +103,7 @@ pub async fn scan(settings: &Settings, records: bool) -> Result<Monitor> {
     monitor.host.authorities.wait_for_api().await;
     let deadline = clock::now() + LONGEST_WAIT.max(settings.engine().plugin_grace + 4 * RECHECK);
     monitor.first_round().await?;
+    monitor.hear_all(deadline).await?;
     // Just after an allocation, a lagging workload and a double pin look alike. Time tells them apart.
     let is_worth_waiting = |monitor: &Monitor| {
         let engine = &monitor.rounds.engine;

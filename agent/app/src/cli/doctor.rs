@@ -1,17 +1,22 @@
 //! `allocguard doctor`: loads every program, tries it, and unloads it again.
 
-use allocguard_core::model::AuthorityId;
+use std::time::Duration;
+
+use allocguard_core::model::{AuthorityId, Ledger};
 use anyhow::Result;
 use serde::Serialize;
 
 use super::{FOUND, Output};
-use crate::authorities::{Authorities, Kind, Reading};
-use crate::host::cgroups::Hierarchy;
-use crate::host::switch;
+use crate::authorities::{Authorities, Coverage, Kind, Reading};
+use crate::host::cgroups::{Hierarchy, Tree};
+use crate::host::{clock, switch};
 use crate::kernel::{Kernel, Status, pins};
 use crate::settings::Settings;
 use crate::starts::Starts;
 use crate::text;
+
+/// For Slurm's controller.
+const LONGEST_WAIT: Duration = Duration::from_secs(35);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,19 +45,55 @@ pub async fn run(options: Options) -> Result<u8> {
     Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
 }
 
-/// The worst that holds of any authority's ledger.
+fn unusable(ledger: &Ledger) -> Option<Status> {
+    let of_workloads = ledger
+        .api
+        .iter()
+        .filter(|_| Kind::of(Kind::id_of(&ledger.name)).is_secondary)
+        .flat_map(|api| api.unreadable_cpus.values());
+    let doubt = [&ledger.cpus.doubt, &ledger.mems.doubt, &ledger.devices.doubt]
+        .into_iter()
+        .flatten()
+        .chain(of_workloads)
+        .next()?;
+    Some(Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause)))
+}
+
+/// Each workload of these has a record of its own, so the workloads have to be found first.
+async fn secondary_statuses(authorities: &mut Authorities) -> Vec<(String, Status)> {
+    let mut tree = Tree::default();
+    let _ = Hierarchy::find().and_then(|hierarchy| tree.rescan(&hierarchy.root));
+    tree.live.values().for_each(|cgroup| drop(authorities.recognise(&cgroup.path, false, false)));
+    authorities.suspect_placers();
+    let (mut readings, deadline) = (authorities.read_all().await, clock::now() + LONGEST_WAIT);
+    while authorities.wait_for_an_answer(deadline).await {
+        readings = authorities.read_all().await;
+    }
+    let status = |coverage: Coverage| {
+        let own =
+            readings.iter().map(|(_, reading)| &reading.ledger).find(|ledger| ledger.name == coverage.name);
+        let status = own.and_then(unusable).unwrap_or(Status::Proven(coverage.to_string()));
+        (coverage.name, status)
+    };
+    authorities.coverage().into_iter().map(status).collect()
+}
+
+/// The worst that holds of any ledger that has no row of its own.
 fn ledger_status(authorities: &Authorities, readings: &[(AuthorityId, Reading)]) -> Status {
-    let ledgers = || readings.iter().map(|(_, reading)| &reading.ledger);
+    let ledgers =
+        || readings.iter().filter(|(id, _)| !Kind::of(*id).is_secondary).map(|(_, reading)| &reading.ledger);
+    let has_placer = authorities.kinds().any(|kind| kind.base.is_some());
     let (Ok(found), []) = (authorities.describe(), &authorities.missing()[..]) else {
         return Status::Waiting(authorities.missing().join("; "));
     };
-    if let Some(doubt) =
-        ledgers().flat_map(|one| [&one.cpus.doubt, &one.mems.doubt, &one.devices.doubt]).flatten().next()
-    {
-        Status::Missing(format!("{} cannot be used: {}", doubt.file, doubt.cause))
+    if let Some(status) = ledgers().find_map(unusable) {
+        status
     } else if let Some((id, _)) = readings.iter().find(|(_, reading)| !reading.vouched) {
         Status::Waiting(format!("{found}; nothing is refused until {}", Kind::of(*id).proof))
-    } else if ledgers().all(|one| one.cpus.value.is_none() && one.overlay.is_none()) {
+    } else if !has_placer
+        && ledgers().any(|one| one.terms.is_open_to_nri)
+        && ledgers().all(|one| one.cpus.value.is_none())
+    {
         Status::Proven(format!("{found}; its CPU policy is not static, so cpusets are not judged"))
     } else {
         Status::Proven(found)
@@ -92,7 +133,9 @@ pub async fn examine(settings: &Settings) -> Result<Report> {
     authorities.recall(&Starts::load());
     authorities.wait_for_api().await;
     let readings = authorities.read_all().await;
+    let secondary = secondary_statuses(&mut authorities).await;
     note("ledger", ledger_status(&authorities, &readings));
+    secondary.into_iter().for_each(|(name, status)| note(&name, status));
     authorities.unchecked(|_| false).into_iter().for_each(|(name, why)| note(name, Status::Waiting(why)));
     let gaps = readings.into_iter().flat_map(|(_, reading)| reading.setup).flat_map(|setup| setup.unchecked);
     gaps.for_each(|(name, why)| note(&name, Status::Waiting(format!("not checked: {why}"))));

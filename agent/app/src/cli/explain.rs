@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use allocguard_core::engine::WorkloadView;
 use allocguard_core::model::{CpuSet, Intrusion, Rule, WorkloadName, names};
 use anyhow::{Context, Result, bail, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Output, intruders, runbook, status};
 use crate::audit::Stored;
@@ -21,6 +21,7 @@ const MOST_INTRUDERS: usize = 10;
 const MOST_CHANGES: usize = 10;
 /// How much of each series of the journal is searched.
 const RECENT_BYTES: u64 = 16 << 20;
+const SHORTEST_ID: usize = 8;
 const WIDTH: usize = 100;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -34,10 +35,44 @@ enum Kind {
     /// Nomad's, by the beginning of its id
     #[value(alias = "allocation")]
     Alloc,
+    /// Slurm's by its number, or Nomad's by its name
+    Job,
+    /// libvirt's, by its name
+    Domain,
+    /// By its name, or by eight or more of the first digits of its id
+    Container,
     /// By the name that records give it, or the first parts of that
     Workload,
     /// By its name in a finding. This prints its entry in the runbook
     Rule,
+}
+
+impl Kind {
+    fn title(self, name: &str) -> String {
+        let word = match self {
+            Self::Alloc => "Allocation ",
+            Self::Job => "Job ",
+            Self::Domain => "Domain ",
+            Self::Container => "Container ",
+            _ => "",
+        };
+        format!("{word}{name}")
+    }
+
+    fn is_named(self, name: &str, workload: &WorkloadName) -> bool {
+        let is = |own: &Option<String>| own.as_deref() == Some(name);
+        let begins = |id: &Option<String>, least| {
+            name.len() >= least && id.as_ref().is_some_and(|id| id.starts_with(name))
+        };
+        match self {
+            Self::Alloc => begins(&workload.allocation, 1),
+            Self::Job => is(&workload.job),
+            Self::Domain => is(&workload.domain),
+            // A name such as `db` is the beginning of many an id.
+            Self::Container => is(&workload.container) || begins(&workload.container_id, SHORTEST_ID),
+            _ => names(name, &workload.name),
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -168,9 +203,8 @@ fn of_device<'a>(path: &str, overview: &Overview) -> Result<(Explanation, Concer
 fn of_workloads<'a>(
     (subject, name): (String, &str),
     overview: &Overview,
-    is_it: impl Fn(&str, &str) -> bool + 'a,
+    is_named: impl Fn(&WorkloadName) -> bool + 'a,
 ) -> (Explanation, Concerns<'a>) {
-    let is_named = |name: &WorkloadName| is_it(&name.name, name.allocation.as_deref().unwrap_or_default());
     let workloads: Vec<_> = overview.workloads.iter().filter(|one| is_named(&one.name)).cloned().collect();
     let devices: Vec<_> = overview
         .devices
@@ -188,9 +222,10 @@ fn of_workloads<'a>(
     let reached_by =
         intruders.chain(users).filter(|name| workloads.iter().all(|own| own.name.name != *name)).collect();
     let concerns = move |record: &Stored| {
-        ["workload", "other"].iter().any(|party| {
-            is_it(record.text(&format!("{party}.name")), record.text(&format!("{party}.allocation")))
-        })
+        let mut parties = ["workload", "other"]
+            .into_iter()
+            .filter_map(|party| WorkloadName::deserialize(record.0.get(party)?).ok());
+        parties.any(|party| is_named(&party))
     };
     (
         Explanation { subject, reached_by, workloads, devices, ..Explanation::of_cpus(&own, overview) },
@@ -242,10 +277,7 @@ pub async fn run(Options { kind, name, output, settings }: Options) -> Result<u8
         Kind::Cpu => of_cpu(&name, &overview)?,
         Kind::Device => of_device(&name, &overview)?,
         Kind::Pod if name.split('/').count() != 2 => bail!("{name:?} is not of the form NAMESPACE/NAME"),
-        Kind::Alloc => of_workloads((format!("Allocation {name}"), &name), &overview, |_, id| {
-            !name.is_empty() && id.starts_with(&name)
-        }),
-        _ => of_workloads((name.clone(), &name), &overview, |own, _| names(&name, own)),
+        _ => of_workloads((kind.title(&name), &name), &overview, |own| kind.is_named(&name, own)),
     };
     let as_record = |finding: &OpenFinding| Stored(serde_json::to_value(finding).unwrap_or_default());
     explanation.findings =

@@ -95,6 +95,11 @@ impl Hierarchy {
         memberships(pid)?.into_iter().find(|entry| entry.hierarchy == self.id).map(|entry| entry.pathname)
     }
 
+    /// Whether any thread is in this cgroup or below it.
+    pub fn is_populated(&self, path: &str) -> bool {
+        subtree(&self.directory(path)).any(|(_, cgroup)| !own_threads(&cgroup).is_empty())
+    }
+
     /// Whether cgroups directly below the root have cpuset files.
     pub fn has_cpusets(&self) -> bool {
         self.is_v1()
@@ -217,9 +222,16 @@ pub fn subtree(directory: &Path) -> impl Iterator<Item = (PathBuf, Folder)> + us
     })
 }
 
-/// The processes in a cgroup and below it.
+/// The processes in a cgroup and below it. A threaded cgroup lists none, and has those whose first thread is in it.
 pub fn processes(directory: &Path) -> Vec<i32> {
-    subtree(directory).flat_map(|(_, cgroup)| own_processes(&cgroup)).collect()
+    let mut all = subtree(directory).map(|(_, cgroup)| cgroup.read("cgroup.procs"));
+    match all.next() {
+        Some(None) => {
+            let is_first = |thread: &i32| super::threads::process_of(*thread) == u32::try_from(*thread).ok();
+            threads(directory).into_iter().filter(is_first).collect()
+        }
+        top => top.into_iter().chain(all).flat_map(numbers).collect(),
+    }
 }
 
 /// The threads in a cgroup and below it.
@@ -227,8 +239,9 @@ pub fn threads(directory: &Path) -> Vec<i32> {
     subtree(directory).flat_map(|(_, cgroup)| own_threads(&cgroup)).collect()
 }
 
+/// Of a threaded cgroup, its threads.
 pub fn own_processes(cgroup: &Folder) -> Vec<i32> {
-    numbers(cgroup.read("cgroup.procs"))
+    numbers(cgroup.read("cgroup.procs").or_else(|| cgroup.read("cgroup.threads")))
 }
 
 pub fn own_threads(cgroup: &Folder) -> Vec<i32> {

@@ -1,11 +1,21 @@
 //! Ordinary files and folders.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+
+/// Differs for each version of a file: its inode, its length and the time of its last change.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp(u64, u64, i64, i64);
+
+impl Stamp {
+    pub fn of(file: &Metadata) -> Self {
+        Self(file.ino(), file.len(), file.ctime(), file.ctime_nsec())
+    }
+}
 
 pub fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();

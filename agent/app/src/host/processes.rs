@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use allocguard_abi::event::{ANCESTORS, NO_LOGIN};
@@ -26,6 +27,16 @@ pub fn named(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Process> 
     let table = Folder::open(Path::new("/proc"));
     let name = move |pid: &i32| table.as_ref()?.read(&format!("{pid}/comm"));
     all().filter(move |pid| name(pid).is_some_and(|name| is_wanted(name.trim_end()))).flat_map(Process::new)
+}
+
+/// Those that root runs outside any container. A process's name alone is anybody's to choose.
+pub fn of_the_hosts_root(is_wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = Process> {
+    let is_roots =
+        |process: &Process| process.status().is_ok_and(|status| status.ruid == 0 && status.euid == 0);
+    let root_of = |process: &dyn Display| {
+        fs::metadata(format!("/proc/{process}/root")).map(|folder| (folder.dev(), folder.ino())).ok()
+    };
+    named(is_wanted).filter(is_roots).filter(move |process| root_of(&process.pid) == root_of(&"thread-self"))
 }
 
 fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {

@@ -103,6 +103,7 @@ pub fn read(types: &Types, hierarchy: &Hierarchy) -> Result<Layout> {
         task_files: at("task_struct", "files")?,
         task_flags: at("task_struct", "flags")?,
         task_fs: at("task_struct", "fs")?,
+        task_group_leader: at("task_struct", "group_leader")?,
         task_login_uid: at("task_struct", "loginuid").unwrap_or(0),
         task_mm: at("task_struct", "mm")?,
         task_pid: at("task_struct", "pid")?,

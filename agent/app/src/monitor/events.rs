@@ -75,7 +75,12 @@ impl Host {
             }
             Happening::Received(_) => devices.expect_descriptors(&rounds.engine, workload, None, event.at),
             Happening::Opened(device) => match workload {
-                Some(id) => rounds.plan_look(id, event.at + DESCRIPTOR_DELAY),
+                Some(id) => {
+                    rounds.plan_look(id, event.at + DESCRIPTOR_DELAY);
+                    if inventory.workloads.get(&id).is_some_and(|record| record.kind().terms.plugs_devices) {
+                        rounds.request_ledger();
+                    }
+                }
                 None => devices.note_open_on_the_host(&rounds.engine, *device),
             },
             Happening::Moved { affinity, origin, pid } => {

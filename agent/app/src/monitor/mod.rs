@@ -64,6 +64,8 @@ pub struct Host {
     is_first_round: bool,
     /// The Kubernetes API had been heard when the last reading of the ledgers began.
     had_heard_api: bool,
+    /// What the engine last said has taken the placing of containers from their authority.
+    placers: Vec<String>,
     inherited: Inherited,
 }
 
@@ -121,6 +123,7 @@ impl Monitor {
             first_scan: None,
             is_first_round: true,
             had_heard_api: false,
+            placers: Vec::new(),
             inherited,
         };
         Ok(Self { rounds: Rounds::new(engine), host, node_name: settings.node_name() })
@@ -178,6 +181,7 @@ impl Monitor {
             self.host.authorities.news().await;
         }
         self.host.inventory.name_the_unnamed(&mut self.host.authorities, &mut scan);
+        self.host.authorities.suspect_placers();
         self.host.first_scan = Some(scan);
         self.host.sockets.search_all();
         self.patient_round().await
@@ -196,10 +200,23 @@ impl Monitor {
         outcome.map(|()| std::mem::take(&mut self.host.output.records))
     }
 
+    /// For a command that looks once: waits for the authorities that no round waits for, up to `deadline`.
+    pub async fn hear_all(&mut self, deadline: Time) -> Result<()> {
+        // The first round has shown the NRI plugins.
+        let mut is_due = self.host.authorities.suspects_another();
+        while std::mem::take(&mut is_due) || self.host.authorities.wait_for_an_answer(deadline).await {
+            self.rounds.request_scan();
+            self.patient_round().await?;
+        }
+        Ok(())
+    }
+
     fn take_in(&mut self, news: News) {
         self.host.has_late_names |= news == News::Names;
-        if news == News::Change {
-            self.rounds.request_ledger_now();
+        match news {
+            News::Change => self.rounds.request_ledger_now(),
+            News::Wanted => self.rounds.request_ledger(),
+            News::Answer | News::Names => {}
         }
     }
 

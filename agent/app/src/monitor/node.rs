@@ -142,7 +142,7 @@ impl Node for Host {
     }
 
     fn take_baseline(&mut self) -> Baseline {
-        self.had_heard_api = self.authorities.has_heard_api();
+        self.had_heard_api = self.authorities.has_heard_api() && self.authorities.have_answered();
         let followed = self.authorities.follow_files();
         let generation = self.kernel.as_mut().map_or(Ok(None), |kernel| kernel.follow_ledger(&followed));
         self.why_unarmed = generation.as_ref().err().map(|error| format!("{error:#}"));
@@ -187,6 +187,10 @@ impl Node for Host {
                 self.sockets.look(&self.inventory, &self.authorities, &rounds.engine, self.kernel.as_mut());
             rounds.feed(self, inputs);
             self.install_socket_refusals(rounds);
+            let connections = rounds.engine.sockets().connections.iter();
+            let names = connections
+                .flat_map(|one| one.plugin.as_deref().into_iter().chain([&*one.holder.actor.executable]));
+            self.authorities.note_nri_plugins(names.map(str::to_owned).collect());
         }
         let checks = self.mounts.look(&mut self.inventory, &self.authorities, &batch.touched);
         rounds.feed(self, checks.into_iter().map(|check| Input::Mounts(check.into())));
@@ -202,6 +206,13 @@ impl Node for Host {
         if rounds.engine.awaits_a_whole_look() && self.has_seen_all(rounds) {
             rounds.feed(self, [Input::AllSeen]);
             rounds.settle(self);
+        }
+        if !rounds.engine.unchecked_cpusets().eq(&self.placers) {
+            self.placers = rounds.engine.unchecked_cpusets().cloned().collect();
+            self.authorities.suspect_placers();
+        }
+        if self.authorities.suspects_another() {
+            rounds.request_ledger();
         }
         self.look_for_intruders(rounds, batch);
         let outages = self.outages.follow(&self.authorities.silent_peers(), batch.started);
@@ -304,7 +315,7 @@ impl Host {
             rounds.settle(self);
         }
         self.isolation.plan(&rounds.engine);
-        self.repairs.fence.advance(&self.inventory, self.names_by_ledger());
+        self.repairs.fence.advance(&self.inventory, &self.authorities);
     }
 
     fn has_seen_all(&self, rounds: &Rounds) -> bool {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Monitor, outages};
 use crate::audit::{Silence, Silences};
-use crate::authorities::Absent;
+use crate::authorities::{Absent, Coverage};
 use crate::host::cpusets;
 use crate::kernel::Status;
 use crate::scan::devices;
@@ -28,6 +28,8 @@ pub struct Overview {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub left_in_kernel: Option<String>,
     pub source: String,
+    /// What is checked of Docker, Slurm and the other secondary authorities that are here.
+    pub secondary_authorities: Vec<Coverage>,
     /// By NUMA node, the online CPUs of each core.
     pub cores: BTreeMap<u32, Vec<CpuSet>>,
     pub offline_cpus: CpuSet,
@@ -188,6 +190,7 @@ impl Monitor {
             node: self.node_name.clone(),
             mode: engine.mode(),
             source: self.host.authorities.describe().unwrap_or_else(|_| "no source".to_owned()),
+            secondary_authorities: self.host.authorities.coverage(),
             cores: nodes
                 .iter()
                 .filter(|(_, cpus)| !cpus.is_empty())

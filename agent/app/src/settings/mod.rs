@@ -102,7 +102,7 @@ pub struct Settings {
     #[arg(long, env = "ALLOCGUARD_FENCE", value_name = "BOOL", value_parser = BoolishValueParser::new())]
     fence: Option<bool>,
 
-    /// Pods or jobs that may open any device, as NAMESPACE/NAME with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
+    /// Pods, jobs or containers that may open any device, as NAMESPACE/NAME or docker/NAME with an optional final *, @nvidia-gpu-operator or @sriov-network-operator
     #[arg(long, env = "ALLOCGUARD_INFRASTRUCTURE", value_name = "PATTERN", value_delimiter = ',')]
     #[merge(strategy = merge::vec::overwrite_empty)]
     infrastructure: Vec<String>,
@@ -200,6 +200,32 @@ pub struct Settings {
     #[arg(long, env = "ALLOCGUARD_NOMAD_TOKEN_FILE", value_name = "FILE")]
     #[serde(alias = "nomad-token-file")]
     pub nomad_token_file: Option<PathBuf>,
+
+    /// Act on the promises of the DRA driver for CPUs, or ignore it [default: only report on it]
+    #[arg(long, env = "ALLOCGUARD_DRA_CPU", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "dra-cpu")]
+    pub dra_cpu: Option<bool>,
+
+    /// Act on the promises of NRI's topology-aware or balloons policy, or ignore it [default: only report on it]
+    #[arg(long, env = "ALLOCGUARD_NRI_POLICY", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[serde(alias = "nri-policy")]
+    pub nri_policy: Option<bool>,
+
+    /// Act on the promises of Docker, or ignore it [default: only report on it beside a kubelet, Nomad or a ledger file]
+    #[arg(long, env = "ALLOCGUARD_DOCKER", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    pub docker: Option<bool>,
+
+    /// Act on the promises of Podman, or ignore it [default: only report on it beside a kubelet, Nomad or a ledger file]
+    #[arg(long, env = "ALLOCGUARD_PODMAN", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    pub podman: Option<bool>,
+
+    /// Act on the promises of Slurm, or ignore it [default: only report on it beside a kubelet, Nomad or a ledger file]
+    #[arg(long, env = "ALLOCGUARD_SLURM", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    pub slurm: Option<bool>,
+
+    /// Act on the promises of libvirt, or ignore it [default: only report on it beside a kubelet, Nomad or a ledger file]
+    #[arg(long, env = "ALLOCGUARD_LIBVIRT", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    pub libvirt: Option<bool>,
 
     /// The folder for the journal, silences and sinks' cursors [default: /var/lib/allocguard]
     #[arg(long, env = "ALLOCGUARD_STATE_DIR", value_name = "DIR")]
@@ -383,7 +409,8 @@ impl Settings {
     }
 
     pub fn is_infrastructure(&self, name: &WorkloadName) -> bool {
-        let (Some(namespace), Some(pod)) = (&name.namespace, name.pod.as_ref().or(name.job.as_ref())) else {
+        let own = [&name.pod, &name.job, &name.domain, &name.container].into_iter().flatten().next();
+        let (Some(namespace), Some(pod)) = (name.namespace.as_ref().or(name.authority.as_ref()), own) else {
             return false;
         };
         self.infrastructure.iter().any(|pattern| infrastructure::matches(pattern, namespace, pod))

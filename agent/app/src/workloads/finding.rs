@@ -42,13 +42,14 @@ impl Inventory {
         authorities: &mut Authorities,
         batch: &mut Batch,
     ) {
-        let may_be_renamed = self.workloads.get(&id).is_none_or(|record| record.kind().names_by_ledger);
+        let is_open = |record: &Record| record.kind().names_by_ledger || record.kind().is_secondary;
+        let may_be_renamed = self.workloads.get(&id).is_none_or(is_open);
         let Some(cgroup) = self.tree.live.get(&id).filter(|_| may_be_renamed).cloned() else { return };
         let enclosing = cgroup.parent.and_then(|parent| self.tree.workload(parent));
         // A cluster that runs inside a pod is that pod's own business.
         let recognition = match enclosing.and_then(|outer| self.workloads.get(&outer)) {
-            Some(outer) if !outer.kind().names_by_ledger => Recognition::NotAWorkload,
-            _ => authorities.recognise(&cgroup.path, created_at.is_none()),
+            Some(outer) if !is_open(outer) => Recognition::NotAWorkload,
+            outer => authorities.recognise(&cgroup.path, created_at.is_none(), outer.is_some()),
         };
         let is_named_late = self.unnamed.remove(&id) && matches!(recognition, Recognition::Workload(_));
         if is_named_late {
@@ -120,7 +121,7 @@ impl Inventory {
             .range(id..)
             .all(|(later, _)| self.tree.get(*later).is_none_or(|later| later.path != path))
         {
-            authorities.iter_mut().for_each(|authority| authority.forget(&path));
+            authorities.forget(&path);
         }
         self.unnamed.remove(&id);
         self.tree.remove(id);

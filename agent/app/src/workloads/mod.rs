@@ -119,7 +119,9 @@ impl Inventory {
 
     /// Whether other workloads can be inside this one, as in a ledger file or in Nomad's pool.
     pub fn may_have_workloads_inside(&self, id: CgroupId) -> bool {
-        self.workloads.get(&id).is_some_and(|record| record.kind().names_by_ledger)
+        self.workloads
+            .get(&id)
+            .is_some_and(|record| record.kind().names_by_ledger || record.kind().is_secondary)
     }
 
     /// The processes of a workload, without those of the workloads inside it.

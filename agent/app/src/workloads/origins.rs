@@ -74,8 +74,8 @@ impl RuntimeClients {
     pub fn origin_of(&self, event: &KernelEvent, inventory: &Inventory, engine: &Engine) -> Origin {
         let (actor, tree) = (&event.actor, &inventory.tree);
         let workload = || tree.workload(event.actor_cgroup);
+        let target = tree.workload(event.cgroup).and_then(|id| inventory.workloads.get(&id));
         let its_own = || {
-            let target = tree.workload(event.cgroup).and_then(|id| inventory.workloads.get(&id));
             if target.is_none_or(|record| !record.kind().terms.is_applied_by_anyone) {
                 Origin::Orchestrator
             } else {
@@ -83,6 +83,7 @@ impl RuntimeClients {
             }
         };
         if ORCHESTRATORS.contains(&&*actor.name)
+            || target.is_some_and(|record| record.kind().daemons.iter().any(|daemon| actor.is_named(daemon)))
             || workload().is_some_and(|own| engine.is_orchestrators_agent(own))
         {
             return its_own();

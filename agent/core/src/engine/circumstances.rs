@@ -19,6 +19,7 @@ struct Trust {
     authority: AuthorityId,
     terms: Terms,
     has_roster: bool,
+    is_only_watched: bool,
     is_under_an_api: bool,
     is_left_behind: bool,
     is_contradictory: bool,
@@ -32,6 +33,7 @@ impl Circumstances {
         let trust = |ledger: &CurrentLedger| Trust {
             authority: ledger.authority,
             terms: ledger.terms,
+            is_only_watched: ledger.is_only_watched,
             has_roster: ledger.roster.is_some(),
             is_under_an_api: ledgers.is_under_an_api(ledger),
             is_left_behind: ledgers.is_left_behind(ledger),

@@ -4,7 +4,8 @@ use super::{Effect, Engine};
 use crate::findings::Scope;
 use crate::ledger::Change;
 use crate::model::{
-    AuthorityId, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceOpen, Ledger, Outcome, Resource, Workload,
+    AuthorityId, CgroupId, CgroupState, CpuSet, CpusetWrite, DeviceOpen, Ledger, Origin, Outcome, Resource,
+    Workload,
 };
 use crate::workloads::Tracked;
 
@@ -28,8 +29,17 @@ impl Engine {
     }
 
     pub(super) fn forget_authority(&mut self, authority: AuthorityId) {
-        self.set_ledger(authority, Ledger::default());
+        let base = self.known.ledgers.get(authority).base;
+        if base.is_none() {
+            self.set_ledger(authority, Ledger::default());
+        }
         self.known.ledgers.remove(authority);
+        if let Some(authority) = base {
+            // Its workloads are the base's again.
+            self.known.choose_judges();
+            let earlier = self.known.ledgers.get(authority).last_cpus().cloned();
+            self.hand_on(&[Change { authority, earlier, groups: None, pods: Some(Vec::new()) }]);
+        }
         if self.known.setup_by == authority {
             self.known.setup = Default::default();
         }
@@ -39,11 +49,9 @@ impl Engine {
     fn hand_on(&mut self, changes: &[Change]) {
         let Self { known, subjects, out, .. } = self;
         known.ledgers.sum_up(&known.online, &known.settings.shared_cpus);
+        out.safety.follow_ledgers(&known.ledgers);
         if known.ledgers.iter().any(|ledger| ledger.base.is_some()) {
-            known
-                .workloads
-                .iter_mut()
-                .for_each(|tracked| tracked.judge = known.ledgers.judge_of(&tracked.workload));
+            known.choose_judges();
         }
         for change in changes {
             match &change.pods {
@@ -110,11 +118,20 @@ impl Engine {
         );
         if before.running != tracked.state.running {
             tracked.running_since = known.now;
+            self.demand_a_reading(cgroup);
             self.judge_others_of(cgroup);
         }
     }
 
+    /// Something has happened to this workload that its authority may have recorded.
+    fn demand_a_reading(&mut self, cgroup: CgroupId) {
+        let ledger = self.known.workloads.get(cgroup).map(|tracked| self.known.ledger_of(tracked));
+        let on_demand = ledger.filter(|ledger| ledger.terms.is_read_on_demand);
+        self.out.effects.extend(on_demand.map(|ledger| Effect::ReadApi(ledger.authority)));
+    }
+
     pub(super) fn forget(&mut self, cgroup: CgroupId) {
+        self.demand_a_reading(cgroup);
         self.judge_others_of(cgroup);
         let Self { known, subjects, out, policy, .. } = self;
         let Some(tracked) = known.workloads.get(cgroup) else { return };
@@ -139,6 +156,9 @@ impl Engine {
     }
 
     pub(super) fn on_write(&mut self, write: CpusetWrite) {
+        if write.origin != Origin::Stranger && write.value != write.previous {
+            self.demand_a_reading(write.cgroup);
+        }
         let Self { known, subjects, out, .. } = self;
         if write.workload == Some(write.cgroup)
             && write.resource == Resource::Cpus

@@ -216,8 +216,11 @@ impl Engine {
                 let placed = may_be_placed.then(|| cpus.placed_by_another(known, ledger)).flatten()?;
                 Some(format!("an NRI plugin seems to have placed {placed}"))
             };
+            let is_read =
+                |name: &str| known.ledgers.placer_read_for(ledger).iter().any(|part| name.contains(part));
+            let by_its_files = ledger.other_placer.clone().filter(|placer| !is_read(placer));
             let find =
-                || ledger.other_placer.clone().or_else(|| plugins.known_placer(has_api)).or_else(by_evidence);
+                || by_its_files.or_else(|| plugins.known_placer(has_api, is_read)).or_else(by_evidence);
             (ledger.authority, ledger.can_be_overruled().then(find).flatten())
         };
         for (authority, placer) in known.ledgers.iter().map(placer).collect::<Vec<_>>() {

@@ -32,6 +32,7 @@ pub(super) fn changed_groups(old: &Ledger, new: &Ledger) -> Option<BTreeSet<Grou
     let mut groups = BTreeSet::new();
     if let Some((old, new)) = comparable(&old.cpus, &new.cpus)? {
         groups.extend(differences(&old.exclusive, &new.exclusive).map(|holder| holder.group.clone()));
+        groups.extend(differences(&old.pins, &new.pins).map(|holder| holder.group.clone()));
         groups.extend(differences(&old.limits, &new.limits).cloned());
     }
     if let Some((old, new)) = comparable(&old.mems, &new.mems)? {

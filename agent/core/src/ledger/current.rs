@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use super::change::{Change, changed_groups, changed_pods};
 use super::disputes::Contest;
-use super::rules::{Contradiction, contradictions};
+use super::rules::{Contradiction, contradictions, pins_on_owners};
 use crate::model::{
     AuthorityId, CpuLedger, CpuSet, Doubt, GroupId, Holder, Ledger, Limit, Reconciler, Resource, Time,
     Workload,
@@ -100,7 +100,8 @@ impl CurrentLedger {
     }
 
     pub fn limit_of(&self, holder: &Holder) -> Option<&Limit> {
-        self.last_cpus.as_ref()?.limits.get(&holder.group)
+        let cpus = self.last_cpus.as_ref()?;
+        cpus.pins.get(holder).or_else(|| cpus.limits.get(&holder.group))
     }
 
     /// Whether these two groups count as one holder of CPUs.
@@ -189,8 +190,11 @@ impl CurrentLedger {
             workloads.find(holder).is_some_and(|tracked| tracked.state.running)
                 || self.task(holder).is_some_and(|task| task.is_running)
         };
-        let mut found =
-            self.cpus.value.as_ref().map(|cpus| contradictions(cpus, is_live)).unwrap_or_default();
+        let mut found = Vec::new();
+        if let Some(cpus) = &self.cpus.value {
+            found = contradictions(cpus, is_live);
+            found.extend(pins_on_owners(cpus, is_live).filter(|_| !self.terms.overlaps_knowingly));
+        }
         found.retain(|found| !found.cpus.is_subset(&(&self.disputed_cpus() | shared_on_purpose)));
         found.retain(|found| {
             found.other.as_ref().is_none_or(|other| !self.are_one(&found.holder.group, &other.group))

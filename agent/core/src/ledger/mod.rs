@@ -24,7 +24,7 @@ use crate::findings::Scope;
 use crate::model::{
     AuthorityId, CpuSet, Event, EventKind, Fault, Holder, Ledger, Time, Workload, WorkloadName,
 };
-use crate::workloads::Workloads;
+use crate::workloads::{Tracked, Workloads};
 
 #[derive(Default)]
 pub struct Ledgers {
@@ -36,6 +36,8 @@ pub struct Ledgers {
     overlays: BTreeMap<AuthorityId, Ledger>,
     /// Every CPU that some authority gives to someone alone.
     pub exclusive: CpuSet,
+    /// The same, without the authorities that are only watched.
+    pub exclusive_in_force: CpuSet,
     /// The CPUs that are offline or shared on purpose.
     pub ignored: CpuSet,
     /// The CPUs about which two authorities disagree. No repair moves a workload onto one.
@@ -69,6 +71,18 @@ impl Ledgers {
     /// Whether an API can promise this ledger's workloads something new at any time, which the kernel would not see.
     pub fn is_under_an_api(&self, ledger: &CurrentLedger) -> bool {
         ledger.api.is_some() || self.overlay_on(ledger.authority).is_some()
+    }
+
+    /// Parts of the names of the plugin that places this ledger's workloads, if its allocations are read.
+    pub fn placer_read_for(&self, ledger: &CurrentLedger) -> &[String] {
+        let base = ledger.base.unwrap_or(ledger.authority);
+        let mut overlays = self.overlays.values().filter_map(|own| own.overlay.as_ref());
+        overlays.find(|overlay| overlay.base == base).map_or(&[], |overlay| &overlay.placer)
+    }
+
+    /// Whether the first of two authorities that promise one thing has to leave the guarding of it to the second.
+    pub fn yields(&self, first: AuthorityId, second: AuthorityId) -> bool {
+        self.get(first).is_only_watched && !self.get(second).is_only_watched
     }
 
     /// The authority by whose ledger this workload is judged.
@@ -123,7 +137,8 @@ impl Ledgers {
 
     /// The generation for which the kernel may refuse. The kernel finds it stale unless all that are confirmed agree on it.
     pub fn generation(&self) -> Option<u64> {
-        self.all.iter().filter_map(|ledger| ledger.confirmation.generation).min()
+        let in_force = self.all.iter().filter(|ledger| !ledger.is_only_watched);
+        in_force.filter_map(|ledger| ledger.confirmation.generation).min()
     }
 
     /// Whether this ledger has to be kept out of the kernel's policy, because that is armed for the others.
@@ -138,9 +153,13 @@ impl Ledgers {
             self.overlay_on(ledger.authority).is_some_and(|one| one.cpus.value.is_some())
         };
         let counted = self.all.iter().filter(|ledger| !is_superseded(ledger));
+        let in_force = counted.clone().filter(|ledger| !ledger.is_only_watched);
+        let in_force = CpuSet::union_of(in_force.map(|ledger| &ledger.exclusive));
         self.exclusive = CpuSet::union_of(counted.map(|ledger| &ledger.exclusive));
-        let pools = self.all.iter().filter_map(|ledger| Some(&ledger.last_cpus()?.pool));
-        self.ignored = &(&CpuSet::union_of(pools.chain([&self.exclusive])) - online) | shared_on_purpose;
+        self.exclusive_in_force = in_force;
+        let parts = self.all.iter().filter_map(CurrentLedger::last_cpus);
+        let shared = parts.flat_map(|cpus| cpus.pins.values().map(|pin| &pin.most).chain([&cpus.pool]));
+        self.ignored = &(&CpuSet::union_of(shared.chain([&self.exclusive])) - online) | shared_on_purpose;
         for ledger in &mut self.all {
             ledger.ignored = &self.ignored | &ledger.disputed_cpus();
         }
@@ -221,8 +240,12 @@ impl Ledgers {
         }
         let overlaps = self.overlaps(workloads);
         let disputed: Vec<_> = self.all.iter().map(CurrentLedger::disputed_cpus).collect();
-        self.contested = CpuSet::union_of(overlaps.iter().map(|overlap| &overlap.cpus).chain(&disputed));
+        let is_watched = |one: &Tracked| self.get(one.workload.authority).is_only_watched;
+        let between_equals = overlaps.iter().filter(|one| is_watched(one.owner) == is_watched(one.other));
+        self.contested = CpuSet::union_of(between_equals.map(|overlap| &overlap.cpus).chain(&disputed));
         faults.extend(overlaps.iter().map(rules::overlap));
+        let name_of = |holder: &Holder| self.name_of(holder, workloads);
+        faults.extend(self.device_overlaps(workloads).iter().map(|one| rules::device_overlap(one, name_of)));
         out.findings.set(Scope::Disputes, disputes, now);
         out.findings.set(Scope::Ledger, faults, now);
     }

@@ -1,7 +1,9 @@
-//! CPUs that one authority gives to a workload alone, while another runs its own workloads there.
+//! CPUs and devices that one authority gives to a workload alone, while another gives them to its own.
+
+use std::collections::BTreeMap;
 
 use super::{CurrentLedger, Ledgers};
-use crate::model::{CpuSet, Role};
+use crate::model::{CpuSet, DeviceNode, Holder, HostPath, Role};
 use crate::workloads::{Tracked, Workloads};
 
 pub struct Overlap<'a> {
@@ -13,10 +15,18 @@ pub struct Overlap<'a> {
     pub cpus: CpuSet,
 }
 
+pub struct DeviceOverlap<'a> {
+    pub path: &'a HostPath,
+    /// The owner and the other, and then their authorities.
+    pub holders: [&'a Holder; 2],
+    pub titles: [&'a str; 2],
+}
+
 /// Where a workload can run with its authority's consent. Anywhere else is a fault of that workload alone.
 fn rightful_reach(ledger: &CurrentLedger, tracked: &Tracked) -> CpuSet {
     let effective = &tracked.state.cpus.effective;
     match (ledger.own_cpus(tracked.holder()), ledger.last_cpus()) {
+        (_, Some(cpus)) if let Some(pin) = cpus.pins.get(tracked.holder()) => effective & &pin.most,
         (Some(own), Some(cpus)) if tracked.workload.role == Role::AlsoOnPool => {
             effective & &(own | &cpus.pool)
         }
@@ -75,5 +85,39 @@ impl Ledgers {
             })
         };
         running().filter_map(overlap).collect()
+    }
+
+    /// Devices that are named by their nodes have no ids to compare, and no authority that keeps two holders apart.
+    pub(super) fn device_overlaps(&self, workloads: &Workloads) -> Vec<DeviceOverlap<'_>> {
+        let names_nodes = |ledger: &CurrentLedger| ledger.terms.is_read_on_demand;
+        if !self.iter().any(|ledger| names_nodes(ledger) && !ledger.allocations().is_empty()) {
+            return Vec::new();
+        }
+        let mut given = BTreeMap::<_, Vec<(&CurrentLedger, &Holder, &DeviceNode)>>::new();
+        for ledger in self.iter() {
+            let is_live = |holder: &Holder| workloads.group_runs(&holder.group);
+            for allocation in ledger.allocations().iter().filter(|one| one.standing || is_live(&one.holder)) {
+                for node in allocation.nodes.iter().filter(|node| !node.borrowed || node.promised) {
+                    given.entry(node.owned_number()).or_default().push((ledger, &allocation.holder, node));
+                }
+            }
+        }
+        given.remove(&None);
+        let mut overlaps = Vec::new();
+        for all in given.values() {
+            let owner = all.iter().find(|(.., node)| !node.borrowed && !node.divided);
+            let Some((own, owner, node)) = owner else { continue };
+            let rivals = all.iter().filter(|(theirs, other, _)| {
+                other.group != owner.group
+                    && (names_nodes(own) || names_nodes(theirs))
+                    && !workloads.members(&other.group).any(|member| member.workload.manages_devices)
+            });
+            overlaps.extend(rivals.map(|(theirs, other, _)| DeviceOverlap {
+                path: &node.host_path,
+                holders: [owner, other],
+                titles: [&own.title, &theirs.title],
+            }));
+        }
+        overlaps
     }
 }

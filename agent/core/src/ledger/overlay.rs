@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Change, Ledgers};
+use itertools::Itertools;
+
+use super::{Change, Ledgers, differences};
 use crate::model::{
     ApiLedger, Claim, ClaimedCpus, CpuLedger, CpuSet, DeviceLedger, Dispute, GroupId, Holder, Ledger, Limit,
     Overlay, Part, Precedence, Rank,
@@ -58,6 +60,7 @@ impl Joining<'_> {
         let doubt = base.cpus.doubt.clone().or_else(|| own.cpus.doubt.clone());
         let value = match &base.cpus.value {
             _ if doubt.is_some() => None,
+            _ if self.replaces_base() => own.cpus.value.clone(),
             Some(cpus) if overlay.precedence == Some(Precedence::Base) => Some(cpus.clone()),
             cpus => Some(self.cpus(cpus.as_ref(), online)),
         };
@@ -65,10 +68,11 @@ impl Joining<'_> {
         let winner =
             overlay.precedence.map(|first| if first == Precedence::Base { &base.title } else { &own.title });
         Ledger {
+            name: own.name.clone(),
             title: own.title.clone(),
             terms: own.terms,
             cpus: Part { value, doubt },
-            mems: base.mems.clone(),
+            mems: if own.mems == Part::default() { &base.mems } else { &own.mems }.clone(),
             devices: Part {
                 value: own.devices.value.clone().map(|devices| DeviceLedger { changed_at, ..devices }),
                 doubt: base.devices.doubt.clone().or_else(|| own.devices.doubt.clone()),
@@ -83,7 +87,12 @@ impl Joining<'_> {
             }),
             other_placer: base.other_placer.clone(),
             overlay: None,
+            is_only_watched: own.is_only_watched,
         }
+    }
+
+    fn replaces_base(&self) -> bool {
+        !self.overlay.placer.is_empty()
     }
 
     /// The base's entries stand for the groups that the overlay does not override.
@@ -119,7 +128,8 @@ impl Joining<'_> {
             };
             let choices = [usual & &most, &most - avoided];
             let usual = choices.into_iter().find(|cpus| !cpus.is_empty()).unwrap_or_else(|| most.clone());
-            (!has_entry(&exclusive, group)).then(|| (group.clone(), Limit { most, usual }))
+            (!has_entry(&exclusive, group))
+                .then(|| (group.clone(), Limit { most, usual, ..Limit::default() }))
         };
         let (limits, base) = (claims.iter().filter_map(limit).collect(), base.cloned().unwrap_or_default());
         let (gaps, gap_ended) = (base.gaps + 1, base.gap_ended.max(self.overlay.known_since));
@@ -132,6 +142,26 @@ impl Joining<'_> {
 
     /// Returns at most one dispute for each group.
     fn disputes(&self, base: &CpuLedger) -> Vec<Dispute> {
+        match &self.own.cpus.value {
+            Some(own) if self.replaces_base() => self.disputed_entries(own, base),
+            _ => self.disputed_claims(base),
+        }
+    }
+
+    fn disputed_entries(&self, own: &CpuLedger, base: &CpuLedger) -> Vec<Dispute> {
+        let dispute = |holder: &Holder| {
+            let claims = [(self.own, own.exclusive.get(holder)), (self.base, base.exclusive.get(holder))];
+            Dispute {
+                holder: holder.clone(),
+                cpus: CpuSet::union_of(claims.iter().filter_map(|(_, cpus)| *cpus)),
+                claims: claims.map(|(by, cpus)| (by.title.clone(), cpus.cloned())),
+            }
+        };
+        let holders = differences(&own.exclusive, &base.exclusive);
+        holders.dedup_by(|one, other| one.group == other.group).map(dispute).collect()
+    }
+
+    fn disputed_claims(&self, base: &CpuLedger) -> Vec<Dispute> {
         let dispute = |(group, claim): (&GroupId, &Claim)| {
             let (holders, own) =
                 (|| claim.members.iter().map(|member| Holder::new(group, member)), exclusive_cpus(claim));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::overlaps::Overlap;
+use super::overlaps::{DeviceOverlap, Overlap};
 use crate::model::{Actor, CpuLedger, CpuSet, Dispute, Doubt, Fault, Holder, Rule, WorkloadName};
 
 pub fn unusable(doubt: &Doubt) -> Fault {
@@ -53,6 +53,25 @@ pub fn contradictions(ledger: &CpuLedger, is_live: impl Fn(&Holder) -> bool) -> 
     found
 }
 
+/// The shared pins that reach another group's exclusive CPUs.
+pub fn pins_on_owners(
+    ledger: &CpuLedger,
+    is_live: impl Fn(&Holder) -> bool,
+) -> impl Iterator<Item = Contradiction> {
+    let exclusive = CpuSet::union_of(ledger.exclusive.values());
+    let reaching = ledger.pins.iter().filter(move |(_, pin)| pin.most.intersects(&exclusive));
+    let pairs = reaching.flat_map(|pin| ledger.exclusive.iter().map(move |entry| (pin, entry)));
+    pairs.filter_map(move |((other, pin), (holder, cpus))| {
+        let is_rival = other.group != holder.group && pin.most.intersects(cpus);
+        let are_owners = ledger.exclusive.get(other).is_some_and(|own| own.intersects(cpus));
+        (is_rival && !are_owners && is_live(holder) && is_live(other)).then(|| Contradiction {
+            holder: holder.clone(),
+            other: Some(other.clone()),
+            cpus: cpus & &pin.most,
+        })
+    })
+}
+
 pub fn conflict(found: &Contradiction, name_of: impl Fn(&Holder) -> std::sync::Arc<WorkloadName>) -> Fault {
     let (name, cpus) = (name_of(&found.holder), &found.cpus);
     let other = found.other.as_ref().map(name_of);
@@ -87,6 +106,21 @@ pub fn overlap(overlap: &Overlap) -> Fault {
     .about(format!("{name} {theirs}"))
 }
 
+pub fn device_overlap(
+    overlap: &DeviceOverlap,
+    name_of: impl Fn(&Holder) -> std::sync::Arc<WorkloadName>,
+) -> Fault {
+    let DeviceOverlap { path, holders, titles: [own, theirs] } = overlap;
+    let [name, other] = holders.map(name_of);
+    let message = format!(
+        "{name} has device {path} from {own} alone, but {theirs} has given it to {other} too; take it from one of them."
+    );
+    Fault { observed: Some(path.to_string()), ..Fault::new(Rule::LedgerConflict, message) }
+        .of(&name)
+        .against(&other)
+        .about(format!("{path} {name} {other}"))
+}
+
 /// `writers` are the last two that wrote different values.
 pub fn disputed(
     dispute: &Dispute,
@@ -109,6 +143,9 @@ pub fn disputed(
         None if let Some(id) = &name.allocation => format!(
             "an update in place has changed only the record, and nothing is done about CPUs until `nomad alloc stop {id}`"
         ),
+        None if dispute.claims[0].0 != "Koordinator" => {
+            "nothing is done about CPUs until the kubelet's CPU policy is none".to_owned()
+        }
         None => {
             "nothing is done about the CPUs of Koordinator's pods until the kubelet's policy is none or `authority` is set".to_owned()
         }

@@ -20,7 +20,10 @@ impl CurrentLedger {
     }
 
     pub fn is_by_runner(&self, actor: &Actor) -> bool {
-        self.runner().is_some_and(|runner| actor.name.starts_with(&runner.program))
+        let Some(TaskRunner { program, helpers, .. }) = self.runner() else { return false };
+        let is_helper = |actor: &Actor| helpers.iter().any(|helper| actor.is_named(helper));
+        let is_helped = is_helper(actor) && actor.caller().is_none_or(is_helper);
+        actor.is_named(program) || is_helped
     }
 
     /// Whether the holder's allocation is yet to be read, or has ended.
@@ -34,7 +37,9 @@ impl CurrentLedger {
         }
         let before = std::mem::take(&mut self.unlocated);
         let tasks = self.latest.api.iter().flat_map(|api| &api.runner).flat_map(|runner| &runner.tasks);
-        for (holder, task) in tasks.filter(|(_, task)| task.is_running && !task.is_located) {
+        for (holder, task) in
+            tasks.filter(|(_, task)| task.is_running && (!task.is_located || task.obstacle.is_some()))
+        {
             let (since, was_reported) = before.get(holder).copied().unwrap_or((now, false));
             let is_due = since + PASSING <= now;
             if !is_due {
@@ -64,5 +69,6 @@ impl CurrentLedger {
 }
 
 fn unlocated(task: &Task) -> String {
-    format!("{}, whose processes are in no cpuset of Nomad's or of a container", task.name)
+    let unlocated = "whose processes are in no cpuset of Nomad's or of a container";
+    format!("{}, {}", task.name, task.obstacle.as_deref().unwrap_or(unlocated))
 }

@@ -65,6 +65,12 @@ impl Actor {
         self.request.as_ref()?.caller.as_ref()
     }
 
+    /// Whether its program's name begins so. A daemon's threads can have names of their own.
+    pub fn is_named(&self, start: &str) -> bool {
+        self.name.starts_with(start)
+            || self.executable.rsplit('/').next().is_some_and(|file| file.starts_with(start))
+    }
+
     /// Whether both are the same program, run in the same place by the same person. Most writers are short-lived, so
     /// the pid says nothing.
     pub fn is_like(&self, other: &Self) -> bool {

@@ -75,6 +75,8 @@ pub struct DeviceNode {
     pub divided: bool,
     /// The holder may open it, and does not own it: it came with a grant of all devices, or beside another resource.
     pub borrowed: bool,
+    /// Though it is borrowed, the holder was promised that it can use it.
+    pub promised: bool,
     /// For a VFIO group, a function in it that keeps it from being used, and that function's driver.
     pub blocked_by: Option<(String, String)>,
     /// A file that gives this node another number, and that number.
@@ -209,9 +211,9 @@ pub struct DeviceAllocation {
 }
 
 impl DeviceAllocation {
-    /// The nodes of its own that the holder is to find in its container.
+    /// The nodes that the holder is to find in its container.
     pub fn handed_out(&self) -> impl Iterator<Item = &DeviceNode> {
-        self.nodes.iter().filter(|node| node.container_path.is_some() && !node.borrowed)
+        self.nodes.iter().filter(|node| node.container_path.is_some() && (!node.borrowed || node.promised))
     }
 
     /// Allocations of one party are no rivals.

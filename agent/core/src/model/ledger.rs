@@ -16,6 +16,9 @@ pub struct AuthorityId(pub u8);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
+    /// What the settings call the authority.
+    #[serde(default)]
+    pub name: String,
     /// What a sentence calls the authority, such as "the kubelet".
     pub title: String,
     pub terms: Terms,
@@ -30,12 +33,16 @@ pub struct Ledger {
     pub api: Option<ApiLedger>,
     /// What else places containers, where the authority's own files show that.
     pub other_placer: Option<String>,
-    /// Given in place of `cpus.value` by an authority that runs no workloads of its own.
+    /// Given by an authority that runs no workloads of its own.
     pub overlay: Option<Overlay>,
+    /// Nothing is refused or repaired by this ledger, whatever the mode, and it takes nothing from the others.
+    #[serde(default)]
+    pub is_only_watched: bool,
 }
 
 /// An authority's habits, which decide what counts as legitimate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Terms {
     /// Anyone's script may apply the ledger. Otherwise only the authority and its runtime do, and a stranger has no grace.
     pub is_applied_by_anyone: bool,
@@ -45,6 +52,14 @@ pub struct Terms {
     pub pins_at_creation: bool,
     /// Its containers pass through NRI, where a plugin can place them in its stead.
     pub is_open_to_nri: bool,
+    /// Nothing tells of a change to its record, so that is read whenever a workload starts, ends or is moved.
+    pub is_read_on_demand: bool,
+    /// It knows of all its pins, so one on another workload's exclusive CPUs is meant.
+    pub overlaps_knowingly: bool,
+    /// It can move a workload to other memory nodes and not record that.
+    pub moves_memory_unrecorded: bool,
+    /// A running workload can have a right to a device before its record can be read.
+    pub plugs_devices: bool,
 }
 
 impl Terms {
@@ -53,6 +68,10 @@ impl Terms {
         entries_are_for_life: false,
         pins_at_creation: false,
         is_open_to_nri: false,
+        is_read_on_demand: false,
+        overlaps_knowingly: false,
+        moves_memory_unrecorded: false,
+        plugs_devices: false,
     };
 }
 
@@ -85,13 +104,28 @@ pub struct Dispute {
     pub cpus: CpuSet,
 }
 
-/// Where one group without CPUs of its own may run.
+/// Where a workload may run, if neither the pool nor an exclusive entry says all of that.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Limit {
+    /// It is promised all of these.
+    pub least: CpuSet,
     /// This can include CPUs that are exclusive to others, who lend them.
     pub most: CpuSet,
+    /// The authority may also have put it on these and not recorded that. Nobody else may.
+    pub unrecorded: CpuSet,
     /// What a repair gives it, if it has had nothing within `most`.
     pub usual: CpuSet,
+}
+
+impl Limit {
+    pub fn exactly(cpus: &CpuSet) -> Self {
+        Self { least: cpus.clone(), ..Self::within(cpus.clone()) }
+    }
+
+    pub fn within(cpus: CpuSet) -> Self {
+        Self { most: cpus.clone(), usual: cpus, ..Self::default() }
+    }
 }
 
 impl Ledger {
@@ -152,6 +186,12 @@ pub struct CpuLedger {
     pub exclusive: BTreeMap<Holder, CpuSet>,
     /// For the groups that are listed here, a limit takes the place of the pool.
     pub limits: BTreeMap<GroupId, Limit>,
+    /// The same for single holders. One that has an exclusive entry too runs on more than that.
+    #[serde(default)]
+    pub pins: BTreeMap<Holder, Limit>,
+    /// A workload with neither an entry nor a pin is promised nothing, and may run anywhere as a host process may.
+    #[serde(default)]
+    pub has_no_pool: bool,
     /// CPUs of departed holders. The pool in the authority's memory may hold them already.
     pub returning: CpuSet,
     /// CPUs of the pool that the authority may still keep out of it.

@@ -17,6 +17,7 @@ mod policy;
 mod quantity;
 mod running;
 mod setup;
+mod shared_nodes;
 mod tasks;
 mod topology;
 mod tuning;

@@ -10,6 +10,10 @@ use super::{AuthorityId, CpuSet, GroupId, MemberName, Time};
 pub struct Overlay {
     /// The authority that runs the workloads.
     pub base: AuthorityId,
+    /// Parts of the names of a plugin that places every container in the base's stead. With any, the ledger's own CPUs
+    /// and memory nodes take the place of the base's, and there are no claims.
+    #[serde(default)]
+    pub placer: Vec<String>,
     /// Each live group has a claim.
     pub claims: BTreeMap<GroupId, Claim>,
     /// Whose word the operator wants followed where the two disagree.

@@ -12,6 +12,9 @@ use super::{Holder, WorkloadName};
 pub struct TaskRunner {
     /// How the daemon's process name begins. While that is not known it is empty, and any writer may be the daemon.
     pub program: String,
+    /// The same for the programs that write for it, or ask for a write, unless another program has asked them.
+    #[serde(default)]
+    pub helpers: Vec<String>,
     /// The tasks of the live groups.
     pub tasks: BTreeMap<Holder, Task>,
 }
@@ -23,6 +26,9 @@ pub struct Task {
     pub is_running: bool,
     /// Its processes were found in a cgroup that is judged.
     pub is_located: bool,
+    /// Why else it cannot be judged, as a clause that follows its name.
+    #[serde(default)]
+    pub obstacle: Option<String>,
     /// The host's path on which it is to listen, unless it is on its way out.
     pub socket: Option<String>,
 }

@@ -29,8 +29,12 @@ impl Holder {
 /// How records name a workload. Whatever is not known is left out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkloadName {
-    /// `namespace/pod/container`, `namespace/job/group/task/allocation`, or the name in a ledger file.
+    /// `namespace/pod/container`, `namespace/job/group/task/allocation`, the name in a ledger file, or else the
+    /// authority and its own name, as in `docker/web`, `slurm/4711` and `libvirt/db1/vcpu0`.
     pub name: String,
+    /// `docker`, `podman`, `slurm` or `libvirt`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub authority: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -47,6 +51,8 @@ pub struct WorkloadName {
     pub task: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocation: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -5,18 +5,34 @@ mod fight;
 
 pub use self::brake::{Brake, LedgerPart, Matter};
 pub use self::fight::Fight;
-use crate::ledger::CurrentLedger;
-use crate::model::{Finding, Holder, Mode, Modes, Resource, Rule, WorkloadName};
+use crate::ledger::{CurrentLedger, Ledgers};
+use crate::model::{Finding, Holder, Mode, Modes, Resource, Rule, Subject, WorkloadName};
 
 pub struct Safety {
     modes: Modes,
+    /// The authorities whose own workloads get the configured modes.
+    in_force: Vec<String>,
+    /// What places the pods is only watched.
+    is_placer_watched: bool,
     pub is_disarmed: bool,
     pub brake: Brake,
 }
 
 impl Safety {
     pub fn new(modes: Modes) -> Self {
-        Self { modes, is_disarmed: false, brake: Brake::default() }
+        Self {
+            modes,
+            in_force: Vec::new(),
+            is_placer_watched: false,
+            is_disarmed: false,
+            brake: Brake::default(),
+        }
+    }
+
+    pub fn follow_ledgers(&mut self, ledgers: &Ledgers) {
+        self.in_force =
+            ledgers.iter().filter(|one| !one.is_only_watched).map(|one| one.name.clone()).collect();
+        self.is_placer_watched = ledgers.iter().any(|one| one.is_only_watched && one.base.is_some());
     }
 
     /// The default mode, as it is really in effect.
@@ -25,7 +41,15 @@ impl Safety {
     }
 
     pub fn mode_of(&self, rule: Rule, workload: &WorkloadName) -> Mode {
-        self.unless_disarmed(self.modes.of(rule, Some(workload)))
+        let is_only_watched = match &workload.authority {
+            Some(authority) => !self.in_force.contains(authority),
+            None => {
+                self.is_placer_watched
+                    && workload.pod_uid.is_some()
+                    && matches!(rule.subject(), Subject::Cpu | Subject::Memory | Subject::Isolation)
+            }
+        };
+        if is_only_watched { Mode::Audit } else { self.unless_disarmed(self.modes.of(rule, Some(workload))) }
     }
 
     /// The mode for a workload whose name is not known.

@@ -3,8 +3,7 @@
 mod spec;
 
 use std::collections::BTreeMap;
-use std::fs::{self, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -13,6 +12,7 @@ use anyhow::{Result, bail};
 
 pub use self::spec::{Device, Node, Spec};
 use crate::host::clock;
+use crate::host::files::Stamp;
 use crate::text;
 
 /// The folders in which runtimes look for specs. A spec in a later one wins.
@@ -20,8 +20,7 @@ pub const DEFAULT_FOLDERS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
 
 struct SpecFile {
     folder: usize,
-    /// Its inode, length and time of change.
-    stamp: (u64, u64, i64, i64),
+    stamp: Stamp,
     spec: Result<Spec>,
 }
 
@@ -30,10 +29,6 @@ pub struct Specs {
     files: BTreeMap<PathBuf, SpecFile>,
     /// When a file last came or went in each folder, as of the last refresh.
     changes: Vec<Option<SystemTime>>,
-}
-
-fn stamp_of(file: &Metadata) -> (u64, u64, i64, i64) {
-    (file.ino(), file.len(), file.ctime(), file.ctime_nsec())
 }
 
 impl Specs {
@@ -53,20 +48,22 @@ impl Specs {
     /// Whether a refresh would change nothing.
     pub fn are_unchanged(&self) -> bool {
         let is_same = |(path, known): (&PathBuf, &SpecFile)| {
-            fs::metadata(path).is_ok_and(|file| stamp_of(&file) == known.stamp)
+            fs::metadata(path).is_ok_and(|file| Stamp::of(&file) == known.stamp)
         };
         self.look_at_folders() == self.changes && self.files.iter().all(is_same)
     }
 
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.files.values().filter_map(|file| file.spec.as_ref().ok()).flat_map(|spec| &spec.devices)
+    }
+
     /// The full name of this driver's device, if one of its specs has a device of just that name.
     pub fn name_for(&self, driver: &str, device: &str) -> Option<String> {
-        let mut all =
-            self.files.values().filter_map(|file| file.spec.as_ref().ok()).flat_map(|spec| &spec.devices);
         let is_it = |full: &str| {
             let parts = full.split_once('/').zip(full.split_once('='));
             parts.is_some_and(|((vendor, _), (_, name))| vendor.ends_with(driver) && name == device)
         };
-        all.find(|one| is_it(&one.name)).map(|one| one.name.clone())
+        self.devices().find(|one| is_it(&one.name)).map(|one| one.name.clone())
     }
 
     /// Parses only the files that have changed.
@@ -78,7 +75,7 @@ impl Specs {
                 let is_spec =
                     path.extension().is_some_and(|extension| extension == "json" || extension == "yaml");
                 let Some(file) = fs::metadata(&path).ok().filter(|_| is_spec) else { continue };
-                let stamp = stamp_of(&file);
+                let stamp = Stamp::of(&file);
                 let read = || SpecFile { folder, stamp, spec: read(&path) };
                 let file = before.remove(&path).filter(|known| known.stamp == stamp).unwrap_or_else(read);
                 self.files.insert(path, file);

@@ -160,6 +160,7 @@ impl Authority for Koordinator {
             claims: claims::of(&pods, snapshot.topology.as_ref().map(|topology| &topology.annotations)),
             precedence: self.precedence,
             known_since: self.known_since.unwrap_or_default(),
+            ..Overlay::default()
         };
         let allocations = self.devices.allocations(&pods, &api.reservations);
         let problem =

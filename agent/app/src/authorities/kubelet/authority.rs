@@ -23,11 +23,22 @@ pub const KIND: Kind = Kind {
     runs_here: |_| KubeletProcess::find().is_some(),
     is_hinted: |settings| settings.kubelet_root.is_some(),
     may_own: |path| path.contains("kubepods"),
+    units: &UNITS,
     terms: Terms { entries_are_for_life: true, pins_at_creation: true, is_open_to_nri: true, ..Terms::NONE },
     can_hold_starts: true,
     proof: "its PodResources API answers",
     ..Kind::USUAL
 };
+
+const UNITS: [&str; 7] = [
+    "kubelet.service",
+    "k3s.service",
+    "k3s-agent.service",
+    "rke2-server.service",
+    "rke2-agent.service",
+    "k0sworker.service",
+    "snap.microk8s.daemon-kubelite.service",
+];
 
 #[async_trait(?Send)]
 impl Authority for Kubelet {
@@ -42,7 +53,7 @@ impl Authority for Kubelet {
                     || self.dra_file.exists;
                 ensure!(
                     found,
-                    "no kubelet runs, {root} holds no state and no Nomad client runs; give --kubelet-root, NOMAD_ADDR or --ledger"
+                    "no kubelet runs, {root} holds no state and no other authority runs; give --kubelet-root, NOMAD_ADDR or --ledger"
                 );
                 Ok(format!("state files in {root}, with no kubelet running"))
             }
@@ -106,7 +117,7 @@ impl Authority for Kubelet {
     }
 
     /// Whether neither a kubelet nor a pod has been seen.
-    fn is_absent(&self) -> bool {
+    fn is_absent(&mut self) -> bool {
         self.process.is_none() && self.roster.is_none() && !self.has_containers()
     }
 
@@ -154,6 +165,19 @@ impl Authority for Kubelet {
 
     fn note_configuration_write(&mut self, name: &str, writer: Actor) {
         self.configuration.note_write(name, writer);
+    }
+
+    fn places_containers(&self) -> bool {
+        self.cpu_file.expected
+    }
+
+    fn containers(&self) -> Vec<(&str, &Workload)> {
+        self.containers.iter().map(|(id, workload)| (&**id, workload)).collect()
+    }
+
+    fn bundle_of(&self, container: &Workload) -> Option<bundle::Bundle> {
+        let cgroup = ContainerCgroup::parse(container.name.cgroup.as_ref()?)?;
+        Some(bundle::Bundle::read(cgroup.bundles(self.runtime_socket().as_deref()))?.0)
     }
 
     fn forget(&mut self, cgroup_path: &str) {

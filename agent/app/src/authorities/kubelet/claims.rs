@@ -8,6 +8,7 @@ use allocguard_core::rounds::Pace;
 
 use super::checkpoint::{ClaimedDevice, DraState};
 use crate::authorities::devices::{Handout, Resolver, is_gpu};
+use crate::authorities::dra_cpu;
 use crate::clients::kubernetes::dra::{Allocated, Dra, SliceDevice};
 use crate::clients::kubernetes::{Api, Pod, Server};
 use crate::host::devices::sysfs::pci_address;
@@ -88,7 +89,7 @@ impl Claims {
         for claim in &state.claims {
             let key = (claim.namespace.clone(), claim.name.clone(), claim.uid.clone());
             let results = known.as_ref().and_then(|known| known.claims.get(&key)).into_iter().flatten();
-            for device in &claim.devices {
+            for device in claim.devices.iter().filter(|device| device.driver != dra_cpu::DRIVER) {
                 let is_it = |one: &&Allocated| {
                     (&one.driver, &one.pool, &one.device) == (&device.driver, &device.pool, &device.name)
                 };

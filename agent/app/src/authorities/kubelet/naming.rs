@@ -84,7 +84,7 @@ impl<'a> ContainerCgroup<'a> {
         !["burstable", "besteffort"].iter().any(|class| self.path.contains(class))
     }
 
-    fn bundles(&self, runtime_socket: Option<&Path>) -> impl Iterator<Item = PathBuf> {
+    pub fn bundles(&self, runtime_socket: Option<&Path>) -> impl Iterator<Item = PathBuf> {
         let states =
             runtime_socket.and_then(Path::parent).into_iter().chain(CONTAINERD_STATES.map(Path::new));
         let containerd = states.map(|state| state.join("io.containerd.runtime.v2.task/k8s.io").join(self.id));

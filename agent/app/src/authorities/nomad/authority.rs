@@ -21,6 +21,7 @@ pub const KIND: Kind = Kind {
     is_chosen: |settings| settings.nomad == Some(true),
     is_hinted: |settings| settings.nomad.is_none() && Variables::of_process(None).get("NOMAD_ADDR").is_some(),
     may_own: super::layout::may_be_nomads,
+    units: &["nomad.service"],
     names_by_ledger: true,
     terms: Terms { entries_are_for_life: true, ..Terms::NONE },
     proof: "its client is found among the processes",

@@ -120,7 +120,8 @@ impl Nomad {
         }
         // The kernel knows the client by its name, so nothing is refused unless it was found by that.
         let vouched = snapshot.client.is_some();
-        let runner = TaskRunner { program: if vouched { PROGRAM } else { "" }.to_owned(), tasks };
+        let runner =
+            TaskRunner { program: if vouched { PROGRAM } else { "" }.to_owned(), tasks, helpers: Vec::new() };
         ledger.api = Some(ApiLedger { groups, disputes, runner: Some(runner), ..ApiLedger::default() });
         Reading {
             ledger,
@@ -179,6 +180,7 @@ fn tasks(
             name: name_of(&holder, Some(allocation)).into(),
             is_running: task.state == "running",
             is_located: occupied.contains_key(&holder),
+            obstacle: None,
             socket: socket.map(|path| path.display().to_string()),
         };
         tasks.insert(holder, task);

@@ -120,6 +120,12 @@ impl Screen<'_> {
         left.collect::<String>()
             + &state
             + &wrap("", &format!("Workloads: {}. Source: {source}.", workloads.len()), WIDTH)
+            + &String::from_iter(
+                self.overview
+                    .secondary_authorities
+                    .iter()
+                    .map(|one| wrap(&format!("  {}: ", inert(&one.name)), &one.to_string(), WIDTH)),
+            )
     }
 
     fn intruders(&self) -> Vec<String> {

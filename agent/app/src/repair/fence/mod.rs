@@ -16,6 +16,7 @@ use anyhow::{Result, ensure};
 use tokio::task::JoinSet;
 
 use self::site::Site;
+use crate::authorities::Authorities;
 use crate::host::cgroups::Hierarchy;
 use crate::host::clock;
 use crate::workloads::Inventory;
@@ -67,12 +68,12 @@ impl Fence {
         self.due.filter(|_| self.pass.is_empty())
     }
 
-    /// Begins a pass if one is due. `may_gain_workloads` says whether an authority can have some among the host's units.
-    pub fn advance(&mut self, inventory: &Inventory, may_gain_workloads: bool) {
+    /// Begins a pass if one is due.
+    pub fn advance(&mut self, inventory: &Inventory, authorities: &Authorities) {
         let now = clock::now();
         if self.due().is_some_and(|due| due <= now) {
             let site;
-            (site, self.open) = Site::survey(inventory, &self.plan, may_gain_workloads);
+            (site, self.open) = Site::survey(inventory, &self.plan, authorities);
             (self.began_at, self.due) = (now, (!self.plan.cpus.is_empty()).then_some(now + LONGEST_PAUSE));
             self.pass.spawn(pass::run(site));
         }

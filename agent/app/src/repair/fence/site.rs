@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use allocguard_core::model::{CgroupId, CpuSet, FencePlan};
 
+use crate::authorities::Authorities;
 use crate::clients::systemd;
 use crate::host::cgroups::Hierarchy;
 use crate::workloads::Inventory;
@@ -40,13 +41,15 @@ impl Site {
     pub fn survey(
         inventory: &Inventory,
         plan: &FencePlan,
-        may_gain_workloads: bool,
+        authorities: &Authorities,
     ) -> (Self, BTreeSet<CgroupId>) {
         let mut site = Self { plan: plan.clone(), ..Self::bare(inventory.hierarchy.clone()) };
         let mut open = BTreeSet::new();
         if plan.cpus.is_empty() {
-        } else if !inventory.hierarchy.is_v1() && systemd::unit_of("/system.slice").is_some() {
-            open = site.choose_units(inventory, may_gain_workloads);
+            return (site, open);
+        }
+        if !inventory.hierarchy.is_v1() && systemd::unit_of("/system.slice").is_some() {
+            open = site.choose_units(inventory, authorities);
         } else {
             site.choose_partitions(inventory);
         }
@@ -54,16 +57,27 @@ impl Site {
     }
 
     /// A slice that has workloads, or can get some while no agent runs, is left open, and its other units are limited.
-    fn choose_units(&mut self, inventory: &Inventory, may_gain_workloads: bool) -> BTreeSet<CgroupId> {
+    fn choose_units(&mut self, inventory: &Inventory, authorities: &Authorities) -> BTreeSet<CgroupId> {
+        let mut in_force = authorities.kinds().filter(|kind| !authorities.is_only_watched(kind));
+        let may_gain_workloads =
+            in_force.any(|kind| kind.names_by_ledger || (kind.is_secondary && kind.base.is_none()));
+        // What an authority runs that is only watched stays a part of the host.
+        let counts = |id: &CgroupId| {
+            inventory.workloads.get(id).is_some_and(|one| !authorities.is_only_watched(one.kind()))
+        };
         let parent = |id: &CgroupId| inventory.tree.get(*id)?.parent;
-        let above: BTreeSet<_> =
-            inventory.workloads.keys().flat_map(|id| std::iter::successors(parent(id), parent)).collect();
+        let above: BTreeSet<_> = inventory
+            .workloads
+            .keys()
+            .filter(|id| counts(id))
+            .flat_map(|id| std::iter::successors(parent(id), parent))
+            .collect();
         let mut open = BTreeSet::from_iter(inventory.hierarchy.id_of("/"));
         for (id, cgroup) in &inventory.tree.live {
             let is_at_the_top = cgroup.path.rfind('/') == Some(0);
             let is_candidate = cgroup.parent.is_some_and(|parent| open.contains(&parent))
                 && (!is_at_the_top || HOSTS.contains(&&*cgroup.path))
-                && cgroup.workload.is_none();
+                && !cgroup.workload.as_ref().is_some_and(counts);
             if is_candidate && (above.contains(id) || (may_gain_workloads && cgroup.path.ends_with(".slice")))
             {
                 open.insert(*id);

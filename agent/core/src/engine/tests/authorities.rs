@@ -2,17 +2,17 @@
 
 use super::*;
 
-const SECOND: AuthorityId = AuthorityId(1);
+pub const SECOND: AuthorityId = AuthorityId(1);
 
 impl Node {
-    fn read_second(&mut self, ledger: &Ledger) {
+    pub fn read_second(&mut self, ledger: &Ledger) {
         self.feed(Input::Ledger(SECOND, ledger.clone().into()));
         self.feed(Input::Confirmed { authority: SECOND, at: self.now, generation: Some(0) });
         self.feed(Input::ApiRead(SECOND, self.now));
         self.wait(0);
     }
 
-    fn guards_cpus_of(&self, cgroup: CgroupId) -> bool {
+    pub fn guards_cpus_of(&self, cgroup: CgroupId) -> bool {
         self.cpu_guard(cgroup).is_some_and(|guard| !guard.permitted.is_empty())
     }
 }

@@ -9,7 +9,7 @@ fn holder(group: &str) -> Holder {
 /// `a` has cores 2-3, and `s` is the pool's cgroup.
 fn nomad(mode: Mode) -> Node {
     let mut node = Node::new(mode);
-    let runner = TaskRunner { program: "nomad".into(), tasks: Default::default() };
+    let runner = TaskRunner { program: "nomad".into(), ..TaskRunner::default() };
     let api =
         ApiLedger { groups: ["a".into(), "s".into()].into(), runner: Some(runner), ..Default::default() };
     node.ledger = Ledger {

@@ -6,6 +6,7 @@ mod cpus;
 mod devices;
 mod isolation;
 mod pools;
+mod secondary;
 mod setup;
 
 use std::time::Duration;

@@ -128,6 +128,6 @@ impl Case<'_> {
 }
 
 /// The CPUs of which a promise surely allows more than one choice.
-fn limit_in(range: &Range) -> Option<CpuSet> {
+pub(super) fn limit_in(range: &Range) -> Option<CpuSet> {
     Some(range.sure()).filter(|sure| *sure != range.least)
 }

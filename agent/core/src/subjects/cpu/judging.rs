@@ -338,6 +338,7 @@ impl<'a> Case<'a> {
         let named = |(owner, cpus)| Some((known.workloads.get(owner)?.name().clone(), cpus));
         let victims: Vec<_> = victims.into_iter().filter_map(named).collect();
         let is_loose = self.ledger.limit_of(tracked.holder()).is_some()
+            || (resource == Resource::Mems && !range.is_exact())
             || (self.ledger.runner().is_some() && !range.is_exact() && tracked.workload.role != Role::InPool);
         let target = is_loose.then(|| self.repair_target(resource)).flatten();
         let expected = target.as_ref().unwrap_or(range.target());

@@ -6,7 +6,7 @@ use super::pinning::Pinning;
 use super::rules::Range;
 use crate::known::Known;
 use crate::ledger::CurrentLedger;
-use crate::model::{CpuLedger, CpuSet, Resource, Role, Time};
+use crate::model::{CpuLedger, CpuSet, Limit, Resource, Role, Time};
 use crate::workloads::Tracked;
 
 fn pool_range(cpus: &CpuLedger) -> Range {
@@ -18,6 +18,11 @@ fn pool_range(cpus: &CpuLedger) -> Range {
             unsure: &cpus.returning - &cpus.pool,
         },
     }
+}
+
+fn range_of(limit: &Limit) -> Range {
+    let (most, unsure) = (&limit.most | &limit.unrecorded, &limit.unrecorded - &limit.most);
+    Range { least: limit.least.clone(), most, unsure }
 }
 
 impl Promises {
@@ -77,7 +82,14 @@ impl Promises {
         self.update_cpus(known, tracked, &mut pinning.placement_mut(Resource::Cpus).history, gap);
         let (ledger, holder) = (known.ledger_of(tracked), tracked.holder());
         if ledger.mems.value.is_some() || ledger.mems.doubt.is_none() {
-            let promised = ledger.mems.value.as_ref().and_then(|mems| mems.get(holder)).map(Range::exactly);
+            let range = |nodes: &CpuSet| match ledger.terms.moves_memory_unrecorded {
+                true => range_of(&Limit {
+                    unrecorded: known.memory_nodes.clone(),
+                    ..Limit::within(nodes.clone())
+                }),
+                false => Range::exactly(nodes),
+            };
+            let promised = ledger.mems.value.as_ref().and_then(|mems| mems.get(holder)).map(range);
             pinning.placement_mut(Resource::Mems).history.promise(promised, known.now);
         }
     }
@@ -106,6 +118,8 @@ impl Promises {
         let (ledger, workload, online) = (known.ledger_of(tracked), &tracked.workload, &known.online);
         let cpus = ledger.last_cpus().filter(|_| !ledger.is_off_record(&workload.holder))?;
         match (cpus.exclusive.get(&workload.holder), workload.role) {
+            _ if let Some(pin) = cpus.pins.get(&workload.holder) => Some(range_of(pin)),
+            (None, _) if cpus.has_no_pool => None,
             (Some(own), Role::AlsoOnPool) => {
                 let pool = pool_range(cpus);
                 Some(Range { least: own | &pool.least, most: own | &pool.most, unsure: &pool.unsure - own })
@@ -116,10 +130,9 @@ impl Promises {
                 Some(Range::exactly(&(own | &added)))
             }
             (None, _) if self.entitled.contains_key(&workload.holder) => None,
-            (None, Role::Ordinary) => Some(match cpus.limits.get(&workload.holder.group) {
-                Some(limit) => Range::within(limit.most.clone()),
-                None => pool_range(cpus),
-            }),
+            (None, Role::Ordinary) => {
+                Some(cpus.limits.get(&workload.holder.group).map_or_else(|| pool_range(cpus), range_of))
+            }
             (None, Role::AlsoOnPool | Role::Pool) => Some(pool_range(cpus)),
             (None, Role::InPool) => {
                 Some(Range { least: pool_range(cpus).least, ..Range::within(online | &cpus.pool) })

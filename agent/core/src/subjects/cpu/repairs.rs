@@ -31,7 +31,9 @@ impl Case<'_> {
         let placement = self.pinning.placement(resource);
         let range = self.history(resource).current()?;
         if resource == Resource::Mems {
-            return Some(range.target().clone());
+            let placed =
+                placement.delivered.as_ref().filter(|placed| range.admits(placed, &CpuSet::default()));
+            return Some(placed.cloned().unwrap_or_else(|| range.sure()));
         }
         if ledger.runner().is_some() && !range.is_exact() || tracked.workload.role == Role::InPool {
             return Some(&self.with_own_shared_cpus(&self.runners_value()?) & online);
@@ -42,8 +44,9 @@ impl Case<'_> {
         });
         // So was one with a limit of its own, and no record has that place.
         let limited = ledger.limit_of(tracked.holder()).map(|limit| {
-            let kept = placement.delivered.as_ref().map(|delivered| delivered & &limit.most);
-            kept.filter(|kept| !kept.is_empty()).unwrap_or_else(|| &limit.usual - &self.cpus_in_doubt())
+            let kept = placement.delivered.as_ref().map(|delivered| delivered & &range.most);
+            let kept = kept.filter(|kept| !kept.is_empty());
+            &limit.least | &kept.unwrap_or_else(|| &limit.usual - &self.cpus_in_doubt())
         });
         let target =
             &self.with_own_shared_cpus(placed.or(limited.as_ref()).unwrap_or(range.target())) & online;

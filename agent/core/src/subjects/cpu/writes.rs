@@ -1,6 +1,7 @@
 //! Taking in cpuset writes as the kernel reports them. The state that they leave is judged at the tick.
 
 use super::case::CaseMut;
+use super::guards::limit_in;
 use super::history::Standing;
 use super::pinning::WrongWrite;
 use super::rules::Cause;
@@ -26,7 +27,11 @@ impl Cpus {
             Outcome::Refused => case.on_refused(&write),
             Outcome::Failed(_) => false,
         });
-        if is_finding {
+        // Such a write looks wrong until the record has been read, and is nearly always an update.
+        let may_be_an_update = write.origin != Origin::Stranger
+            && write.outcome == Outcome::Done
+            && tracked.is_some_and(|one| known.ledger_of(one).terms.is_read_on_demand);
+        if is_finding && !may_be_an_update {
             return;
         }
         if known.settings.log_all_writes || logging::is_notable(&write, &known.ledgers.exclusive) {
@@ -118,7 +123,10 @@ impl CaseMut<'_> {
                 && (self.known.is_under_an_api(tracked)
                     || write.at < placement.history.unsure_until(ledger.reconciler, ledger.grace, write.at))
         };
-        let is_refusable = standing == Standing::Never && !unchanged && !is_spared();
+        // Beyond a mere limit, the kernel refuses only exclusive CPUs.
+        let is_guarded = placement.history.current().and_then(limit_in).is_none()
+            || (write.resource == Resource::Cpus && value.intersects(&self.known.ledgers.exclusive));
+        let is_refusable = standing == Standing::Never && !unchanged && is_guarded && !is_spared();
         let wrong_write = || WrongWrite {
             at: write.at,
             value: value.clone(),

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::rules::is_shared;
 use super::{Devices, is_in_doubt, is_live};
 use crate::decisions::Decisions;
 use crate::known::Known;
@@ -64,10 +63,6 @@ pub struct Grants {
     pub(super) has_gpu: bool,
 }
 
-pub fn owned_number(node: &DeviceNode) -> Option<DeviceNumber> {
-    node.number.filter(|number| !is_shared(*number, &node.host_path))
-}
-
 impl Devices {
     /// Follows every change of the ledger, since it holds positions in it.
     pub(super) fn index_grants(&mut self, known: &Known) {
@@ -78,7 +73,7 @@ impl Devices {
         for (position, allocation) in numbered {
             let grants = self.grants.entry(allocation.holder.group.clone()).or_default();
             grants.allocations.push(position);
-            grants.numbers.extend(allocation.nodes.iter().filter_map(owned_number));
+            grants.numbers.extend(allocation.nodes.iter().filter_map(DeviceNode::owned_number));
             if !allocation.unchecked.is_empty() {
                 grants.opaque.insert(allocation.resource.clone());
             }
@@ -86,7 +81,7 @@ impl Devices {
             grants.has_gpu |= allocation
                 .nodes
                 .iter()
-                .any(|node| node.is_gpu() && !node.borrowed && owned_number(node).is_some())
+                .any(|node| node.is_gpu() && !node.borrowed && node.owned_number().is_some())
                 || allocation.ids.iter().any(|id| id.starts_with("GPU-") || id.starts_with("MIG-"));
         }
     }
@@ -113,7 +108,7 @@ impl Devices {
             allocated.chain(stock).map(move |node| (authority, node))
         });
         for (authority, (resource, node, allocation)) in nodes {
-            let Some(number) = owned_number(node) else { continue };
+            let Some(number) = node.owned_number() else { continue };
             let device = managed.entry(number).or_insert_with(|| ManagedDevice {
                 authority,
                 host_path: node.host_path.clone(),
@@ -125,7 +120,7 @@ impl Devices {
                 is_gpu: node.is_gpu(),
                 has_one_user: node.has_one_user(),
             });
-            if device.is_in_doubt(known) {
+            if device.is_in_doubt(known) || known.ledgers.yields(authority, device.authority) {
                 continue;
             }
             device.authority = if allocation.is_some() { authority } else { device.authority };
@@ -142,7 +137,7 @@ impl Devices {
         {
             for member in known.workloads.members(&allocation.holder.group) {
                 let own = self.workloads.entry(member.cgroup).or_default();
-                own.ever_granted.extend(allocation.nodes.iter().filter_map(owned_number));
+                own.ever_granted.extend(allocation.nodes.iter().filter_map(DeviceNode::owned_number));
                 if *member.holder() == allocation.holder {
                     self.resources
                         .entry(allocation.holder.clone())
@@ -165,6 +160,7 @@ impl Devices {
         let is_trusted = |device: &ManagedDevice| {
             let ledger = known.ledgers.get(device.authority);
             ledger.devices.doubt.is_none()
+                && !ledger.is_only_watched
                 && !known.ledgers.is_left_behind(ledger)
                 && !safety.brake.holds((device.authority, Matter::Devices))
         };
@@ -179,7 +175,7 @@ impl Devices {
         let is_guarded = safety.mode_of(Rule::DeviceForeign, tracked.name()) == Mode::Enforce
             && !is_in_doubt(known, tracked)
             && !self.may_open_any_device(known, tracked)
-            && !may_precede_a_plugin(known, tracked);
+            && !may_gain_devices(known, tracked);
         match (is_guarded, tracked.state.running) {
             (false, _) => DeviceGuard::Off,
             (true, false) => DeviceGuard::OnceStarted,
@@ -259,8 +255,13 @@ impl Devices {
     }
 }
 
+/// Whether it may have a right to a device before the kernel can be told.
+pub fn may_gain_devices(known: &Known, tracked: &Tracked) -> bool {
+    known.ledger_of(tracked).terms.plugs_devices || may_precede_a_plugin(known, tracked)
+}
+
 /// Whether it may be the init container of a device plugin, which only a later container's mounts will show.
-pub fn may_precede_a_plugin(known: &Known, tracked: &Tracked) -> bool {
+fn may_precede_a_plugin(known: &Known, tracked: &Tracked) -> bool {
     let roster = known
         .ledger_of(tracked)
         .roster

@@ -1,6 +1,6 @@
 //! Judging who opens a managed device, or has it open.
 
-use super::grants::may_precede_a_plugin;
+use super::grants::may_gain_devices;
 use super::rules::access::{Access, by_possible_observer, foreign};
 use super::{Devices, is_in_doubt};
 use crate::decisions::Decisions;
@@ -46,7 +46,7 @@ impl Devices {
             _ if in_order => return None,
             _ if observer.is_some() => Action::None,
             Access::Opened
-                if device.is_refusable(known) && !is_granted && !may_precede_a_plugin(known, tracked) =>
+                if device.is_refusable(known) && !is_granted && !may_gain_devices(known, tracked) =>
             {
                 Action::WouldRefuse
             }

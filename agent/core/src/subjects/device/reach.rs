@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::grants::owned_number;
 use super::rules::access;
 use super::suspicions::{SECOND_LOOK, Suspicions};
 use super::{Devices, is_in_doubt};
@@ -82,7 +81,7 @@ impl Devices {
         let is_found = |view: &&NodeView| view.node.number.map(Inside::Found) == Some(view.inside);
         // A plugin hands out nodes for administration too, and a program needs only some of them.
         let shut_out = |allocation: &DeviceAllocation| {
-            let is_owned = |node: &DeviceNode| !node.borrowed && owned_number(node).is_some();
+            let is_owned = |node: &DeviceNode| !node.borrowed && node.owned_number().is_some();
             let is_its_own = |view: &&NodeView| {
                 allocation.nodes.iter().any(|node| is_owned(node) && node.number == view.node.number)
             };

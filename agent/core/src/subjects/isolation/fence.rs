@@ -40,7 +40,8 @@ impl Fence {
                 || out.safety.brake.holds((ledger.authority, Matter::Cpus))
         };
         let may_stand = known.settings.fence && out.safety.mode() >= Mode::Repair;
-        if self.plan.is_none() && may_stand && known.ledgers.iter().any(is_in_doubt) {
+        let mut in_force = known.ledgers.iter().filter(|ledger| !ledger.is_only_watched);
+        if self.plan.is_none() && may_stand && in_force.any(is_in_doubt) {
             // An earlier agent's fence stays as it is.
             return;
         }
@@ -54,13 +55,14 @@ impl Fence {
             if one.owners(known).all(is_trusted) { one.cpus.clone() } else { &one.cpus & &standing }
         };
         let mut cpus = CpuSet::union_of(&Vec::from_iter(wanted().map(part)));
-        let refusal =
-            (!cpus.is_empty() && known.online.is_subset(&(&cpus | &known.ledgers.exclusive))).then(|| {
-                format!(
-                    "the host, since all of CPUs {} are exclusive and none would be left for it",
-                    known.online
-                )
-            });
+        let refusal = (!cpus.is_empty()
+            && known.online.is_subset(&(&cpus | &known.ledgers.exclusive_in_force)))
+        .then(|| {
+            format!(
+                "the host, since all of CPUs {} are exclusive and none would be left for it",
+                known.online
+            )
+        });
         let mut plan = FencePlan::default();
         if refusal.is_none() && !cpus.is_empty() {
             let is_self_contained = |one: &&&Holding| {
@@ -72,7 +74,7 @@ impl Fence {
             plan.self_contained =
                 wanted().filter(is_self_contained).map(|one| (one.first(), one.cpus.clone())).collect();
             (plan.shared, plan.functions) = (
-                &(&known.online - &cpus) - &known.ledgers.exclusive,
+                &(&known.online - &cpus) - &known.ledgers.exclusive_in_force,
                 function_owners(known, holdings.iter().copied()),
             );
             plan.cpus = std::mem::take(&mut cpus);

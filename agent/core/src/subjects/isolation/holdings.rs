@@ -48,6 +48,7 @@ fn held_by(known: &Known, tracked: &Tracked) -> Option<CpuSet> {
         true => known.sandboxs_cpus(tracked),
         false => ledger.own_cpus(tracked.holder()).filter(|_| tracked.is_judged())?.clone(),
     };
+    let given = if ledger.is_only_watched { &given - &known.ledgers.exclusive_in_force } else { given };
     Some(&(&given & &known.online) - &ledger.ignored)
         .filter(|cpus| !cpus.is_empty() && ledger.why_overruled.is_none())
 }

@@ -17,13 +17,14 @@ impl Plugins {
         self.present_or_absent().next().is_some()
     }
 
-    /// Describes a placer that is known by its name. koordlet is none if its allocations are read from an API.
-    pub fn known_placer(&self, has_api: bool) -> Option<String> {
+    /// Describes a placer that is known by its name, and whose allocations are not read. koordlet's come from an API.
+    pub fn known_placer(&self, has_api: bool, is_read: impl Fn(&str) -> bool) -> Option<String> {
         let mut names = self
             .present_or_absent()
             .flat_map(|one| one.plugin.as_deref().into_iter().chain([&*one.holder.actor.executable]));
         let is_placer = |name: &&str| {
-            PLACERS.iter().any(|part| name.contains(part)) || (name.contains(KOORDLET) && !has_api)
+            (PLACERS.iter().any(|part| name.contains(part)) && !is_read(name))
+                || (name.contains(KOORDLET) && !has_api)
         };
         names.find(is_placer).map(|name| format!("the NRI plugin {name} places containers"))
     }

@@ -304,7 +304,7 @@ pub fn rival_grants<'a>(
             let is_rival = |node: &&DeviceNode| {
                 !node.divided
                     && !node.borrowed
-                    && node.number.is_some_and(|number| !super::is_shared(number, &node.host_path))
+                    && node.owned_number().is_some()
                     && shared.nodes.iter().any(|own| own.number == node.number)
             };
             found.extend(whole.nodes.iter().find(is_rival).map(|node| (&*node.host_path, shared, whole)));

@@ -2,7 +2,4 @@
 
 pub mod access;
 pub mod health;
-mod shared;
 pub mod start;
-
-pub use self::shared::is_shared;

@@ -1,6 +1,6 @@
 //! The nodes that have no owner.
 
-use crate::model::{DeviceKind, DeviceNumber};
+use super::{DeviceKind, DeviceNode, DeviceNumber};
 
 /// Nodes that many workloads use at once, though plugins hand them out with their devices.
 const SHARED_NAMES: [&str; 21] = [
@@ -29,8 +29,15 @@ const SHARED_NAMES: [&str; 21] = [
 ];
 const SHARED_FOLDERS: [&str; 2] = ["/nvidia-fs", "/sgx"];
 
+impl DeviceNode {
+    /// Its number, if it is of the kind that can have an owner.
+    pub fn owned_number(&self) -> Option<DeviceNumber> {
+        self.number.filter(|number| !is_shared(*number, &self.host_path))
+    }
+}
+
 /// Whether this is a control node, or one that runtimes give to every container. It has no owner.
-pub fn is_shared(number: DeviceNumber, host_path: &str) -> bool {
+fn is_shared(number: DeviceNumber, host_path: &str) -> bool {
     let by_number = number.kind == DeviceKind::Char
         && matches!(
             (number.major, number.minor),

@@ -1,131 +1,47 @@
 //! The authorities that are followed on this node, as one.
 
+mod choosing;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use allocguard_core::model::{AuthorityId, Workload};
+use allocguard_core::model::{AuthorityId, Time, Workload};
 use anyhow::{Result, anyhow};
+use futures_util::FutureExt;
 use futures_util::future::select_all;
 
 use super::devices::declared_stock;
 use super::kind::Standing;
-use super::{Authority, KINDS, Kind, News, Pace, Reading, Recognition, Surroundings, kubelet};
+use super::{Authority, Coverage, KINDS, Kind, News, Pace, Reading, Recognition, Surroundings, kubelet};
 use crate::clients::kubernetes::Server;
+use crate::host::clock;
 use crate::host::watch::{Watch, WatchedPaths};
-use crate::settings::Settings;
 use crate::starts::Starts;
+
+/// A daemon's cgroup comes before the daemon. After this long, a cgroup that has led to no authority is no sign of one.
+const DAEMONS_START: Duration = Duration::from_secs(60);
 
 pub struct Authorities {
     /// The files of all of them.
     pub watch: Watch,
     surroundings: Surroundings,
     followed: BTreeMap<AuthorityId, Box<dyn Authority>>,
-    /// The settings have chosen one, so no other is looked for.
+    /// The settings have chosen one, so only secondary ones are looked for.
     is_fixed: bool,
+    /// There has been a sign of an authority that is not a secondary one.
+    has_primary: bool,
     /// The authorities that are not followed, and of which a cgroup has been seen since they were last looked for.
     suspected: BTreeSet<AuthorityId>,
+    /// By path, when a cgroup was first taken for a sign of a secondary authority.
+    signs: BTreeMap<String, Time>,
+    nri_plugins: Vec<String>,
     /// The authorities that are here and could not be started, each with why.
     failures: BTreeMap<AuthorityId, String>,
     /// An authority has been started since [`Self::take_new_names`] was last called.
     has_newcomer: bool,
     /// What earlier agents have seen, kept for an authority that comes later.
     recalled: Starts,
-}
-
-/// Choosing whom to follow.
-impl Authorities {
-    /// With no sign of any authority, the agent waits for a kubelet.
-    pub fn start(settings: &Settings) -> Result<Self> {
-        let chosen = KINDS.into_iter().find(|kind| (kind.is_chosen)(settings));
-        let (followed, suspected, failures) = Default::default();
-        let (watch, surroundings, is_fixed) = (Watch::new()?, Surroundings::new(settings), chosen.is_some());
-        let mut all = Self {
-            watch,
-            surroundings,
-            followed,
-            is_fixed,
-            suspected,
-            failures,
-            has_newcomer: false,
-            recalled: Starts::default(),
-        };
-        let mut independent = KINDS.into_iter().filter(|kind| kind.base.is_none());
-        let is_first = |kind: &&Kind| (kind.is_hinted)(settings) || (kind.runs_here)(&all.surroundings);
-        let first = chosen.or_else(|| independent.find(is_first)).unwrap_or(&kubelet::KIND);
-        all.followed.insert(first.id(), (first.start)(&all.surroundings)?);
-        for kind in
-            KINDS.into_iter().filter(|kind| kind.base == Some(first.name) && (kind.is_hinted)(settings))
-        {
-            all.followed.insert(kind.id(), (kind.start)(&all.surroundings)?);
-        }
-        // The search for the first has passed over those before it in the list.
-        all.suspected.extend(independent.map(Kind::id));
-        Ok(all)
-    }
-
-    pub fn recall(&mut self, starts: &Starts) {
-        self.iter_mut().for_each(|authority| authority.recall(starts));
-        self.recalled.clone_from(starts);
-    }
-
-    /// What the next agent should know of the authorities.
-    pub fn starts(&self) -> Starts {
-        let mut starts = self.recalled.clone();
-        self.iter().for_each(|authority| authority.pass_on(&mut starts));
-        starts
-    }
-
-    /// Starts to follow the authorities that have come. An agent may well start before its orchestrator.
-    fn reconsider(&mut self) {
-        let is_waiting = self.followed.values().all(|authority| authority.is_absent());
-        for kind in KINDS {
-            let is_worth_asking = self.suspected.remove(&kind.id()) || is_waiting || kind.base.is_some();
-            if is_worth_asking && self.may_add(kind) {
-                match (kind.runs_here)(&self.surroundings) {
-                    true => self.add(kind),
-                    false => drop(self.failures.remove(&kind.id())),
-                }
-            }
-        }
-    }
-
-    fn may_add(&self, kind: &Kind) -> bool {
-        let has_base = kind.base.is_none_or(|base| self.followed.contains_key(&Kind::id_of(base)));
-        !self.is_fixed && has_base && !self.followed.contains_key(&kind.id())
-    }
-
-    fn add(&mut self, kind: &Kind) {
-        match (kind.start)(&self.surroundings) {
-            Ok(mut authority) => {
-                authority.recall(&self.recalled);
-                tracing::info!("found {}", kind.title);
-                self.failures.remove(&kind.id());
-                self.followed.insert(kind.id(), authority);
-                self.has_newcomer = true;
-            }
-            Err(error) => {
-                let why = format!("the promises of {}, which cannot be followed: {error:#}", kind.title);
-                if self.failures.insert(kind.id(), why.clone()).is_none() {
-                    tracing::warn!("not checked: {why}");
-                }
-            }
-        }
-    }
-
-    /// One that was only waited for gives way to one that is really here.
-    fn drop_the_absent(&mut self) {
-        let is_real = |(id, authority): (&AuthorityId, &dyn Authority)| {
-            Kind::of(*id).base.is_none() && !authority.is_absent()
-        };
-        if self.followed.iter().map(|(id, authority)| (id, &**authority)).any(is_real) {
-            let settings = &self.surroundings.settings;
-            self.followed
-                .retain(|id, authority| !authority.is_absent() || (Kind::of(*id).is_hinted)(settings));
-            let ids = BTreeSet::from_iter(self.ids());
-            self.followed
-                .retain(|id, _| Kind::of(*id).base.is_none_or(|base| ids.contains(&Kind::id_of(base))));
-        }
-    }
 }
 
 /// Reading their ledgers.
@@ -172,10 +88,16 @@ impl Authorities {
     }
 
     pub fn read(&mut self, id: AuthorityId, pace: Pace) -> Reading {
+        let kind = Kind::of(id);
+        if kind.base.is_some() {
+            self.show_bases();
+        }
         let Some(authority) = self.followed.get_mut(&id) else { return Reading::default() };
         let mut reading = authority.read(&mut self.watch, pace);
-        (reading.ledger.title, reading.ledger.terms) = (Kind::of(id).title.to_owned(), Kind::of(id).terms);
-        if let Some(devices) = &mut reading.ledger.devices.value {
+        let (is_only_watched, ledger) = (self.is_only_watched(kind), &mut reading.ledger);
+        (ledger.name, ledger.title) = (kind.name.to_owned(), kind.title.to_owned());
+        (ledger.terms, ledger.is_only_watched) = (kind.terms, is_only_watched);
+        if let Some(devices) = ledger.devices.value.as_mut().filter(|_| !is_only_watched) {
             devices.stock.extend(declared_stock(&self.surroundings.settings.managed_devices));
         }
         reading
@@ -183,7 +105,19 @@ impl Authorities {
 
     /// Returns when a task of any authority has brought something.
     pub async fn news(&mut self) -> News {
-        select_all(self.iter_mut().map(|authority| authority.news())).await.0
+        let never = std::future::pending().boxed_local();
+        select_all(self.iter_mut().map(|authority| authority.news()).chain([never])).await.0
+    }
+
+    /// Whether each has answered or failed to, of those that no reading waits for.
+    pub fn have_answered(&self) -> bool {
+        self.iter().all(|authority| authority.has_answered())
+    }
+
+    /// Returns whether one of those was still to come, and news has come before the `deadline`.
+    pub async fn wait_for_an_answer(&mut self, deadline: Time) -> bool {
+        let rest = deadline.saturating_sub(clock::now());
+        !self.have_answered() && !rest.is_zero() && tokio::time::timeout(rest, self.news()).await.is_ok()
     }
 
     /// Waits for the Kubernetes API's first answer, for a command that looks once and cannot catch up later.
@@ -215,13 +149,16 @@ impl Authorities {
 
 /// Naming workloads.
 impl Authorities {
-    pub fn recognise(&mut self, cgroup_path: &str, may_ask: bool) -> Recognition {
-        for (id, authority) in &mut self.followed {
+    /// What a secondary authority runs inside another's workload is that workload's own business.
+    pub fn recognise(&mut self, cgroup_path: &str, may_ask: bool, is_in_a_workload: bool) -> Recognition {
+        let is_asked = |kind: &Kind| !(kind.is_secondary && is_in_a_workload);
+        for (id, authority) in self.followed.iter_mut().filter(|(id, _)| is_asked(Kind::of(**id))) {
             match authority.recognise(cgroup_path, may_ask) {
                 Recognition::NotAWorkload => {}
                 Recognition::Unnamed => return Recognition::Unnamed,
                 Recognition::Workload(mut workload) => {
                     workload.authority = *id;
+                    self.disown(cgroup_path, Some(workload.authority));
                     let is_shown = |kind: &&Kind| {
                         (kind.is_shown_by)(&self.surroundings, &workload) && self.may_add(kind)
                     };
@@ -230,10 +167,32 @@ impl Authorities {
                 }
             }
         }
-        let owners = KINDS.into_iter().filter(|kind| (kind.may_own)(cgroup_path) && self.may_add(kind));
-        let owners: Vec<_> = owners.map(Kind::id).collect();
-        self.suspected.extend(owners);
+        if is_in_a_workload {
+            self.disown(cgroup_path, None);
+        }
+        let owners = KINDS
+            .into_iter()
+            .filter(|kind| is_asked(kind) && (kind.may_own)(cgroup_path) && self.may_add(kind));
+        for kind in Vec::from_iter(owners) {
+            let mut first_seen = || *self.signs.entry(cgroup_path.to_owned()).or_insert_with(clock::now);
+            if !kind.is_secondary || clock::now() < first_seen() + DAEMONS_START {
+                self.suspected.insert(kind.id());
+            }
+        }
         Recognition::NotAWorkload
+    }
+
+    /// This cgroup has been removed.
+    pub fn forget(&mut self, cgroup_path: &str) {
+        self.signs.remove(cgroup_path);
+        self.iter_mut().for_each(|authority| authority.forget(cgroup_path));
+    }
+
+    /// A ledger file can come to name a cgroup that was a secondary authority's.
+    fn disown(&mut self, cgroup_path: &str, owner: Option<AuthorityId>) {
+        let others =
+            self.followed.iter_mut().filter(|(id, _)| Kind::of(**id).is_secondary && Some(**id) != owner);
+        others.for_each(|(_, authority)| authority.forget(cgroup_path));
     }
 
     /// Whether a reading is due to look for an authority that is not followed yet.
@@ -260,6 +219,16 @@ impl Authorities {
     pub fn describe(&self) -> Result<String> {
         let found: Vec<_> = self.iter().filter_map(|authority| authority.describe().ok()).collect();
         if found.is_empty() { Err(anyhow!(self.missing().join("; "))) } else { Ok(found.join(", and ")) }
+    }
+
+    /// What is checked of each secondary authority, and how far.
+    pub fn coverage(&self) -> Vec<Coverage> {
+        let coverage = |kind: &Kind| Coverage {
+            name: kind.name.to_owned(),
+            covers: kind.covers.to_owned(),
+            is_only_watched: self.is_only_watched(kind),
+        };
+        self.kinds().filter(|kind| kind.is_secondary).map(coverage).collect()
     }
 
     /// What was looked for in vain, for each authority that is followed and cannot be found.
