@@ -73,6 +73,8 @@ spec:
       enableServiceLinks: false
       tolerations:
         - operator: Exists
+        - key: allocguard/broken
+          operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
       containers:

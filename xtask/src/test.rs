@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use crate::lab::{self, Cgroups, Guest, Kernel, Machine, Node, Orchestrator, Payload, Special, guest_cargo};
-use crate::packages::{conda, debian};
+use crate::packages::{TOOLS_VARIABLE, conda, test_tools};
 use crate::shell::{Run, cargo, step, target_dir, workspace};
 use crate::{dist, setup};
 
@@ -48,7 +48,7 @@ pub fn run(options: &Options) -> Result<()> {
         step("Unit tests, the simulation, and the agent beside real receivers");
         cargo().args(["test", "--locked", "--package=xtask"]).run()?;
         let schedules = options.full.then_some(("SIMULATION_SCHEDULES", "1000000"));
-        guest_cargo("test").env("ALLOCGUARD_TEST_TOOLS", debian::test_tools()?).envs(schedules).run()?;
+        guest_cargo("test").env(TOOLS_VARIABLE, test_tools()?).envs(schedules).run()?;
     }
     let mut payload = Payload::build()?;
     let scenarios = list_scenarios(options)?;
@@ -143,8 +143,14 @@ fn lint() -> Result<()> {
 }
 
 fn machines(options: &Options) -> Vec<Machine> {
-    let mut machines =
-        vec![Machine::SMALL, Machine::NODE, Machine::NOMAD, Machine::HOST, Machine::REAL_TIME_NODE];
+    let mut machines = vec![
+        Machine::SMALL,
+        Machine::NODE,
+        Machine::NOMAD,
+        Machine::HOST,
+        Machine::REAL_TIME_NODE,
+        Machine::TWO_NODES,
+    ];
     if options.full {
         for kernel in [Kernel::V5_10, Kernel::V6_1, Kernel::V6_12, Kernel::NEWEST] {
             let variants = [true, false].map(|bpf_lsm| Machine { kernel, bpf_lsm, ..Machine::SMALL });
@@ -215,7 +221,11 @@ impl Scenario {
             && (!self.needs("UsualNode") || *machine == Machine::NODE)
             && self.needs("RealTimeNode") == (*machine == Machine::REAL_TIME_NODE)
             && (!self.needs("OldNode") || orchestrator == Some(OLD_KUBELET))
-            && SPECIALS.into_iter().find(|special| self.needs(&format!("{special:?}"))) == machine.special
+            && SPECIALS
+                .into_iter()
+                .chain([Special::Linked])
+                .find(|special| self.needs(&format!("{special:?}")))
+                == machine.special
             && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)
             && (!self.needs("NewKernel") || [Kernel::V6_12, Kernel::NEWEST].contains(&machine.kernel))
     }

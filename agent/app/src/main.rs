@@ -7,6 +7,7 @@ mod authorities;
 mod cli;
 mod clients;
 mod daemon;
+mod fleet;
 #[cfg(test)]
 mod fuzz;
 mod host;

@@ -18,19 +18,41 @@ config: {}
 # Secrets whose keys appear as files beside the configuration, for sinks' tokens and certificates.
 secrets: []
 
-# Nodes with a mode or a configuration of their own. Each pool is a DaemonSet, and a node is in the first that matches.
+# Nodes with settings of their own. Each pool is a DaemonSet, and a node is in the first that matches.
+# A pool's `image` and `resources` are merged over the chart's, and its `tolerations` take the place of those.
 #   - name: canary
 #     label: example.com/pool
 #     values: [dpdk]
 #     mode: enforce
 #     config: {refuse_unallocated: true}
+#     image: {tag: next}
+#     resources: {limits: {memory: 512Mi}}
+#     tolerations: [{key: dpdk, operator: Exists}]
 pools: []
 
-# A node with this label refuses and repairs nothing. Empty: none, and the agent does not read nodes.
+# A node with this label refuses and repairs nothing. Empty: none.
 disarmLabel: allocguard/disarmed
 
-# Publish findings as Events and as the node condition AllocationsIntact.
+# Publish findings as Events and as the node condition AllocationsIntact, and each node's state for `kubectl allocguard`.
 reportToCluster: true
+
+# On Kubernetes 1.30 or later, let each agent write only its own node's condition, taint, state and Events.
+admissionPolicy: true
+
+# Taint a node allocguard/broken:NoSchedule while it has a critical finding. That evicts no pod.
+taint:
+  enabled: false
+  # How long the finding must have lasted.
+  after: 5m
+  # The most nodes of a pool that are tainted at once, in percent and rounded down.
+  share: 10
+
+# Subjects to bind to the two roles of `kubectl allocguard`, such as {kind: Group, name: sre}.
+access:
+  # `status` and `findings`.
+  viewers: []
+  # All commands. They can execute in the agents' pods, and so are root on every node.
+  operators: []
 
 # kubeadm, k3s, rke2, microk8s or openshift. Only kubeadm's has been run. See the files in presets/.
 preset: kubeadm
@@ -71,6 +93,8 @@ env: {}
 
 # How many nodes of a pool are upgraded at once. In enforce the new pod starts before the old one goes.
 upgradeAtOnce: 10%
+# How long a new pod must stay ready before the upgrade goes on, so that one which soon fails stops it.
+minReadySeconds: 120
 
 namespace:
   # Also render the namespace, with the labels that Pod Security needs. For `helm template`.
@@ -85,6 +109,10 @@ metrics:
   alerts: {enabled: false, labels: {}}
   # A ConfigMap for Grafana's sidecar.
   dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
+
+test:
+  # How long `helm test` waits for all nodes. Keep it under Helm's own --timeout.
+  timeout: 4m
 
 uninstall:
   # Leave /var/lib/allocguard on the nodes.

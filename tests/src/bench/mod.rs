@@ -4,6 +4,7 @@
 mod calls;
 mod counting;
 pub mod crowd;
+pub mod fleet;
 mod lifecycle;
 pub mod noise;
 pub mod poller;

@@ -21,6 +21,11 @@ fn main() -> ExitCode {
         ["bench", "large"] => Some(bench::large as fn()),
         ["bench", "systemd"] => Some(bench::units::tell_systemd as fn()),
         ["bench", "noise"] => Some(bench::noise::run as fn()),
+        // It loads nothing and changes no cgroup.
+        ["bench", "fleet", agent] => {
+            bench::fleet::run_with(agent.as_ref());
+            return ExitCode::SUCCESS;
+        }
         ["poller"] => Some(bench::poller::run as fn()),
         // Its arguments are a kubelet's.
         ["--config", _] => Some(bench::crowd::stand_ins::run as fn()),
@@ -31,6 +36,7 @@ fn main() -> ExitCode {
                 allocguard_tests::grpc::update_container("/run/containerd/containerd.sock", id, cpus);
             return if updated.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
         }
+        ["second-node"] => Some(harness::SecondNode::serve as fn()),
         ["demo"] => Some(demo::run as fn()),
         ["picture"] => Some(demo::picture as fn()),
         _ => None,

@@ -44,7 +44,7 @@ impl Api {
         sh(&format!(
             "cd /etc/kubernetes && {new_key} -x509 -subj /CN=ca -keyout ca.key -out ca.crt && \
              {new_key} -x509 -subj /CN=lab -keyout api.key -out api.crt -CA ca.crt -CAkey ca.key \
-             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+             -addext subjectAltName=IP:127.0.0.1,IP:10.0.0.1 -addext basicConstraints=CA:FALSE"
         ));
         Self::start_server_with(server_flags);
         let rule = |group, resource, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});

@@ -62,7 +62,7 @@ impl Cluster {
         let chart = format!("/opt/dist/allocguard-{}.tgz", dist::VERSION);
         let address = API_ADDRESS.map(|variable| format!("env.{variable}")).join(",");
         self.helm(&format!(
-            "upgrade --install --create-namespace --disable-openapi-validation allocguard {chart} --set '{address}' --set '{values}'"
+            "upgrade --install --create-namespace --disable-openapi-validation allocguard {chart} --set 'minReadySeconds=1,{address}' --set '{values}'"
         ));
     }
 

@@ -8,11 +8,12 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// What an agent can leave on a node.
 const TRACES: &str = "/sys/fs/bpf/allocguard /run/allocguard /var/lib/allocguard /opt/allocguard";
 
+pub(super) const UNPACK: &str =
+    "dd if=/dev/vda bs=1M skip=128 2>/dev/null | tar -x -C /opt && cd /opt/dist && sha256sum -c SHA256SUMS";
+
 /// Puts the artefacts in `/opt/dist`, and the repository's `deploy` in `/opt/deploy`.
 pub fn unpack() {
-    sh(
-        "dd if=/dev/vda bs=1M skip=128 2>/dev/null | tar -x -C /opt && cd /opt/dist && sha256sum -c SHA256SUMS",
-    );
+    sh(UNPACK);
 }
 
 pub fn image() -> String {

@@ -11,10 +11,13 @@ pub mod dist;
 mod hardware;
 mod host;
 mod http;
+mod local_api;
 mod node;
 mod noise;
 mod nomad;
 mod plugin;
+mod second_node;
+pub mod tools;
 
 use std::fs;
 use std::os::fd::AsRawFd;
@@ -30,10 +33,12 @@ pub use self::device_ledger::{Grant, write_cdi_devices, write_cdi_spec};
 pub use self::hardware::{Function, Gpus};
 pub use self::host::{Domain, Engine, Host, SlurmJob};
 pub use self::http::read_request;
+pub use self::local_api::LocalApi;
 pub use self::node::{Container, Node, Pod};
 pub use self::noise::{SPIN, Spinner, Storm, run_time};
 pub use self::nomad::{Job, Nomad, Task};
 pub use self::plugin::{NRI_SOCKET, Plugin};
+pub use self::second_node::SecondNode;
 
 /// Only a failing scenario waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -84,7 +89,11 @@ impl Ran {
 }
 
 pub fn try_sh(script: &str) -> Ran {
-    let output = Command::new("sh").args(["-c", script]).output().unwrap();
+    run(Command::new("sh").args(["-c", script]))
+}
+
+pub fn run(command: &mut Command) -> Ran {
+    let output = command.output().unwrap();
     let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
     Ran {
         code: output.status.code().unwrap_or(-1),

@@ -27,6 +27,8 @@ pub enum Need {
     BootedDisarmed,
     /// A small guest with CPUs 2-3 under `isolcpus` and `nohz_full`.
     Isolated,
+    /// A second node, at the end of a private link.
+    Linked,
     /// Linux 6.12 or later.
     NewKernel,
     /// The image, the packages and the chart.
@@ -114,6 +116,7 @@ mod node {
     pub mod packages;
     pub mod placers;
     pub mod repair;
+    pub mod rollout;
     pub mod runtimes;
     pub mod strangers;
     pub mod topology;
@@ -187,6 +190,7 @@ pub fn all() -> Vec<&'static Scenario> {
         node::never_wrong::ALL,
         node::isolation::ALL,
         node::helm::ALL,
+        node::rollout::ALL,
         node::dra::ALL,
         node::placers::ALL,
         node::vendors::ALL,

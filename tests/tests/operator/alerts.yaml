@@ -92,3 +92,44 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="AllocguardSinkBehind", alertstate="firing"})
         eval_time: 33m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'allocguard_findings_unsilenced_total{severity="critical",job="a",instance="bad"}', values: 0+0x30 1+0x30}
+      - {series: 'allocguard_findings_unsilenced_total{severity="critical",job="a",instance="good"}', values: 0 1+0x60}
+      - {series: 'allocguard_findings_unsilenced_total{severity="info",job="a",instance="good"}', values: 0+1x60}
+      - {series: 'allocguard_findings_unsilenced_total{severity="critical",job="a",instance="lasting"}', values: 0+0x30 1+0x30}
+      - {series: 'allocguard_findings_open{severity="critical",rule="cpu-double-pin",job="a",instance="lasting"}', values: _x31 1+0x30}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AllocguardPassingFault", alertstate="firing"})
+        eval_time: 33m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'allocguard_disarmed{job="a",instance="bad"}', values: 1+0x60}
+      - {series: 'allocguard_disarmed{job="a",instance="good"}', values: 1+0x20 0+0x40}
+      - {series: 'allocguard_disarmed{job="a",instance="serviced"}', values: 1+0x60}
+      - {series: 'allocguard_maintenance{job="a",instance="bad"}', values: 0+0x60}
+      - {series: 'allocguard_maintenance{job="a",instance="good"}', values: 0+0x60}
+      - {series: 'allocguard_maintenance{job="a",instance="serviced"}', values: 1+0x60}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AllocguardDisarmed", alertstate="firing"})
+        eval_time: 33m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'allocguard_braked{job="a",instance="bad"}', values: 1+0x60}
+      - {series: 'allocguard_braked{job="a",instance="good"}', values: 0+0x28 1+0x30}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="AllocguardBraked", alertstate="firing"})
+        eval_time: 33m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'kube_node_info{node="bad",os_image="Debian"}', values: 1+0x60}
+      - {series: 'kube_node_info{node="good",os_image="Debian"}', values: 1+0x60}
+      - {series: 'kube_node_info{node="other",os_image="Windows Server"}', values: 1+0x60}
+      - {series: 'allocguard_info{node="good",job="a",instance="10.0.0.1:9478"}', values: 1+0x60}
+    promql_expr_test:
+      - expr: count by (node) (ALERTS{alertname="AllocguardNoAgent", alertstate="firing"})
+        eval_time: 33m
+        exp_samples: [{labels: '{node="bad"}', value: 1}]

@@ -1,44 +1,29 @@
-//! The agent beside real receivers and a real Prometheus, on loopback.
+//! The agent beside real receivers, a real Prometheus and a real API server, on loopback.
 //!
 //! These run on this machine, so the agent is never root here: it then loads nothing, and only scans.
 
+mod fleet;
 mod monitoring;
 mod sinks;
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::path::PathBuf;
+use std::process::Command;
 
+use allocguard_tests::harness::tools::{Running, free_address, tool};
 use allocguard_tests::harness::{Record, records, try_sh, wait_until};
 use tempfile::TempDir;
 
 const NOBODY: u32 = 65534;
 
-/// Killed when it is dropped.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-fn tool(name: &str) -> Command {
-    let folder = std::env::var_os("ALLOCGUARD_TEST_TOOLS")
-        .expect("run these with `cargo xtask test`, which fetches their tools");
-    Command::new(Path::new(&folder).join(name))
-}
-
-/// Each test has an address of its own on loopback, so no other takes the port.
-fn free_address(host: &str) -> String {
-    TcpListener::bind((host, 0)).unwrap().local_addr().unwrap().to_string()
-}
-
 fn get(url: &str) -> Option<String> {
     Some(try_sh(&format!("curl --noproxy '*' -fsS {url}"))).filter(|ran| ran.code == 0).map(|ran| ran.stdout)
+}
+
+fn built_agent() -> PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("allocguard")
 }
 
 struct Host {
@@ -52,8 +37,7 @@ impl Host {
         fs::set_permissions(&this.dir, fs::Permissions::from_mode(0o777)).unwrap();
         // A copy, since the build's folder may be closed to other users. `cp` makes it, so that no child of
         // another test's thread holds it open for writing.
-        let built = std::env::current_exe().unwrap().parent().unwrap().with_file_name("allocguard");
-        assert!(Command::new("cp").arg(built).arg(this.dir.path()).status().unwrap().success());
+        assert!(Command::new("cp").arg(built_agent()).arg(this.dir.path()).status().unwrap().success());
         this.write("ledger.toml", "[[workload]]\nname = 'absent'\ncgroup = '/allocguard-test-absent'\n");
         this.write(
             "config.toml",
@@ -92,12 +76,20 @@ impl Host {
     }
 
     fn spawn(&self, arguments: &str, output: &str) -> Running {
+        self.spawn_by(self.command(arguments), output)
+    }
+
+    fn spawn_by(&self, mut command: Command, output: &str) -> Running {
         let append = |name| File::options().create(true).append(true).open(self.path(name)).unwrap();
-        Running(self.command(arguments).stdout(append(output)).stderr(append("log")).spawn().unwrap())
+        Running(command.stdout(append(output)).stderr(append("log")).spawn().unwrap())
     }
 
     fn start_agent(&self) -> Running {
-        let mut agent = self.spawn("run", "stdout");
+        self.start_agent_by(self.command("run"))
+    }
+
+    fn start_agent_by(&self, command: Command) -> Running {
+        let mut agent = self.spawn_by(command, "stdout");
         wait_until("/readyz", || {
             assert_eq!(agent.0.try_wait().unwrap(), None, "{:?}", fs::read_to_string(self.path("log")));
             get(&format!("http://{}/readyz", self.address)).is_some()

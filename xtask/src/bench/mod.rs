@@ -5,25 +5,29 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::dist::{Arch, binary};
 use crate::lab::{self, Guest, Kernel, Machine, Payload, Special};
+use crate::packages::{TOOLS_VARIABLE, test_tools};
 use crate::setup;
-use crate::shell::{step, workspace};
+use crate::shell::{Run, step, workspace};
 
 const LIMIT: Duration = Duration::from_secs(60 * 60);
 /// The one part whose guest goes by real time.
 const NOISE: &str = "noise";
-const PARTS: [&str; 4] = ["usual", "large", "systemd", NOISE];
+/// The one part that needs no guest.
+const FLEET: &str = "fleet";
+const PARTS: [&str; 5] = ["usual", "large", "systemd", NOISE, FLEET];
 const TABLE_MARK: &str = "<!-- cargo xtask bench --write -->\n";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Measure only the node of this size, telling systemd of a repair, or the accuracy of stolen time
+    /// Measure only the node of this size, telling systemd of a repair, the accuracy of stolen time, or a fleet's status
     #[arg(long, value_parser = PARTS)]
     only: Option<String>,
     /// Show where the agent's instructions go in these measures, such as "idle,rearm". The figures are then too high
@@ -69,6 +73,17 @@ fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
     figures
 }
 
+fn measure_fleet(agent: &Path) -> Result<Figures> {
+    let (mut figures, mut scenarios) = (Figures::default(), Command::new(Payload::binary("scenarios")));
+    let output =
+        scenarios.args(["bench", FLEET]).arg(agent).env(TOOLS_VARIABLE, test_tools()?).read_text()?;
+    for line in output.lines() {
+        eprintln!("    {line}");
+        figures.take_in(line);
+    }
+    Ok(figures)
+}
+
 fn figures_of(guest: &mut Guest, command: &str) -> Result<Figures> {
     let mut figures = Figures::default();
     let passed = guest.run(command, LIMIT, |line| {
@@ -88,7 +103,7 @@ pub fn run(options: &Options) -> Result<()> {
     Machine { special: Some(Special::Counting), ..Machine::SMALL }.prepare(&payload)?;
     step("Measuring");
     let parts = PARTS.into_iter().filter(|part| options.only.as_ref().is_none_or(|only| only == part));
-    let (alone, parts): (Vec<_>, Vec<_>) = parts.partition(|part| *part == NOISE);
+    let (alone, parts): (Vec<_>, Vec<_>) = parts.partition(|part| [NOISE, FLEET].contains(part));
     let (payload, profile) = (&payload, options.profile.as_deref().unwrap_or_default());
     let mut figures = Figures::default();
     std::thread::scope(|scope| {
@@ -102,7 +117,9 @@ pub fn run(options: &Options) -> Result<()> {
         anyhow::Ok(())
     })?;
     for part in alone {
-        figures.0.extend(measure(part, payload, profile)?.0);
+        figures
+            .0
+            .extend(if part == FLEET { measure_fleet(&agent) } else { measure(part, payload, profile) }?.0);
     }
     let table = table::render(&figures);
     println!("{table}");

@@ -17,6 +17,7 @@ pub enum Unit {
     Millions,
     Mebibytes,
     Percent,
+    Times,
 }
 
 impl Unit {
@@ -34,6 +35,7 @@ impl Unit {
             Self::Millions => format!("{} M", rounded(value / MILLION)),
             Self::Mebibytes => format!("{} MiB", rounded(value / MIB)),
             Self::Percent => format!("{}%", rounded(value)),
+            Self::Times => format!("{}×", rounded(value)),
         }
     }
 }
@@ -119,6 +121,15 @@ fn rows() -> Vec<Row> {
             .missed_up_to(1175.0 * MILLION),
         row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(212.0 * MILLION),
         row("descriptors", "The scans of open descriptors, beside either", Millions, None, LINEAR),
+        row(
+            "fleet time",
+            "`kubectl allocguard status` of 1,000 nodes, against `kubectl get`",
+            Times,
+            Some(2.0),
+            None,
+        ),
+        row("fleet growth", "… against that of 100 nodes", Times, Some(10.0), None),
+        row("fleet memory", "… its peak of memory", Mebibytes, Some(100.0 * MIB), None),
     ]
 }
 

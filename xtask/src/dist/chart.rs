@@ -20,15 +20,32 @@ const MANIFESTS: [(&str, &str); 2] = [
 ];
 const ALL_OPTIONS: &str = "privileged=false,namespace.create=true,secrets={a},image.pullSecrets={b},env.A=1,\
     metrics.podMonitor.enabled=true,metrics.alerts.enabled=true,metrics.dashboard.enabled=true,\
-    pools[0].name=a,pools[0].label=b,pools[0].values={c},pools[0].mode=enforce";
+    pools[0].name=a,pools[0].label=b,pools[0].values={c},pools[0].mode=enforce,pools[0].image.tag=next,\
+    pools[0].resources.limits.memory=1Gi,pools[0].tolerations[0].key=d,taint.enabled=true,\
+    access.viewers[0].kind=Group,access.viewers[0].name=e,access.operators[0].kind=User,access.operators[0].name=f";
 /// Each of these must be refused.
-const WRONG_VALUES: [&str; 6] = [
+const WRONG_VALUES: [&str; 9] = [
     "mode=null",
+    "taint.share=0",
+    "taint.enabled=true,reportToCluster=false",
+    "pools[0].name=a,pools[0].label=b,pools[0].values={c},pools[0].resources.requests.cpu=1",
     "mode=enforse",
     "mod=enforce",
     "config.mode=enforce",
     "resources.requests.cpu=1",
     "pools[0].name=default,pools[0].label=b,pools[0].values={c}",
+];
+/// Values, a text, and whether the manifests must then have it. A null is how `--reuse-values` leaves a new key.
+const RENDERINGS: [(&str, &str, bool); 5] = [
+    ("resources=null", "memory: 256Mi", false),
+    ("tolerations=null", "key: allocguard/broken", true),
+    ("taint.enabled=true,taint.after=null,minReadySeconds=null", "taint_after: 5m", true),
+    ("pools[0].name=a,pools[0].label=b,pools[0].values={c},pools[0].image.tag=next", "allocguard:next", true),
+    (
+        "pools[0].name=a,pools[0].label=b,pools[0].values={c},pools[0].resources.limits.cpu=null",
+        "cpu: null",
+        false,
+    ),
 ];
 /// These name the image or the chart.
 const WITH_VERSION: [&str; 5] = [
@@ -76,6 +93,10 @@ pub fn check() -> Result<()> {
             !template(&format!("--set {wrong}"))?.output()?.status.success(),
             "the chart accepts {wrong}"
         );
+    }
+    for (values, text, is_wanted) in RENDERINGS {
+        let has_it = render(&format!("--set {values}"))?.contains(text);
+        ensure!(has_it == is_wanted, "the chart is wrong about {text:?} with {values}");
     }
     for (file, arguments) in MANIFESTS {
         let is_current = fs::read_to_string(workspace().join(file))? == render(arguments)?;

@@ -1,18 +1,20 @@
 //! The `.deb`, and a tarball of the same files.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 
 use super::{Arch, VERSION};
-use crate::archive::{add_file, gzip};
+use crate::archive::{add_file, add_link, gzip};
 use crate::shell::{Run, program, workspace};
 
 const CONFIG: &str = "etc/allocguard/config.toml";
 const BINARY: &str = "bin/allocguard";
+/// A link to the binary, by which kubectl finds it.
+const PLUGIN: &str = "bin/kubectl-allocguard";
 
 pub struct Files {
     /// By their paths under `/usr` or `/usr/local`.
@@ -50,6 +52,7 @@ impl Files {
             let path = format!("usr/local/{}", path.replace("zsh/vendor-completions", "zsh/site-functions"));
             add_file(&mut tar, &path, mode_of(&path), content)?;
         }
+        add_link(&mut tar, &format!("usr/local/{PLUGIN}"), "allocguard")?;
         add_file(&mut tar, &format!("{CONFIG}.example"), 0o644, &self.config)?;
         gzip(&tar.into_inner()?)
     }
@@ -68,6 +71,7 @@ impl Files {
         for (path, content) in &self.under_prefix {
             put(&format!("usr/{path}"), content)?;
         }
+        symlink("allocguard", root.path().join("usr").join(PLUGIN))?;
         put(CONFIG, &self.config)?;
         for script in ["postinst", "prerm", "postrm"] {
             put(&format!("DEBIAN/{script}"), &shipped(&format!("deploy/debian/{script}"))?)?;

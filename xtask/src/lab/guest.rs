@@ -26,6 +26,8 @@ pub struct Guest {
     output: Receiver<Vec<u8>>,
     unread: Vec<u8>,
     files: TempDir,
+    /// The guest at the other end of its link, which lives as long as this one.
+    pub(super) second: Option<Box<Self>>,
 }
 
 impl Guest {
@@ -53,7 +55,7 @@ impl Guest {
                 }
             }
         });
-        Ok(Self { qemu, input, output, unread: Vec::new(), files })
+        Ok(Self { qemu, input, output, unread: Vec::new(), files, second: None })
     }
 
     /// Knocks until the guest answers: input is lost until it has opened the port.
@@ -187,6 +189,7 @@ impl Guest {
     pub fn hit_emulator_bug(&self) -> bool {
         let console = fs::read(self.files.path().join("console")).unwrap_or_default();
         shows_emulator_bug(&String::from_utf8_lossy(&console))
+            || self.second.as_deref().is_some_and(Self::hit_emulator_bug)
     }
 
     /// The end of the console's and of QEMU's own output.
@@ -196,7 +199,7 @@ impl Guest {
             let text = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(6000)..]).into_owned();
             format!("--- {name} ---\n{text}")
         };
-        tail("console") + &tail("qemu")
+        tail("console") + &tail("qemu") + &self.second.as_deref().map(Self::logs).unwrap_or_default()
     }
 }
 

@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use crate::packages::debian::Index;
 use crate::shell::{Run, cached, keyed, program};
 
-const MODULES: [&str; 9] = [
+const MODULES: [&str; 10] = [
     "virtio_pci",
     "virtio_blk",
+    "virtio_net",
     "crc32c",
     "ext4",
     "overlay",

@@ -1,7 +1,9 @@
 //! The kinds of guest, and how each is brought up.
 
 use std::fmt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -73,6 +75,8 @@ pub enum Special {
     /// A nanosecond is an instruction, of any of its CPUs. A small guest has the benchmark's peers on a second
     /// disk, and a node starts nothing but systemd.
     Counting,
+    /// Two nodes, joined by a private link. The first takes the commands, and passes some on to the second.
+    Linked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -90,6 +94,7 @@ impl Machine {
     pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
     pub const NOMAD: Self = Self { node: Some(Node::NOMAD), ..Self::SMALL };
     pub const HOST: Self = Self { node: Some(Node::HOST), ..Self::SMALL };
+    pub const TWO_NODES: Self = Self { special: Some(Special::Linked), ..Self::NODE };
     pub const REAL_TIME_NODE: Self = Self { kernel: Kernel::REAL_TIME, ..Self::NODE };
 
     /// Fetches and builds what a small guest of this kind needs.
@@ -113,11 +118,23 @@ impl Machine {
 
     /// Brings a guest up, with the payload's binaries on its `PATH`.
     pub fn start(&self, payload: &Payload) -> Result<Guest> {
+        let (near, far) = UnixStream::pair()?;
+        let mut guest = self.start_one(payload, &near)?;
+        if self.special == Some(Special::Linked) {
+            let mut second = self.start_one(payload, &far)?;
+            second.run_ok("systemd-run --unit lab-second scenarios second-node", SMALL_BOOT)?;
+            guest.second = Some(Box::new(second));
+        }
+        Ok(guest)
+    }
+
+    fn start_one(&self, payload: &Payload, link: &UnixStream) -> Result<Guest> {
         let accelerator = qemu::accelerator(payload.disk())?;
         let saved = self.node.filter(|_| !self.is_counting());
         let saved = saved.map(|_| self.saved_node(accelerator, payload.disk())).transpose()?;
         with_retries(|| {
             let mut qemu = qemu::command(self, accelerator, payload.disk())?;
+            self.plug_in(&mut qemu, link);
             if let Some(saved) = &saved {
                 qemu::add_disk(&mut qemu, &saved.join("disk"), "snapshot=on");
                 qemu.current_dir(saved).args(["-incoming", "exec:cat memory"]);
@@ -141,6 +158,12 @@ impl Machine {
         })
     }
 
+    fn plug_in(&self, qemu: &mut Command, link: &UnixStream) {
+        if self.special == Some(Special::Linked) {
+            qemu::add_link(qemu, link);
+        }
+    }
+
     /// A folder with the disk and memory of a node whose orchestrator has run its first workload.
     fn saved_node(&self, accelerator: Accelerator, payload: &Path) -> Result<PathBuf> {
         let disk = if self.is_host() { host_disk::build() } else { node_disk::build() }?;
@@ -158,6 +181,8 @@ impl Machine {
                 program("cp").arg("--sparse=always").arg(&disk).arg(dir.join("disk")).run()?;
                 let mut qemu = qemu::command(self, accelerator, payload)?;
                 qemu::add_disk(&mut qemu, &dir.join("disk"), "cache=unsafe");
+                let (link, _loose_end) = UnixStream::pair()?;
+                self.plug_in(&mut qemu, &link);
                 qemu.current_dir(dir);
                 let mut guest = Guest::launch(qemu)?;
                 guest.wait_until_ready(NODE_BOOT)?;
@@ -207,6 +232,7 @@ impl Machine {
             Some(Special::Counting) => {
                 " tsc=reliable nowatchdog systemd.unit=lab.service systemd.cpu_affinity=0"
             }
+            Some(Special::Linked) => " lab.linked",
             // The guest's IOMMU cannot remap interrupts, and no domain there uses any.
             None if self.is_host() => " intel_iommu=on iommu=pt vfio_iommu_type1.allow_unsafe_interrupts=1",
             None => "",
@@ -234,6 +260,9 @@ impl fmt::Display for Machine {
         if let Some(Node { orchestrator, cgroup_driver, runtime }) = self.node {
             let (name, version) = orchestrator.name_and_version();
             write!(f, ", {name} {version}, {cgroup_driver}, {runtime}")?;
+        }
+        if self.special == Some(Special::Linked) {
+            write!(f, ", two nodes")?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! A small guest is a stock kernel with busybox. A node guest adds systemd, containerd, and a kubelet or Nomad,
 //! and a host guest Docker, Podman, Slurm and libvirt. Those boot once, are saved, and are restored for each use.
-//! No guest has a network card.
+//! No guest has a network card, except for two nodes whose only link leads to each other.
 
 mod debian_system;
 mod guest;

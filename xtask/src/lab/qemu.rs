@@ -2,13 +2,17 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
+use nix::libc;
 
 use super::{Guest, Machine, Special, initramfs};
 use crate::shell::{Run, cached, keyed, program, step};
@@ -74,6 +78,15 @@ pub fn command(machine: &Machine, accelerator: Accelerator, payload: &Path) -> R
 
 pub fn add_disk(qemu: &mut Command, file: &Path, options: &str) {
     qemu.args(["-drive", &format!("file={},format=raw,if=virtio,{options}", option_value(file))]);
+}
+
+/// A network card whose frames go into this socket, which must stay open until QEMU has started.
+pub fn add_link(qemu: &mut Command, link: &UnixStream) {
+    let number = link.as_raw_fd();
+    qemu.args(["-netdev", &format!("socket,id=link,fd={number}")])
+        .args(["-device", "virtio-net-pci,netdev=link,romfile="]);
+    // SAFETY: the closure makes one system call on a descriptor that is open, and touches no shared state.
+    unsafe { qemu.pre_exec(move || Ok(Errno::result(libc::fcntl(number, libc::F_SETFD, 0)).map(drop)?)) };
 }
 
 /// A path inside a comma-separated option.

@@ -51,14 +51,3 @@ impl Index {
 pub fn unpacked(package: &str) -> Result<PathBuf> {
     cached(package, |dir| Index::fetch("trixie")?.unpack(package, dir))
 }
-
-/// The folder with the servers that tests run on this machine. Debian 12's need a C library no newer than Ubuntu 22.04's.
-pub fn test_tools() -> Result<PathBuf> {
-    let dir = cached("prometheus-webhook-rsyslog", |dir| {
-        let index = Index::fetch("bookworm")?;
-        ["prometheus", "webhook", "rsyslog", "rsyslog-openssl", "libestr0", "libfastjson4"]
-            .iter()
-            .try_for_each(|package| index.unpack(package, dir))
-    })?;
-    Ok(dir.join("usr/bin"))
-}

@@ -5,11 +5,34 @@ pub mod debian;
 pub mod host;
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, program, sha256};
+use crate::shell::{Run, cached, keyed, program, sha256};
+
+/// Names [`test_tools`] to the tests.
+pub const TOOLS_VARIABLE: &str = "ALLOCGUARD_TEST_TOOLS";
+
+/// The folder with the programs that tests run on this machine. Debian 12's need a C library no newer than Ubuntu 22.04's.
+pub fn test_tools() -> Result<PathBuf> {
+    const DEBIAN: [&str; 7] =
+        ["prometheus", "webhook", "rsyslog", "rsyslog-openssl", "libestr0", "libfastjson4", "etcd-server"];
+    const CONDA: [(conda::Package, &str); 3] =
+        [(conda::CONTROL_PLANE, "kube-apiserver"), (conda::KUBECTL, "kubectl"), (conda::HELM, "helm")];
+    let programs: Vec<_> =
+        CONDA.iter().map(|(package, name)| Ok((package.unpacked()?, name))).collect::<Result<_>>()?;
+    let dir = cached(&keyed("test-tools", (DEBIAN, &programs)), |dir| {
+        let index = debian::Index::fetch("bookworm")?;
+        DEBIAN.iter().try_for_each(|package| index.unpack(package, dir))?;
+        for (folder, name) in &programs {
+            symlink(folder.join("bin").join(name), dir.join("usr/bin").join(name))?;
+        }
+        Ok(())
+    })?;
+    Ok(dir.join("usr/bin"))
+}
 
 fn download(url: &str, to: &Path) -> Result<()> {
     host::require(host::DOWNLOAD)?;

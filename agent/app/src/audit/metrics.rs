@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use allocguard_core::engine::Engine;
-use allocguard_core::model::{Action, Finding, IntruderKind, Mode, State};
+use allocguard_core::model::{Action, Finding, IntruderKind, Mode, Severity, State};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -36,6 +36,7 @@ pub struct Metrics {
     findings_open: Family<Labels, Gauge>,
     findings_silenced: Gauge,
     findings: Family<Labels, Counter>,
+    unsilenced: Family<Labels, Counter>,
     actions: Family<Labels, Counter>,
     events: Counter,
     quiet_writes: Counter,
@@ -45,7 +46,10 @@ pub struct Metrics {
     capabilities: Family<Labels, Gauge>,
     mode: Family<Labels, Gauge>,
     armed: Gauge,
+    disarmed: Gauge,
+    braked: Gauge,
     maintenance: Gauge,
+    info: Family<Labels, Gauge>,
     workloads: Gauge,
     ledger_age: Gauge<f64, AtomicU64>,
     /// In milliseconds since the boot. The age follows from it at each scrape, so that it also grows while the loop is stuck.
@@ -84,6 +88,12 @@ impl Metrics {
                 Gauge::default(),
             ),
             findings: add(all, "findings", "Findings opened, by the first action taken", Family::default()),
+            unsilenced: add(
+                all,
+                "findings_unsilenced",
+                "Findings opened that no silence covered",
+                Family::default(),
+            ),
             actions: add(all, "actions", "Refusals, repairs and holds, taken or not", Family::default()),
             events: add(all, "events", "Changes that were in order", Counter::default()),
             quiet_writes: add(
@@ -108,6 +118,9 @@ impl Metrics {
             ),
             mode: add(all, "mode", "1 for the mode that is in effect", Family::default()),
             armed: add(all, "armed", "1 while the kernel may refuse", Gauge::default()),
+            disarmed: add(all, "disarmed", "1 while refusals and repairs are suspended", Gauge::default()),
+            braked: add(all, "braked", "1 while the brake holds any part of a ledger", Gauge::default()),
+            info: add(all, "info", "1, with the node's name and the version", Family::default()),
             maintenance: add(all, "maintenance", "1 while the node is in maintenance", Gauge::default()),
             workloads: add(all, "workloads", "Cgroups that are known as workloads", Gauge::default()),
             ledger_age: add(
@@ -147,15 +160,35 @@ impl Metrics {
         // A counter that first appears above zero shows no rise.
         Stage::NAMES.iter().for_each(|stage| drop(metrics.lost.get_or_create(&label("stage", stage))));
         ACTIONS.iter().for_each(|action| drop(metrics.actions.get_or_create(&label("action", action))));
+        for severity in [Severity::Info, Severity::Warning, Severity::Critical] {
+            drop(metrics.unsilenced.get_or_create(&label("severity", severity)));
+        }
         metrics
+    }
+
+    pub fn name_node(&self, node: &str) {
+        // As Kubernetes spells it.
+        let node = String::from_iter(
+            node.to_lowercase()
+                .chars()
+                .filter(|letter| letter.is_ascii_alphanumeric() || ".-_".contains(*letter)),
+        );
+        self.info
+            .get_or_create(&[label("node", node), label("version", env!("CARGO_PKG_VERSION"))].concat())
+            .set(1);
     }
 
     pub fn count(&self, body: &Body) {
         match body {
-            Body::Finding { finding, .. } if finding.state == State::Open && finding.revision == 0 => {
+            Body::Finding { finding, silenced_by }
+                if finding.state == State::Open && finding.revision == 0 =>
+            {
                 let labels =
                     [label("rule", finding.fault.rule), label("action", finding.fault.action)].concat();
                 self.findings.get_or_create(&labels).inc();
+                self.unsilenced
+                    .get_or_create(&label("severity", finding.fault.severity))
+                    .inc_by(silenced_by.is_none().into());
             }
             Body::Finding { .. } => {}
             Body::Event(_) => drop(self.events.inc()),
@@ -211,6 +244,7 @@ impl Metrics {
             self.ledger_trusted.get_or_create(&label("part", part)).set(is_trusted.into());
         }
         self.ledger_confirmed_at.store(engine.confirmed_at().unwrap_or_default().as_millis() as u64, Relaxed);
+        self.braked.set((!engine.held_by_the_brake().is_empty()).into());
         self.maintenance.set(silences.maintenance().is_some().into());
     }
 
@@ -233,7 +267,8 @@ impl Metrics {
         }
     }
 
-    pub fn set_kernel(&self, armed: bool, workloads: usize) {
+    pub fn set_kernel(&self, armed: bool, disarmed: bool, workloads: usize) {
+        self.disarmed.set(disarmed.into());
         self.armed.set(armed.into());
         self.workloads.set(workloads.try_into().unwrap_or(i64::MAX));
     }

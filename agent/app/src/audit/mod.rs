@@ -23,7 +23,7 @@ use allocguard_core::model::{EventKind, Finding, Mode, Time};
 use anyhow::Result;
 use tokio::runtime::Handle;
 
-pub use self::cluster::Cluster;
+pub use self::cluster::{Cluster, Taint, TaintPolicy};
 use self::journal::{Entry, Journal, Opened, Series};
 use self::losses::Losses;
 pub use self::losses::Stage;
@@ -60,6 +60,8 @@ pub struct Audit {
     was_failing: bool,
     /// The `seq` of the last gap that counts holes in the journal.
     last_journal_gap: u64,
+    /// The `seq` of the last record that is no event.
+    pub last_notable: u64,
     losses: Losses,
     /// When each stage may have its next `gap`.
     next_gaps: BTreeMap<Stage, Time>,
@@ -94,6 +96,7 @@ impl Audit {
             opened,
             was_failing: false,
             last_journal_gap: 0,
+            last_notable: 0,
             losses,
             next_gaps: BTreeMap::new(),
             sinks: Sinks::default(),
@@ -102,6 +105,7 @@ impl Audit {
             cluster: None,
             silences: Silences::load(&state_dir),
         };
+        audit.metrics.name_node(&audit.node);
         audit.configure(settings);
         let jump = (loss.skipped > 0).then(|| Body::jump(loss.skipped));
         audit.publish(jump.or_else(|| loss.was_cut_off.then(Body::cut_off)));
@@ -166,6 +170,9 @@ impl Audit {
             }
             self.metrics.count(&body);
             self.numbering.last += 1;
+            if !matches!(body, Body::Event(_)) {
+                self.last_notable = self.numbering.last;
+            }
             let (seq, ago) = (self.numbering.last, body.acted_at().map(|at| now.saturating_sub(at)));
             let occurred = ago.filter(|ago| *ago > LATE).map(stamp);
             let record = Record {

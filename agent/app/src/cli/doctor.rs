@@ -42,7 +42,7 @@ struct Check {
 pub async fn run(options: Options) -> Result<u8> {
     let report = examine(&super::prepare(options.settings)?).await?;
     options.output.print(&report, || report.text())?;
-    Ok(if report.checks.iter().any(|check| matches!(check.status, Status::Missing(_))) { FOUND } else { 0 })
+    Ok(if report.missing().next().is_some() { FOUND } else { 0 })
 }
 
 fn unusable(ledger: &Ledger) -> Option<Status> {
@@ -174,7 +174,15 @@ fn missing_trampolines(checks: &[Check], architecture: &str) -> Option<Check> {
 }
 
 impl Report {
-    fn text(&self) -> String {
+    /// Each thing that is missing, with why.
+    pub fn missing(&self) -> impl Iterator<Item = String> {
+        self.checks.iter().filter_map(|check| match &check.status {
+            Status::Missing(why) => Some(format!("{}: {why}", check.name)),
+            _ => None,
+        })
+    }
+
+    pub fn text(&self) -> String {
         let row = |check: &Check| {
             let (word, detail) = match &check.status {
                 Status::Proven(detail) => ("ok", detail),

@@ -31,6 +31,9 @@ pub struct Options {
     /// Go on printing new records, also across restarts of the agent
     #[arg(long, short)]
     follow: bool,
+    /// End when stdin does. A runtime leaves a command running when its `kubectl exec` has gone
+    #[arg(long, hide = true)]
+    end_with_stdin: bool,
     /// Begin after the record with this seq
     #[arg(long, value_name = "N", default_value_t = 0)]
     after_seq: u64,
@@ -95,7 +98,7 @@ impl Options {
     }
 }
 
-fn line(record: &Stored) -> String {
+pub fn line(record: &Stored) -> String {
     let next = record.next_step().map(|step| format!("    Next: {step}\n")).unwrap_or_default();
     format!(
         "{} #{} {}: {}\n{next}",
@@ -152,6 +155,12 @@ impl Printer<'_> {
 }
 
 pub fn run(options: &Options) -> Result<u8> {
+    if options.end_with_stdin {
+        std::thread::Builder::new().spawn(|| {
+            let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+            std::process::exit(0)
+        })?;
+    }
     let settings = options.place.settings()?;
     let is_text = options.output.map_or_else(|| io::stdout().is_terminal(), |format| format == Format::Text);
     let mut printer = Printer {

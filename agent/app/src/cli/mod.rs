@@ -1,10 +1,12 @@
 //! The command line, one module per command.
 
+mod chart_test;
 mod check;
 mod control;
 mod doctor;
 mod events;
 mod explain;
+mod fleet;
 mod inspect;
 mod intruders;
 mod purge;
@@ -87,13 +89,22 @@ enum Command {
     TrialOpen,
     /// What an agent becomes when it has handed the node over
     #[command(hide = true)]
-    StandBy { successor: u32 },
+    StandBy(succession::StandBy),
     /// The pod's start-up probe: exits 0 if the node's agent is in this container
     #[command(hide = true)]
     HoldsNode,
     /// The chart's uninstall hook
     #[command(hide = true)]
     Retire(retire::Options),
+    /// The chart's test, on each node
+    #[command(hide = true)]
+    TryNode(Settings),
+    /// What that pod does afterwards, since a DaemonSet's may not end
+    #[command(hide = true)]
+    Rest,
+    /// The chart's test, which gathers the nodes' results
+    #[command(hide = true)]
+    GatherTrials(chart_test::Options),
 }
 
 impl Command {
@@ -101,7 +112,7 @@ impl Command {
     fn enters_host(&self) -> bool {
         let is_wanted =
             std::env::var("ALLOCGUARD_ENTER_HOST").is_ok_and(|value| ["1", "true"].contains(&&*value));
-        is_wanted && !matches!(self, Self::TrialOpen | Self::StandBy { .. })
+        is_wanted && !matches!(self, Self::TrialOpen | Self::StandBy(_))
     }
 }
 
@@ -230,9 +241,10 @@ async fn run_agent(flags: Settings) -> Result<u8> {
     let (settings, log) = (flags.clone().load()?, audit::Log::start()?);
     let writer = log.clone();
     start_logging(settings.log_level()?, move || writer.clone());
+    let address = settings.listen();
     let result = daemon::run(flags, settings).await;
     log.drain();
-    result?.map_or(Ok(0), |successor| Err(succession::make_way_for(successor)))
+    result?.map_or(Ok(0), |successor| Err(succession::make_way_for(successor, address)))
 }
 
 async fn dispatch(command: Command) -> Result<u8> {
@@ -257,31 +269,34 @@ async fn dispatch(command: Command) -> Result<u8> {
         Command::Arm(options) => switch::arm(&options),
         Command::Unload(options) => switch::unload(options).await,
         Command::Purge(options) => purge::run(options).await,
-        Command::StandBy { successor } => {
-            succession::stand_by(successor);
-            Ok(0)
-        }
+        Command::StandBy(options) => Err(succession::stand_by(options)),
         Command::HoldsNode => Ok(if succession::is_held_here() { 0 } else { FOUND }),
         Command::Retire(options) => retire::run(options).await,
+        Command::TryNode(settings) => chart_test::try_node(settings).await,
+        Command::Rest => std::future::pending().await,
+        Command::GatherTrials(options) => chart_test::gather(options).await,
         Command::TrialOpen => Ok(kernel::open_trial_device().into()),
     }
 }
 
 pub fn main() -> ExitCode {
     names::use_built_in_services();
+    if fleet::is_called() {
+        return conclude(block_on(fleet::run())).into();
+    }
     let command =
         Command::from_arg_matches(&command_line().get_matches()).unwrap_or_else(|error| error.exit());
     if !command.enters_host() {
-        return conclude(execute(command)).into();
+        return conclude(block_on(dispatch(command))).into();
     }
     let on_host = |entered: Result<()>| {
-        conclude(entered.context("cannot enter the host").and_then(|()| execute(command)))
+        conclude(entered.context("cannot enter the host").and_then(|()| block_on(dispatch(command))))
     };
     conclude(container::leave_for(on_host).map(|()| FAILED).context("cannot enter the host")).into()
 }
 
-fn execute(command: Command) -> Result<u8> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(dispatch(command))
+fn block_on(command: impl Future<Output = Result<u8>>) -> Result<u8> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 
 fn conclude(result: Result<u8>) -> u8 {

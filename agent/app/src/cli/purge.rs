@@ -61,7 +61,7 @@ pub async fn run(options: Options) -> Result<u8> {
     if settings.report_to_cluster != Some(false)
         && let Some(server) = Server::find(settings.kubeconfig.as_deref(), &settings.node_name())?
     {
-        Cluster::remove_condition(server).await.context("cannot remove the node's condition")?;
+        Cluster::clear_node(server).await.context("cannot remove the node's condition or taint")?;
     }
     print("allocguard has been purged from this node.\n")?;
     if options.stay {

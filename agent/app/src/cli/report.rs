@@ -1,7 +1,7 @@
 //! `allocguard report`: one archive for a bug report, from which `check --from` can judge the node again.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
@@ -30,7 +30,7 @@ const MAX_UNPACKED_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where to write it [default: allocguard-report-NODE-TIME.tar.gz]
+    /// Where to write it, or - for stdout [default: allocguard-report-NODE-TIME.tar.gz]
     #[arg(value_name = "FILE")]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -70,9 +70,8 @@ fn recent_records(settings: &Settings) -> Vec<u8> {
     Entry::join(&all)
 }
 
-fn pack(path: &Path, files: &[(String, Vec<u8>)]) -> Result<()> {
-    let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::default()));
+fn pack<W: Write>(target: W, files: &[(String, Vec<u8>)]) -> Result<W> {
+    let mut archive = tar::Builder::new(GzEncoder::new(target, Compression::default()));
     for (name, content) in files {
         let mut header = tar::Header::new_gnu();
         header.set_mode(0o600);
@@ -80,7 +79,18 @@ fn pack(path: &Path, files: &[(String, Vec<u8>)]) -> Result<()> {
         header.set_mtime(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
         archive.append_data(&mut header, Path::new(FOLDER).join(name), &content[..])?;
     }
-    Ok(archive.into_inner()?.finish()?.sync_all()?)
+    Ok(archive.into_inner()?.finish()?)
+}
+
+/// Only its owner can read it, and it replaces no other file.
+pub fn create(path: &Path) -> Result<File> {
+    Ok(File::options().write(true).create_new(true).mode(0o600).open(path)?)
+}
+
+pub fn usual_name(node: &str) -> PathBuf {
+    let node =
+        String::from_iter(node.chars().filter(|letter| letter.is_ascii_alphanumeric() || *letter == '-'));
+    format!("{FOLDER}-{node}-{}.tar.gz", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).into()
 }
 
 pub async fn run(options: Options) -> Result<u8> {
@@ -110,15 +120,12 @@ pub async fn run(options: Options) -> Result<u8> {
             .collect::<Result<Vec<_>>>()?,
     );
 
-    let node: String = settings
-        .node_name()
-        .chars()
-        .filter(|letter| letter.is_ascii_alphanumeric() || *letter == '-')
-        .collect();
-    let default =
-        || format!("{FOLDER}-{node}-{}.tar.gz", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()).into();
-    let path: PathBuf = options.file.unwrap_or_else(default);
-    pack(&path, &files).with_context(|| format!("cannot write {}", path.display()))?;
+    let path = options.file.unwrap_or_else(|| usual_name(&settings.node_name()));
+    if path == Path::new("-") {
+        return Ok(pack(std::io::stdout(), &files)?.flush().map(|()| 0)?);
+    }
+    let write = || anyhow::Ok(pack(create(&path)?, &files)?.sync_all()?);
+    write().with_context(|| format!("cannot write {}", path.display()))?;
     let (file, names) = (path.display().to_string(), Vec::from_iter(files.iter().map(|(name, _)| name)));
     let text = format!(
         "Wrote {file}. It names workloads, processes and paths, and has no command line, variable or token."

@@ -10,6 +10,7 @@ pub mod irqbalance;
 pub mod kubernetes;
 pub mod nomad;
 pub mod pod_resources;
+pub mod program;
 pub mod proxy;
 #[cfg(test)]
 pub mod scripted;

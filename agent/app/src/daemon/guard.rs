@@ -1,9 +1,10 @@
 //! Guarding the node under one configuration. A reload makes a new guard, as an upgrade makes a new agent.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use allocguard_core::engine::Input;
-use allocguard_core::model::{Action, CpuSet, Event, EventKind, Mode};
+use allocguard_core::model::{Action, CpuSet, Event, EventKind, Mode, Time};
 use anyhow::{Context, Result};
 
 use crate::audit::{Audit, Body, Cluster, Stage, Status};
@@ -18,13 +19,20 @@ use crate::repair::{fence, narrowed};
 use crate::settings::Settings;
 use crate::starts::Starts;
 
+/// Just under the time between two looks, since working the state out is too dear for each round.
+const STATE_PAUSE: Duration = Duration::from_secs(4);
+
 pub struct Guard {
     pub settings: Settings,
     pub monitor: Monitor,
     pub switches: Watch,
     pinned: Option<Pinned>,
     /// Why refusals and repairs are suspended.
-    disarmed: Option<String>,
+    pub(super) disarmed: Option<String>,
+    /// Why the disarm label cannot be followed.
+    pub(super) label_problem: Option<String>,
+    /// When the node's state is next to be published.
+    state_due: Time,
     /// What was last saved for the next agent.
     starts: Starts,
     /// The CPUs that the agent was started on, and those of them that it keeps to now.
@@ -66,6 +74,8 @@ impl Guard {
             switches,
             pinned,
             disarmed: None,
+            label_problem: None,
+            state_due: Time::ZERO,
             starts,
             allowed_cpus: before.map_or(&own_cpus, |guard| &guard.allowed_cpus).clone(),
             own_cpus,
@@ -138,7 +148,7 @@ impl Guard {
             Ok(records) => audit.publish(records),
             Err(error) => {
                 tracing::error!("{error:#}");
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                tokio::time::sleep(Duration::from_secs(1)).await;
             }
         }
         if self.follow_nri_socket() {
@@ -198,6 +208,10 @@ impl Guard {
                 problems.map(|why| Body::Event(Event::new(EventKind::SetupUnchecked, why, None).into())),
             );
         }
+        if let Some(cluster) = audit.cluster.as_ref().filter(|_| self.state_due <= now) {
+            cluster.set_state(self.node_state(audit), self.taint(audit));
+            self.state_due = now + STATE_PAUSE;
+        }
         self.stay_off_exclusive_cpus();
         audit.lose(Stage::Kernel, std::mem::take(&mut self.monitor.host.output.lost_events));
         audit.metrics.count_quiet_writes(std::mem::take(&mut self.monitor.host.output.quiet_writes));
@@ -205,10 +219,14 @@ impl Guard {
         audit.metrics.count_skips(self.monitor.host.output.skips.drain(..));
         audit.catch_up(self.monitor.rounds.engine.mode());
         audit.metrics.set_engine(&self.monitor.rounds.engine, &audit.silences, &mut self.counted_actions);
-        audit.metrics.set_kernel(self.is_armed(), self.monitor.host.inventory.workloads.len());
+        audit.metrics.set_kernel(
+            self.is_armed(),
+            self.disarmed.is_some(),
+            self.monitor.host.inventory.workloads.len(),
+        );
     }
 
-    fn is_armed(&self) -> bool {
+    pub(super) fn is_armed(&self) -> bool {
         self.monitor.host.kernel.as_ref().is_some_and(|kernel| kernel.policy.is_armed())
     }
 
@@ -245,6 +263,7 @@ impl Guard {
             .feed([Input::Disarmed(reason.is_some())].into_iter().chain(is_by_arm.then_some(Input::Armed)));
         let stays_limited = !self.monitor.rounds.engine.held_by_the_brake().is_empty();
         self.monitor.rounds.request_scan();
+        self.state_due = Time::ZERO;
         let mode = self.monitor.rounds.engine.mode();
         audit.publish([match reason {
             Some(reason) => Body::agent(
@@ -274,6 +293,11 @@ impl Guard {
         ]);
     }
 
+    pub(super) fn lack_of_hooks(&self) -> Option<String> {
+        let why = "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`";
+        self.monitor.host.kernel.is_none().then(|| why.to_owned())
+    }
+
     pub fn overview(&self, audit: &Audit, with_users: bool) -> Overview {
         let (mut overview, has_hooks) =
             (self.monitor.overview(&audit.silences, with_users), self.monitor.host.kernel.is_some());
@@ -292,9 +316,7 @@ impl Guard {
             None if has_hooks => Some("refusals wait for the ledger to be confirmed".to_owned()),
             None => Some("nothing can be refused without kernel hooks".to_owned()),
         };
-        overview.not_covered.extend((!has_hooks).then(|| {
-            "writers and passing faults, since there are no kernel hooks; see `allocguard doctor`".to_owned()
-        }));
+        overview.not_covered.extend(self.lack_of_hooks());
         overview.not_covered.extend((container::is_left() && self.monitor.host.authorities.kinds().any(|kind| kind.can_hold_starts)).then(|| {
             "pods that start at boot before this one: a DaemonSet cannot hold them, and the systemd unit can".to_owned()
         }));

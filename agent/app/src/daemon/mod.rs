@@ -7,6 +7,7 @@ pub mod host_copy;
 pub mod http;
 mod label;
 pub mod lock;
+mod node_state;
 pub mod succession;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -75,6 +76,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
             () = wake(&daemon.wakers) => {}
             () = daemon.guard.monitor.wait_for_work() => {}
         }
+        daemon.guard.label_problem = daemon.label.problem();
         daemon.guard.round(&mut daemon.audit).await;
     }
     drop(calls);

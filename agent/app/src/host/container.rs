@@ -8,7 +8,9 @@ use std::fs::{self, File};
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::{OnceLock, mpsc};
 
 use anyhow::{Context, Result, ensure};
@@ -18,11 +20,12 @@ use tokio::sync::oneshot;
 /// The new thread gets as much stack as a process's first thread has.
 const STACK_BYTES: usize = 8 << 20;
 
-type Lookup = (String, u16, oneshot::Sender<io::Result<Vec<SocketAddr>>>);
+/// Something for the thread that has stayed behind.
+type Errand = Box<dyn FnOnce() + Send>;
 
 struct Container {
     root: File,
-    lookups: mpsc::Sender<Lookup>,
+    errands: mpsc::Sender<Errand>,
 }
 
 static LEFT: OnceLock<Container> = OnceLock::new();
@@ -33,19 +36,15 @@ pub fn is_left() -> bool {
 
 /// Runs `work` on the host, and ends the process with its result. Returns only if no thread can be started.
 pub fn leave_for(work: impl FnOnce(Result<()>) -> u8 + Send + 'static) -> io::Result<()> {
-    let (lookups, asked) = mpsc::channel::<Lookup>();
+    let (errands, asked) = mpsc::channel::<Errand>();
     let root = File::open("/")?;
-    LEFT.get_or_init(|| Container { root, lookups });
+    LEFT.get_or_init(|| Container { root, errands });
     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
         // Without this, a panic would leave the first thread waiting for ever.
         let code = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(enter_host())));
         std::process::exit(code.map_or(101, i32::from))
     })?;
-    for (host, port, answer) in asked {
-        // A name server that hangs must not hold up the other sinks.
-        let _ = std::thread::Builder::new()
-            .spawn(move || answer.send((host, port).to_socket_addrs().map(Vec::from_iter)));
-    }
+    asked.into_iter().for_each(|errand| errand());
     Ok(())
 }
 
@@ -78,7 +77,17 @@ pub async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     let Some(container) = LEFT.get() else {
         return Ok(tokio::net::lookup_host((host, port)).await?.collect());
     };
-    let (sender, answer) = oneshot::channel();
-    let _ = container.lookups.send((host.to_owned(), port, sender));
+    let ((sender, answer), host) = (oneshot::channel(), host.to_owned());
+    let look_up = move || sender.send((host, port).to_socket_addrs().map(Vec::from_iter));
+    // A name server that hangs must not hold up the other sinks.
+    let _ = container.errands.send(Box::new(|| drop(std::thread::Builder::new().spawn(look_up))));
     answer.await.map_err(|_| io::Error::other("cannot start a thread to look the name up"))?
+}
+
+/// Replaces this process by a program that is back in the container. Returns only a failure.
+pub fn exec_inside(mut program: Command) -> io::Error {
+    let Some(container) = LEFT.get() else { return program.exec() };
+    let (sender, failure) = mpsc::channel();
+    let _ = container.errands.send(Box::new(move || drop(sender.send(program.exec()))));
+    failure.recv().unwrap_or_else(io::Error::other)
 }

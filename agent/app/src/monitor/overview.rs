@@ -140,6 +140,21 @@ impl Monitor {
             .collect()
     }
 
+    /// What this kernel, or the fence, falls short of.
+    pub fn lacks(&self) -> impl Iterator<Item = String> {
+        let coverage = self.host.kernel.iter().flat_map(|kernel| &kernel.coverage);
+        let hooks = coverage.filter_map(|(capability, status)| match status {
+            Status::Missing(why) => {
+                Some(format!("{}, since {capability} is missing: {why}", capability.consequence()))
+            }
+            _ => None,
+        });
+        let unfenced = self.rounds.engine.fence_gaps().map(|why| format!("not fenced off: {why}"));
+        let unmeasured =
+            self.host.isolation.is_blind.then(|| "intruders, since /proc/stat cannot be read".to_owned());
+        hooks.chain(unfenced).chain(unmeasured)
+    }
+
     pub fn devices(&self, with_users: bool) -> Vec<Device> {
         let mut users = with_users.then(|| devices::users(&self.host.inventory, &self.rounds.engine));
         let device = |(number, path, owners): (_, &str, _)| {
@@ -168,18 +183,6 @@ impl Monitor {
             engine.open_findings().map(|finding| OpenFinding::new(finding, &silences)).collect();
         findings
             .sort_by_key(|one| (one.silenced_by.is_some(), std::cmp::Reverse(one.finding.fault.severity)));
-        let hooks =
-            self.host.kernel.iter().flat_map(|kernel| &kernel.coverage).filter_map(|(capability, status)| {
-                match status {
-                    Status::Missing(why) => {
-                        Some(format!("{}, since {capability} is missing: {why}", capability.consequence()))
-                    }
-                    _ => None,
-                }
-            });
-        let unfenced = engine.fence_gaps().map(|why| format!("not fenced off: {why}"));
-        let unmeasured =
-            self.host.isolation.is_blind.then(|| "intruders, since /proc/stat cannot be read".to_owned());
         let gaps: Vec<_> = self.unchecked_now().into_iter().chain(self.out_of_reach()).collect();
         Overview {
             unguarded: gaps
@@ -213,7 +216,7 @@ impl Monitor {
                 .collect(),
             findings,
             silences,
-            not_covered: gaps.into_iter().chain(hooks).chain(unfenced).chain(unmeasured).collect(),
+            not_covered: gaps.into_iter().chain(self.lacks()).collect(),
             ..Overview::default()
         }
     }

@@ -118,6 +118,7 @@ impl Settings {
             ("longest_hold", self.longest_hold, 10, DAY),
             ("plugin_grace", self.plugin_grace, 1, 300),
             ("topology_period", self.topology_period, 1, DAY),
+            ("taint_after", self.taint_after, 1, DAY),
             ("journal_age", self.journal_age, 60, 3660 * DAY),
         ] {
             if value.is_some_and(|value: Duration| !(least..=most).contains(&value.as_secs())) {
@@ -129,6 +130,16 @@ impl Settings {
         }
         if self.intrusion_threshold.is_some_and(|value| value.as_millis() < 1 || value.as_secs() > DAY) {
             note("intrusion_threshold", "intrusion_threshold must be from 1ms to 1d".to_owned());
+        }
+        if !(1..=100).contains(&self.taint_share()) {
+            note("taint_share", "taint_share must be a percentage from 1 to 100".to_owned());
+        }
+        let pool = self.pool();
+        if !crate::clients::kubernetes::is_name(pool) || pool.ends_with(['.', '-']) || pool.len() > 63 {
+            note(
+                "pool",
+                "pool must be at most 63 letters and digits, with dots or dashes between them".to_owned(),
+            );
         }
         if self.journal_limits().bytes < 1 << 20 {
             note("journal_size", "journal_size must be at least 1Mi".to_owned());

@@ -179,6 +179,20 @@ pub struct Settings {
     #[serde(alias = "disarm-label")]
     pub disarm_label: Option<String>,
 
+    /// The set of nodes that this one counts to, for `kubectl allocguard` and for --taint-share [default: default]
+    #[arg(long, env = "ALLOCGUARD_POOL", value_name = "NAME")]
+    pool: Option<String>,
+
+    /// Taint the Kubernetes node NoSchedule while a critical finding has lasted this long [default: never]
+    #[arg(long, env = "ALLOCGUARD_TAINT_AFTER", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[serde(alias = "taint-after", deserialize_with = "duration")]
+    pub taint_after: Option<Duration>,
+
+    /// The most nodes of a pool that are tainted at once, in percent [default: 10]
+    #[arg(long, env = "ALLOCGUARD_TAINT_SHARE", value_name = "PERCENT")]
+    #[serde(alias = "taint-share")]
+    taint_share: Option<usize>,
+
     /// How often the exporter updates the NodeResourceTopology object [default: 1m]
     #[arg(long, env = "ALLOCGUARD_TOPOLOGY_PERIOD", value_name = "DURATION", value_parser = humantime::parse_duration)]
     #[serde(alias = "topology-period", deserialize_with = "duration")]
@@ -389,6 +403,14 @@ impl Settings {
             ("log_level", self.log_level().ok() != running.log_level().ok()),
         ];
         changes.into_iter().find(|(_, differs)| *differs).map(|(key, _)| key)
+    }
+
+    pub fn pool(&self) -> &str {
+        self.pool.as_deref().unwrap_or("default")
+    }
+
+    pub fn taint_share(&self) -> usize {
+        self.taint_share.unwrap_or(10)
     }
 
     pub fn lease(&self) -> Duration {

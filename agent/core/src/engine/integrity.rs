@@ -24,19 +24,23 @@ fn breaks_a_promise(fault: &Fault) -> bool {
 impl Engine {
     /// This is for a Kubernetes node, so it is unknown while no kubelet answers.
     pub fn integrity(&self) -> Integrity {
-        let faults = || self.lasting_findings().map(|finding| &finding.fault);
-        if let Some(worst) =
-            faults().filter(|fault| breaks_a_promise(fault)).max_by_key(|fault| fault.severity)
+        let faults = self.lasting_findings().map(|finding| &finding.fault);
+        if let Some(worst) = faults.filter(|fault| breaks_a_promise(fault)).max_by_key(|fault| fault.severity)
         {
             return Integrity::Broken(worst.rule, worst.message.clone());
         }
+        self.why_unknown().map_or(Integrity::Intact, Integrity::Unknown)
+    }
+
+    /// Why the node cannot be judged in full, whatever has been found on it.
+    pub fn why_unknown(&self) -> Option<String> {
+        let mut faults = self.lasting_findings().map(|finding| &finding.fault);
         let unusable =
-            faults().find(|fault| fault.rule == Rule::LedgerUnusable).map(|fault| fault.message.clone());
+            faults.find(|fault| fault.rule == Rule::LedgerUnusable).map(|fault| fault.message.clone());
         let kubelets = self.known.ledgers.get(self.known.setup_by);
         let is_silent = kubelets.is_outage() || kubelets.roster.is_none();
-        let why = unusable
+        unusable
             .or_else(|| is_silent.then(|| "The kubelet or the container runtime does not answer.".to_owned()))
-            .or_else(|| self.unchecked_cpusets().next().map(|why| format!("Not checked: {why}.")));
-        why.map_or(Integrity::Intact, Integrity::Unknown)
+            .or_else(|| self.unchecked_cpusets().next().map(|why| format!("Not checked: {why}.")))
     }
 }

@@ -16,6 +16,34 @@ groups:
         annotations:
           summary: "{{ $labels.rule }} has lasted on {{ $labels.instance }}."
           description: "Run `allocguard status` on the node."
+      - alert: AllocguardPassingFault
+        expr: increase(allocguard_findings_unsilenced_total{severity!="info"}[10m]) > 0 unless on (job, instance, severity) allocguard_findings_open > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A fault on {{ $labels.instance }} has come and gone in the last ten minutes."
+          description: "`kubectl allocguard events --type finding` or `allocguard events --since 1h` says what it was."
+      - alert: AllocguardDisarmed
+        expr: allocguard_disarmed == 1 and on (job, instance) allocguard_maintenance == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has been disarmed for half an hour."
+          description: "Nothing is refused or repaired there. `allocguard status` says what has disarmed it."
+      - alert: AllocguardBraked
+        expr: allocguard_braked == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The brake on {{ $labels.instance }} holds refusals and repairs."
+          description: "The ledger disagrees with many workloads. See `allocguard explain rule action-limit-reached`."
+      # This needs kube-state-metrics.
+      - alert: AllocguardNoAgent
+        expr: max by (node) (kube_node_info{os_image!~"Windows.*"}) unless on (node) allocguard_info
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "No agent is scraped on {{ $labels.node }}."
+          description: "`kubectl allocguard status` says why. Look at the DaemonSet's tolerations and nodeSelector."
       - alert: AllocguardActing
         expr: increase(allocguard_actions_total{action=~"refused|repaired|held"}[15m]) > 0
         for: 30m

@@ -23,4 +23,5 @@ volumes: [configMap, downwardAPI, projected, secret]
 users:
   - system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}
   - system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}-uninstall
+  - system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}.test
 {{- end }}

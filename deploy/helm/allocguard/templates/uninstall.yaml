@@ -38,21 +38,12 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       restartPolicy: Never
-      {{- include "allocguard.placement" . | nindent 6 }}
+      {{- include "allocguard.placement" (dict "root" .) | nindent 6 }}
       containers:
         - name: retire
-          {{- include "allocguard.image" . | nindent 10 }}
+          {{- include "allocguard.image" (dict "root" .) | nindent 10 }}
           args: {{ concat (list "retire" "--namespace" .Release.Namespace "--timeout" .Values.uninstall.timeout) $daemonSets | toJson }}
           {{- with include "allocguard.env" . | trim }}
           env: {{- . | nindent 12 }}
           {{- end }}
-          securityContext:
-            runAsUser: 65534
-            runAsNonRoot: true
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-          resources:
-            requests: {cpu: 10m, memory: 16Mi}
-            limits: {memory: 64Mi}
-          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "allocguard.harmless" . | nindent 10 }}

@@ -144,6 +144,7 @@ fn the_deb_guards_a_libvirt_host_across_a_reboot() {
     let (agent, db) = (Agent::installed(), Domain("db1"));
     wait_until("the domain", || sh("virsh domstate db1") == "running");
     assert_eq!(check("").0, 0);
-    assert_eq!(agent.rules_fired(), ["cpu-drift"]);
+    // The finding was repeated at the reload.
+    assert_eq!(agent.rules_fired(), ["cpu-drift"; 2]);
     agent.expect_refusal(|| is_refused(db.cgroup("vcpu0").set_cpus("3")));
 }

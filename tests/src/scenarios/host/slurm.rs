@@ -67,8 +67,8 @@ fn a_jobs_faults_are_found_repaired_and_refused() {
     sh("systemctl stop slurmd");
     let agent = Agent::start("--mode enforce");
     wait_until_owner(&owner);
-    sh("systemctl start slurmd");
     agent.expect_refusal(|| is_refused(owner.cgroup.set_cpus("0")));
+    sh("systemctl start slurmd");
     sh(&format!("rm {}", GPUS[0]));
     agent.finding("device-missing", &owner.name());
 
@@ -144,7 +144,8 @@ fn the_deb_guards_a_slurm_node_across_a_reboot() {
     Agent::forget_earlier_runs();
     let agent = Agent::installed();
     let earlier = agent.rules_fired();
-    assert_eq!(earlier, ["cpu-drift"]);
+    // The finding was repeated at the reload.
+    assert_eq!(earlier, ["cpu-drift"; 2]);
     let job = SlurmJob::start("");
     wait_until_owner(&job);
     assert_eq!(agent.rules_fired(), earlier);

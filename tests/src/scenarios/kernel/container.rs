@@ -3,12 +3,15 @@
 use std::fs;
 use std::io::Read;
 use std::net::TcpListener;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
 
 use crate::harness::{Agent, Bench, Cgroup, dist, is_refused, sh, try_sh, wait_for, wait_until};
 
 scenarios![
     a_container_keeps_its_own_configuration_and_names,
     a_rollback_takes_over_from_a_newer_release,
+    a_successor_that_hangs_is_ended[Long],
     an_agent_on_the_host_is_neither_displaced_nor_purged
 ];
 
@@ -71,7 +74,26 @@ fn a_rollback_takes_over_from_a_newer_release() {
     assert!(is_refused(bench.s.set_cpus("0-3")) && sh("ls /sys/fs/bpf/allocguard").lines().count() == 1);
 
     second.kill();
-    wait_until("the first to end, so that it is restarted", || dist::process("stand-by").is_none());
+    wait_until("the first to guard again", || holds_node() == [0, 1] && first.get("/readyz").contains("200"));
+    assert_eq!(dist::process("run"), Some(first.pid()));
+    first.stop();
+    sh("rm -r /opt/allocguard");
+}
+
+fn a_successor_that_hangs_is_ended() {
+    let bench = Bench::start();
+    let pods = ["/old", "/new"].map(|path| Cgroup::running(path, "0-1"));
+    let old = Agent::start_with(&in_container(&pods[0], "mode = 'enforce'", "run"));
+    let mut new = Command::new("sh").args(["-c", &in_container(&pods[1], "", "run")]).spawn().unwrap();
+    wait_until("the new agent", || dist::process("stand-by").is_some() && old.get("/readyz").contains("200"));
+    bench.s.set_cpus("0-3").unwrap();
+    sh(&format!("kill -STOP {}", new.id()));
+    assert_eq!(new.wait().unwrap().signal(), Some(9));
+    // The old one has its own configuration again.
+    bench.s.wait_for_cpus("0-1");
+    old.expect_refusal(|| is_refused(bench.s.set_cpus("0-3")));
+    assert_eq!(dist::process("run"), Some(old.pid()));
+    old.stop();
     sh("rm -r /opt/allocguard");
 }
 

@@ -61,8 +61,8 @@ fn faults(name: &str, arguments: &str, owner: &Container, web: &Container) {
     agent.finding("cpu-double-pin", &web.name()).expect(&[("action", "repaired")]);
     assert_eq!(web.affinity(), pool);
     assert!(owner.update_as_crictl("1"));
-    agent.finding("cpu-drift", &owner.name()).expect(&[("action", "repaired")]);
-    assert_eq!(owner.affinity(), own);
+    agent.record(&[("rule", "cpu-drift"), ("workload.name", &owner.name()), ("action", "repaired")]);
+    owner.wait_for_cpus(&own);
     agent.stop();
 
     let agent = Agent::start(&format!("--mode enforce --{name} true {arguments}"));

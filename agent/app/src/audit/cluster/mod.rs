@@ -1,7 +1,10 @@
-//! Showing findings where `kubectl describe` looks: as Events, and as a condition of the node.
-//! Both are sent by tasks beside the main loop, which never waits for them.
+//! Showing findings where `kubectl describe` looks: as Events, and as a condition of the node. The node's own
+//! object and its taint go the same way. All are sent by tasks beside the main loop, which never waits for them.
 
+mod node;
 mod queue;
+mod state;
+mod taint;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -16,8 +19,10 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use self::queue::{Event, Key, Object, Queue};
+pub use self::taint::{Taint, TaintPolicy};
 use crate::clients::backoff::{Backoff, jittered};
 use crate::clients::kubernetes::{Connection, Refusal, Server};
+use crate::fleet::NodeState;
 use crate::host::clock;
 use crate::text::date;
 
@@ -35,6 +40,8 @@ pub struct Cluster {
     server: Server,
     queue: watch::Sender<Queue>,
     integrity: watch::Sender<Option<Integrity>>,
+    state: watch::Sender<Option<NodeState>>,
+    taint: watch::Sender<Option<Taint>>,
     problems: Problems,
     reported: Vec<&'static str>,
     tasks: JoinSet<()>,
@@ -50,11 +57,16 @@ struct Writer {
 }
 
 impl Writer {
+    /// Put it back after a success, so that a failure leads to a new one.
+    async fn take_connection(&mut self) -> Result<Connection> {
+        match self.connection.take() {
+            Some(connection) => Ok(connection),
+            None => self.server.connect().await,
+        }
+    }
+
     async fn write(&mut self, method: Method, path: &str, content: &Value) -> Result<()> {
-        let connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => self.server.connect().await?,
-        };
+        let connection = self.take_connection().await?;
         connection.write(method, path, content).await?;
         self.connection = Some(connection);
         Ok(())
@@ -180,13 +192,23 @@ fn edit<T: Default>(queue: &watch::Sender<Queue>, change: impl FnOnce(&mut Queue
 
 impl Cluster {
     pub fn start(server: Server) -> Self {
-        let (queue, integrity, problems) = Default::default();
-        let mut cluster =
-            Self { server, queue, integrity, problems, reported: Vec::new(), tasks: JoinSet::new() };
+        let (queue, integrity, state, taint, problems) = Default::default();
+        let mut cluster = Self {
+            server,
+            queue,
+            integrity,
+            state,
+            taint,
+            problems,
+            reported: Vec::new(),
+            tasks: JoinSet::new(),
+        };
         cluster.tasks.spawn(cluster.writer("Events").send_events(cluster.queue.clone()));
         cluster
             .tasks
             .spawn(cluster.writer("the node's condition").send_conditions(cluster.integrity.subscribe()));
+        cluster.tasks.spawn(cluster.writer("the node's state").send_states(cluster.state.subscribe()));
+        cluster.tasks.spawn(cluster.writer("the node's taint").keep_taint(cluster.taint.subscribe()));
         cluster
     }
 
@@ -206,6 +228,11 @@ impl Cluster {
         self.integrity.send_if_modified(|known| known.replace(integrity.clone()) != Some(integrity));
     }
 
+    pub fn set_state(&self, state: NodeState, taint: Taint) {
+        self.state.send_if_modified(|known| known.replace(state.clone()) != Some(state));
+        self.taint.send_if_modified(|known| known.replace(taint.clone()) != Some(taint));
+    }
+
     /// What has begun to fail since the last call.
     pub fn new_problems(&mut self) -> Vec<String> {
         let problems = self.problems.borrow();
@@ -214,22 +241,39 @@ impl Cluster {
         new.map(|(what, why)| format!("Cannot publish {what} in the Kubernetes API: {why}.")).collect()
     }
 
-    pub async fn remove_condition(server: Server) -> Result<()> {
+    /// Removes the condition and any taint.
+    pub async fn clear_node(server: Server) -> Result<()> {
         let (path, patch) = condition_patch(&server, &json!({"type": CONDITION, "$patch": "delete"}));
-        server.connect().await?.write(Method::PATCH, &path, &patch).await
+        let connection = server.connect().await?;
+        connection.write(Method::PATCH, &path, &patch).await?;
+        taint::remove_if_there(&connection, &server.node).await
     }
 
-    /// With nobody to keep it current, the condition must go.
+    /// With nobody to keep them current, the condition and the taint must go.
     pub async fn withdraw(mut self) {
         self.tasks.shutdown().await;
-        if let Err(error) = Self::remove_condition(self.server).await {
+        self.send_last_state().await;
+        if let Err(error) = Self::clear_node(self.server).await {
             tracing::warn!("cannot remove the node's condition: {error:#}");
         }
+    }
+
+    async fn send_last_state(&self) {
+        let Some(state) = self.state.borrow().clone() else { return };
+        let _ = timeout(
+            LAST_WORD,
+            self.writer("").send_state(&NodeState { has_stopped: true, ..state }, &mut None),
+        )
+        .await;
     }
 
     pub async fn stop(mut self) {
         self.tasks.shutdown().await;
         let stopped = Integrity::Unknown("allocguard has stopped.".to_owned());
-        let _ = timeout(LAST_WORD, self.writer("").send_condition(&stopped, SystemTime::now())).await;
+        let mut writer = self.writer("");
+        let _ = tokio::join!(
+            timeout(LAST_WORD, writer.send_condition(&stopped, SystemTime::now())),
+            self.send_last_state()
+        );
     }
 }

@@ -4,15 +4,13 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
-use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
-use crate::clients::in_time;
+use crate::clients::program::{self, Output};
 use crate::host::files::names_in;
 use crate::host::processes;
 use crate::text;
@@ -21,7 +19,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(15);
 const CGROUP_FILE: &str = "cgroup.conf";
 /// Where a slurmd without files of its own keeps the controller's.
 const FETCHED_CONFIGURATION: &str = "/run/slurm/conf/slurm.conf";
-const MAX_REPLY_BYTES: u64 = 16 << 20;
+const MOST_REPLY_MIB: u64 = 16;
 
 #[derive(Clone)]
 pub struct Programs {
@@ -34,12 +32,6 @@ pub struct Programs {
     daemon: Option<(i32, u64)>,
 }
 
-struct Output {
-    has_succeeded: bool,
-    stdout: String,
-    stderr: String,
-}
-
 fn option(arguments: &[String], flag: &str) -> Option<String> {
     let mut from_it = arguments.iter().skip_while(|word| !word.starts_with(flag));
     Some(from_it.next()?.strip_prefix(flag)?)
@@ -48,24 +40,10 @@ fn option(arguments: &[String], flag: &str) -> Option<String> {
         .map(Into::into)
 }
 
-async fn read_to_limit(stream: Option<impl AsyncRead + Unpin>) -> Result<String> {
-    let mut bytes = Vec::new();
-    stream.context("it has no output")?.take(MAX_REPLY_BYTES + 1).read_to_end(&mut bytes).await?;
-    ensure!(
-        bytes.len() as u64 <= MAX_REPLY_BYTES,
-        "its reply is larger than the limit of {} MiB",
-        MAX_REPLY_BYTES >> 20
-    );
-    Ok(text::lossy(bytes))
-}
-
-impl Output {
-    fn checked(self, program: &str) -> Result<Self> {
-        let last_words =
-            || self.stderr.lines().chain(self.stdout.lines()).next().unwrap_or_default().chars().take(200);
-        ensure!(self.has_succeeded, "{program} has failed: {}", String::from_iter(last_words()));
-        Ok(self)
-    }
+/// What it has printed, on both streams if `with_log`.
+fn printed(output: Output, program: &str, with_log: bool) -> Result<String> {
+    ensure!(output.code == Some(0), "{program} has failed: {}", output.complaint());
+    Ok(text::lossy(output.stdout) + if with_log { &output.stderr } else { "" })
 }
 
 impl Programs {
@@ -102,14 +80,9 @@ impl Programs {
     async fn run(&self, program: &Path, arguments: &[&str]) -> Result<Output> {
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(self.configuration.iter().map(|file| ("SLURM_CONF", file)));
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-        let run = async {
-            let mut child = command.spawn()?;
-            let (stdout, stderr) =
-                tokio::try_join!(read_to_limit(child.stdout.take()), read_to_limit(child.stderr.take()))?;
-            Ok(Output { has_succeeded: child.wait().await?.success(), stdout, stderr })
-        };
-        in_time(TIME_LIMIT, run).await.with_context(|| program.display().to_string())
+        program::run(&mut command, TIME_LIMIT, MOST_REPLY_MIB)
+            .await
+            .with_context(|| program.display().to_string())
     }
 
     async fn run_scontrol(&self, arguments: &[&str]) -> Result<Output> {
@@ -117,16 +90,16 @@ impl Programs {
     }
 
     pub async fn scontrol(&self, arguments: &[&str]) -> Result<String> {
-        Ok(self.run_scontrol(arguments).await?.checked("scontrol")?.stdout)
+        printed(self.run_scontrol(arguments).await?, "scontrol", false)
     }
 
     /// `None` if the controller has no such job.
     pub async fn job(&self, name: &str) -> Result<Option<String>> {
         let output = self.run_scontrol(&["--all", "--details", "show", "job", name]).await?;
-        if !output.has_succeeded && output.stderr.contains("Invalid job id") {
+        if output.code != Some(0) && output.stderr.contains("Invalid job id") {
             return Ok(None);
         }
-        Ok(Some(output.checked("scontrol")?.stdout))
+        printed(output, "scontrol", false).map(Some)
     }
 
     /// The node's `slurm.conf`. Nothing says where a slurmd without arguments has it, so the controller's path is tried.
@@ -154,27 +127,16 @@ impl Programs {
         };
         let mut output = list_with("disabled").await?;
         // Before 24.05 it cannot be disabled, and the plugin for cgroup v1 does nothing until a job starts.
-        if !output.has_succeeded {
+        if output.code != Some(0) {
             output = list_with("cgroup/v1").await?;
         }
-        output.checked("slurmd -G").map(|output| output.stdout + &output.stderr)
+        printed(output, "slurmd -G", true)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[tokio::test]
-    async fn a_reply_past_the_limit_and_a_failure_are_errors() {
-        let programs = Programs { folder: PathBuf::new(), configuration: None, node: None, daemon: None };
-        let error = async |script| {
-            let output = programs.run("/bin/sh".as_ref(), &["-c", script]).await;
-            format!("{:#}", output.and_then(|output| output.checked("it")).err().unwrap())
-        };
-        assert!(error("exec /bin/cat /dev/zero").await.contains("limit of 16 MiB"));
-        assert_eq!(error("echo no controller >&2; exit 1").await, "it has failed: no controller");
-    }
 
     #[test]
     fn an_options_value_is_joined_or_follows() {

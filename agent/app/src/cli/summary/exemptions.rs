@@ -13,7 +13,7 @@ fn quoted(text: &str) -> String {
 }
 
 /// A controller ends its pods' names with hashes, of letters that spell no word.
-fn without_hashes(pod: &str) -> String {
+pub fn without_hashes(pod: &str) -> String {
     let is_hash = |part: &str| {
         part.len() >= 5 && part.chars().all(|letter| "bcdfghjklmnpqrstvwxz2456789".contains(letter))
     };

@@ -1,7 +1,7 @@
 //! `allocguard summary`: whether it is safe to turn on `enforce`, by what the journal says it would have done.
 
 mod actions;
-mod exemptions;
+pub mod exemptions;
 mod watch;
 
 use std::time::SystemTime;

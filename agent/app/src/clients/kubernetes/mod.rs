@@ -24,7 +24,7 @@ use tokio::time::sleep;
 use self::listing::{Change, Listing};
 pub use self::node::{KnownLabels, NodeLabels};
 pub use self::pod::{Container, Labels, Pod};
-pub use self::server::{Connection, Refusal, Server, is_name};
+pub use self::server::{Connection, Form, Refusal, Server, is_name};
 pub use self::topology::Topology;
 use super::backoff::{Backoff, jittered};
 use super::following::{ApiState, Following};

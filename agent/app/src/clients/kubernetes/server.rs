@@ -45,6 +45,15 @@ impl Refusal {
     }
 }
 
+/// How much of each object a list has.
+#[derive(Clone, Copy)]
+pub enum Form {
+    Whole,
+    /// The columns that `kubectl get` prints.
+    Table,
+    Metadata,
+}
+
 #[derive(Clone)]
 pub struct Server {
     pub node: String,
@@ -77,13 +86,11 @@ impl Server {
     }
 
     pub async fn connect(&self) -> Result<Connection> {
-        let mut config = match self.kubeconfig.clone() {
+        let config = match self.kubeconfig.clone() {
             Some(file) => Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?,
             None => service_account()?,
         };
-        // Each request has a time limit of its own, and its caller decides when to try again.
-        (config.read_timeout, config.default_retry) = (None, false);
-        Ok(Connection { client: Client::try_from(config)?, pauses: self.pauses.clone() })
+        Ok(Connection { pauses: self.pauses.clone(), ..Connection::to(config)? })
     }
 
     /// The running kubelet's configuration, by its own word.
@@ -125,6 +132,12 @@ async fn read<T: DeserializeOwned>(body: Body) -> Result<T> {
 }
 
 impl Connection {
+    pub fn to(mut config: Config) -> Result<Self> {
+        // Each request has a time limit of its own, and its caller decides when to try again.
+        (config.read_timeout, config.default_retry) = (None, false);
+        Ok(Self { client: Client::try_from(config)?, pauses: Pauses::default() })
+    }
+
     async fn send(&self, request: Request<Body>) -> Result<Body> {
         let (method, path) = (request.method().clone(), request.uri().path().to_owned());
         let reply = self.client.send(request).await?;
@@ -155,25 +168,41 @@ impl Connection {
         in_time(ANSWER_TIME, self.send(Request::get(path).body(Body::empty())?)).await
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        let request = Request::get(path).body(Body::empty())?;
-        self.pauses.wait(&Method::GET, path).await;
-        in_time(ANSWER_TIME, async { read(self.send(request).await?).await }).await
+    async fn exchange<T: DeserializeOwned>(&self, request: Request<Body>, limit: Duration) -> Result<T> {
+        self.pauses.wait(request.method(), &request.uri().to_string()).await;
+        in_time(limit, async { read(self.send(request).await?).await }).await
     }
 
-    /// A POST of an object, or a PATCH that is merged into one.
-    pub async fn write(&self, method: Method, path: &str, content: &Value) -> Result<()> {
-        let kind = if method == Method::PATCH {
-            "application/strategic-merge-patch+json"
-        } else {
-            "application/json"
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.get_as(Form::Whole, path, ANSWER_TIME).await
+    }
+
+    pub async fn get_as<T: DeserializeOwned>(&self, form: Form, path: &str, limit: Duration) -> Result<T> {
+        let accepted = match form {
+            Form::Whole => "application/json",
+            Form::Table => "application/json;as=Table;g=meta.k8s.io;v=v1",
+            Form::Metadata => "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
         };
-        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, kind);
-        let request = request.body(serde_json::to_vec(content)?.into())?;
-        self.pauses.wait(request.method(), path).await;
-        in_time(ANSWER_TIME, async {
-            read::<serde::de::IgnoredAny>(self.send(request).await?).await.map(drop)
-        })
+        self.exchange(Request::get(path).header(header::ACCEPT, accepted).body(Body::empty())?, limit).await
+    }
+
+    /// A POST of an object, or a PATCH that is merged into one of Kubernetes' own kinds.
+    pub async fn write(&self, method: Method, path: &str, content: &Value) -> Result<()> {
+        let kind = if method == Method::PATCH { "strategic-merge-patch+json" } else { "json" };
+        self.write_as(kind, method, path, content).await
+    }
+
+    /// `kind` is the content's media type, without `application/`.
+    pub async fn write_as(&self, kind: &str, method: Method, path: &str, content: &Value) -> Result<()> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(header::CONTENT_TYPE, format!("application/{kind}"));
+        self.exchange::<serde::de::IgnoredAny>(
+            request.body(serde_json::to_vec(content)?.into())?,
+            ANSWER_TIME,
+        )
         .await
+        .map(drop)
     }
 }
