@@ -11,6 +11,8 @@ pub enum Need {
     OldNode,
     /// The usual node on Debian's PREEMPT_RT kernel.
     RealTimeNode,
+    /// With `--full`, it also runs on that kernel, with and without BPF LSM.
+    AlsoRealTime,
     Nomad,
     /// The newest Nomad on cgroup v2, with Docker on systemd's cgroup driver.
     UsualNomad,

@@ -100,7 +100,9 @@ pub fn run(options: &Options) -> Result<()> {
     let agent =
         options.agent.clone().map_or_else(|| binary::build(Arch::Amd64, options.profile.is_some()), Ok)?;
     let payload = Payload::with_agent(&agent)?;
-    Machine { special: Some(Special::Counting), ..Machine::SMALL }.prepare(&payload)?;
+    if options.only.as_deref() != Some(FLEET) {
+        Machine { special: Some(Special::Counting), ..Machine::SMALL }.prepare(&payload)?;
+    }
     step("Measuring");
     let parts = PARTS.into_iter().filter(|part| options.only.as_ref().is_none_or(|only| only == part));
     let (alone, parts): (Vec<_>, Vec<_>) = parts.partition(|part| [NOISE, FLEET].contains(part));

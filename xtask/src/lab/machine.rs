@@ -50,6 +50,8 @@ pub struct Node {
     pub orchestrator: Orchestrator,
     pub cgroup_driver: &'static str,
     pub runtime: &'static str,
+    /// In place of Debian 13's containerd 1.7.
+    pub has_containerd_2: bool,
 }
 
 impl Node {
@@ -57,6 +59,7 @@ impl Node {
         orchestrator: Orchestrator::Kubelet(conda::KUBELET_NEW.version),
         cgroup_driver: "systemd",
         runtime: "runc",
+        has_containerd_2: false,
     };
     pub const NOMAD: Self =
         Self { orchestrator: Orchestrator::Nomad(conda::NOMAD_NEW.version), ..Self::USUAL };
@@ -108,6 +111,13 @@ impl Machine {
         (self.is_counting() && self.node.is_none()).then(debian_system::peers_disk).transpose()
     }
 
+    fn disk(&self) -> Result<PathBuf> {
+        if self.is_host() {
+            return host_disk::build();
+        }
+        node_disk::build(self.node.is_some_and(|node| node.has_containerd_2))
+    }
+
     fn is_host(&self) -> bool {
         self.node == Some(Node::HOST)
     }
@@ -139,7 +149,7 @@ impl Machine {
                 qemu::add_disk(&mut qemu, &saved.join("disk"), "snapshot=on");
                 qemu.current_dir(saved).args(["-incoming", "exec:cat memory"]);
             } else if self.node.is_some() {
-                qemu::add_disk(&mut qemu, &node_disk::build()?, "snapshot=on");
+                qemu::add_disk(&mut qemu, &self.disk()?, "snapshot=on");
             }
             if let Some(disk) = self.peers_disk()? {
                 qemu::add_disk(&mut qemu, &disk, "readonly=on");
@@ -166,7 +176,7 @@ impl Machine {
 
     /// A folder with the disk and memory of a node whose orchestrator has run its first workload.
     fn saved_node(&self, accelerator: Accelerator, payload: &Path) -> Result<PathBuf> {
-        let disk = if self.is_host() { host_disk::build() } else { node_disk::build() }?;
+        let disk = self.disk()?;
         let recipe = (
             self.hardware(),
             self.boot_arguments(),
@@ -240,7 +250,7 @@ impl Machine {
         if self.cgroups == Cgroups::V1 {
             args += " lab.cgroups=v1 systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1";
         }
-        if let Some(Node { orchestrator, cgroup_driver, runtime }) = self.node {
+        if let Some(Node { orchestrator, cgroup_driver, runtime, .. }) = self.node {
             let (name, version) = orchestrator.name_and_version();
             args += &format!(" lab.{name}={version} lab.driver={cgroup_driver} lab.runtime={runtime}");
         }
@@ -257,9 +267,10 @@ impl fmt::Display for Machine {
         if !self.bpf_lsm {
             write!(f, ", BPF LSM off")?;
         }
-        if let Some(Node { orchestrator, cgroup_driver, runtime }) = self.node {
+        if let Some(Node { orchestrator, cgroup_driver, runtime, has_containerd_2 }) = self.node {
             let (name, version) = orchestrator.name_and_version();
-            write!(f, ", {name} {version}, {cgroup_driver}, {runtime}")?;
+            let containerd = if has_containerd_2 { ", containerd 2" } else { "" };
+            write!(f, ", {name} {version}, {cgroup_driver}, {runtime}{containerd}")?;
         }
         if self.special == Some(Special::Linked) {
             write!(f, ", two nodes")?;

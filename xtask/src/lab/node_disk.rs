@@ -3,13 +3,14 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tar::Builder;
 
 use super::debian_system;
 use super::initramfs::{COMMAND_SERVER, busybox};
 use crate::archive::{add_file, add_link};
 use crate::packages::conda;
+use crate::packages::debian::Index;
 use crate::shell::{Run, cached, keyed, sha256};
 
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io,docker-cli,irqbalance";
@@ -45,13 +46,25 @@ const TOOLS: [(conda::Package, &str); 5] = [
     (conda::HELM, "helm"),
 ];
 
-pub fn build() -> Result<PathBuf> {
-    let dir = cached(&keyed("node-disk", (PACKAGES, LAB_FILES, FILES, KUBELETS, NOMADS, TOOLS)), |dir| {
-        let additions = tempfile::NamedTempFile::new_in(dir)?;
-        write_additions(additions.path())?;
-        debian_system::make_disk(dir, &[debian_system::install(PACKAGES)?, additions.path().to_owned()])
-    })?;
+pub fn build(has_containerd_2: bool) -> Result<PathBuf> {
+    let newer = has_containerd_2.then(containerd_2).transpose()?;
+    let dir =
+        cached(&keyed("node-disk", (PACKAGES, LAB_FILES, FILES, KUBELETS, NOMADS, TOOLS, &newer)), |dir| {
+            let additions = tempfile::NamedTempFile::new_in(dir)?;
+            write_additions(additions.path(), newer.as_deref())?;
+            debian_system::make_disk(dir, &[debian_system::install(PACKAGES)?, additions.path().to_owned()])
+        })?;
     Ok(dir.join("disk"))
+}
+
+/// The folder with the files of the package in Debian's testing.
+fn containerd_2() -> Result<PathBuf> {
+    cached("containerd-2", |dir| {
+        let index = Index::fetch("forky")?;
+        let version = index.field("containerd", "Version").unwrap_or_default();
+        ensure!(version.starts_with("2."), "Debian's testing has containerd {version}");
+        index.unpack("containerd", dir)
+    })
 }
 
 /// Adds what each guest with systemd has, and its own `files`.
@@ -65,8 +78,11 @@ pub fn add_lab(tar: &mut Builder<File>, files: &[(&str, &str)]) -> Result<()> {
     add_file(tar, "opt/busybox-image.tar", 0o644, &container_image()?)
 }
 
-fn write_additions(path: &Path) -> Result<()> {
+fn write_additions(path: &Path, containerd: Option<&Path>) -> Result<()> {
     let mut tar = Builder::new(File::create(path)?);
+    if let Some(folder) = containerd {
+        tar.append_dir_all("usr/bin", folder.join("usr/bin"))?;
+    }
     add_lab(&mut tar, &FILES)?;
     for kubelet in &KUBELETS {
         let binary = fs::read(kubelet.unpacked()?.join("bin/kubelet"))?;

@@ -3,7 +3,7 @@
 use crate::harness::{Agent, Container, Node, Pod, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
-    audit_reports_and_enforce_refuses[Node],
+    audit_reports_and_enforce_refuses[Node, AlsoRealTime],
     a_kubelet_that_starts_later_is_found[UsualNode, Long],
     the_demo[UsualNode, Long]
 ];

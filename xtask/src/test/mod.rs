@@ -1,0 +1,185 @@
+//! `cargo xtask test`: format, lints, unit tests, then the scenarios in their guests.
+
+mod parts;
+mod passed;
+mod scenario;
+
+use std::env::consts::ARCH;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, ensure};
+
+use self::parts::Part;
+use self::passed::Passed;
+use self::scenario::Scenario;
+use crate::lab::{self, Machine, Payload, guest_cargo};
+use crate::packages::{TOOLS_VARIABLE, conda, test_tools};
+use crate::shell::{Run, cargo, step, target_dir, workspace};
+use crate::{dist, setup};
+
+const CHECKS: &str = "the checks";
+const MAX_GUESTS: usize = 4;
+/// Scenarios for one boot of a small guest.
+const BATCH: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the guest scenarios whose names contain one of these, and nothing else
+    filters: Vec<String>,
+    /// Add the other kernels, cgroup versions, runtimes and orchestrators, and the soaks
+    #[arg(long)]
+    full: bool,
+    /// Run only these parts
+    #[arg(long, value_delimiter = ',')]
+    part: Vec<Part>,
+    /// Leave out what has passed on exactly these sources
+    #[arg(long, conflicts_with = "repeat")]
+    resume: bool,
+    /// Use only the guests whose descriptions contain this, such as "5.10" or "crun"
+    #[arg(long, value_name = "TEXT")]
+    guest: Option<String>,
+    /// Run each scenario so many times, to catch one that fails only now and then
+    #[arg(long, value_name = "TIMES", default_value_t = 1)]
+    repeat: usize,
+    /// Show each scenario's output as it runs
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+impl Options {
+    fn wants(&self, part: Part) -> bool {
+        self.part.is_empty() || self.part.contains(&part)
+    }
+}
+
+fn check(is_full: bool) -> Result<()> {
+    lint()?;
+    dist::chart::check()?;
+    step("Unit tests, the simulation, and the agent beside real servers");
+    cargo().args(["test", "--locked", "--package=xtask"]).run()?;
+    let schedules = is_full.then_some(("SIMULATION_SCHEDULES", "1000000"));
+    guest_cargo("test").env(TOOLS_VARIABLE, test_tools()?).envs(schedules).run()
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    setup::run()?;
+    lab::prepare()?;
+    let passed = Passed::open(options.full, options.resume)?;
+    if options.filters.is_empty()
+        && options.guest.is_none()
+        && options.wants(Part::Checks)
+        && !passed.has(CHECKS)
+    {
+        let result = check(options.full);
+        passed.note(CHECKS, result.is_ok())?;
+        result?;
+    }
+    if options.part == [Part::Checks] { Ok(()) } else { run_scenarios(options, &passed) }
+}
+
+fn run_scenarios(options: &Options, passed: &Passed) -> Result<()> {
+    let mut payload = Payload::build()?;
+    let (scenarios, mut machines) = (scenario::list(options)?, parts::machines(options.full));
+    machines.retain(|machine| {
+        options.wants(Part::of(machine))
+            && options.guest.as_ref().is_none_or(|text| machine.to_string().contains(text))
+    });
+    let suitable = |machine| scenarios.iter().filter(move |scenario| scenario.suits(machine, options.full));
+    let left = |machine| {
+        Vec::from_iter(suitable(machine).filter(|scenario| !passed.has(&scenario.title(machine))))
+            .repeat(options.repeat)
+    };
+    let is_needed = |need| machines.iter().flat_map(left).any(|scenario| scenario.needs(need));
+    if is_needed("Released") {
+        payload = Payload::with_release()?;
+    }
+    if is_needed("Packages") {
+        payload.add_packages(options.full)?;
+    }
+    let (nodes, small): (Vec<&Machine>, Vec<&Machine>) = machines
+        .iter()
+        .filter(|machine| !left(machine).is_empty())
+        .partition(|machine| machine.node.is_some());
+    // The cache is filled first, so that no two threads build the same entry.
+    small.iter().try_for_each(|machine| machine.prepare(&payload))?;
+    let run_on =
+        |(machine, scenarios): &Batch| run_batch(scenarios, machine, &payload, passed, options.verbose);
+    let batches =
+        |machine| left(machine).chunks(BATCH).map(|part| (machine, part.to_vec())).collect::<Vec<_>>();
+    // An emulated small guest keeps one core busy, and a node all of them.
+    let mut results = in_parallel(&small.into_iter().flat_map(batches).collect::<Vec<_>>(), run_on)?;
+    for node in nodes {
+        results.extend(run_on(&(node, left(node)))?);
+    }
+    let failed: Vec<_> = results.iter().filter(|(_, is_ok)| !is_ok).collect();
+    for (title, _) in &failed {
+        println!("failed: {title}");
+    }
+    let all = machines.iter().flat_map(suitable).count() * options.repeat;
+    println!("{} passed, {} failed", all - failed.len(), failed.len());
+    ensure!(failed.is_empty(), "some scenarios failed");
+    ensure!(all > 0, "no scenario matches");
+    Ok(())
+}
+
+/// Each scenario's title, and whether it passed.
+type Results = Vec<(String, bool)>;
+
+type Batch<'a> = (&'a Machine, Vec<&'a Scenario>);
+
+fn in_parallel(batches: &[Batch], run_on: impl Fn(&Batch) -> Result<Results> + Sync) -> Result<Results> {
+    let next = AtomicUsize::new(0);
+    let work = || -> Result<Vec<Results>> {
+        std::iter::from_fn(|| batches.get(next.fetch_add(1, Ordering::Relaxed))).map(&run_on).collect()
+    };
+    let cores = std::thread::available_parallelism()?.get().min(MAX_GUESTS);
+    std::thread::scope(|scope| {
+        let mut results = Results::new();
+        for thread in (0..cores).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
+            results.extend(thread.join().ok().context("a thread of the test run panicked")??.concat());
+        }
+        Ok(results)
+    })
+}
+
+fn run_batch(
+    scenarios: &[&Scenario],
+    machine: &Machine,
+    payload: &Payload,
+    passed: &Passed,
+    verbose: bool,
+) -> Result<Results> {
+    let (mut results, mut reusable) = (Results::new(), None);
+    for scenario in scenarios {
+        let mut guest = match reusable.take() {
+            Some(guest) => guest,
+            None => machine.start(payload).with_context(|| format!("no guest for {machine}"))?,
+        };
+        let title = scenario.title(machine);
+        let mut is_ok = scenario.run(&mut guest, &title, verbose);
+        if !is_ok && guest.hit_emulator_bug() {
+            println!("That was a fault of the emulator, so the scenario runs again.");
+            guest = machine.start(payload)?;
+            is_ok = scenario.run(&mut guest, &title, verbose);
+        }
+        passed.note(&title, is_ok)?;
+        results.push((title, is_ok));
+        // Small-guest scenarios tidy up after themselves. A node is restored instead.
+        reusable = (is_ok && machine.node.is_none()).then_some(guest);
+    }
+    Ok(results)
+}
+
+fn lint() -> Result<()> {
+    step("Format, lints, and the dependencies' licences and duplicates");
+    cargo().args(["fmt", "--all", "--check"]).run()?;
+    Command::new(conda::CARGO_DENY.unpacked()?.join("bin/cargo-deny"))
+        .args(["--locked", "--manifest-path=agent/app/Cargo.toml", "check", "licenses", "bans", "sources"])
+        .current_dir(workspace())
+        .run()?;
+    cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
+    allocguard_ebpf_build::cargo("clippy", ARCH, &target_dir().join("programs"))?
+        .args(["--", "-Dwarnings"])
+        .run()
+}
