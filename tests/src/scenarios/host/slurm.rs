@@ -69,14 +69,14 @@ fn a_jobs_faults_are_found_repaired_and_refused() {
     wait_until_owner(&owner);
     agent.expect_refusal(|| is_refused(owner.cgroup.set_cpus("0")));
     sh("systemctl start slurmd");
-    sh(&format!("rm {}", GPUS[0]));
-    agent.finding("device-missing", &owner.name());
 
     // A job cannot claim anything by its name, and the others stay guarded.
     let forger = SlurmJob::start("--job-name \"$(printf 'a\\n Nodes=lab CPU_IDs=0-3')\"");
     let finding = agent.record(&[("rule", "ledger-unusable")]);
     assert!(finding.text("message").contains(&format!("job {}", forger.id)));
     agent.expect_refusal(|| is_refused(other.cgroup.set_cpus("0-3")));
+    sh(&format!("rm {}", GPUS[0]));
+    agent.finding("device-missing", &owner.name());
 }
 
 fn jobs_and_restarts_are_silent() {

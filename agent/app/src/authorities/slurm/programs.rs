@@ -123,7 +123,10 @@ impl Programs {
         let list_with = async |plugin| {
             fs::write(copy.path().join(CGROUP_FILE), format!("CgroupPlugin={plugin}\n"))?;
             let on_the_copy = Self { configuration: Option::clone(&configuration), ..self.clone() };
-            on_the_copy.run(&self.folder.join("slurmd"), &["-G", "-N", node]).await
+            on_the_copy
+                .run(&self.folder.join("slurmd"), &["-G", "-N", node])
+                .await
+                .context("a device file of gres.conf may be missing")
         };
         let mut output = list_with("disabled").await?;
         // Before 24.05 it cannot be disabled, and the plugin for cgroup v1 does nothing until a job starts.
