@@ -6,13 +6,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::{Result, anyhow, bail};
+use allocguard_core::model::abridged;
+use anyhow::{Result, anyhow, bail, ensure};
 use encoding_rs::UTF_8;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_json::error::Category;
 
 /// Far above any real state file, configuration or container bundle.
 const MAX_FILE_BYTES: u64 = 16 << 20;
+/// As many as the YAML parser takes. Each can cost hundreds of times its bytes in memory.
+const MAX_JSON_NODES: usize = 250_000;
 
 /// Reads a regular file. A FIFO or a device in its place is an error, not a wait.
 fn read_bytes(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
@@ -127,6 +130,19 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
     })
 }
 
+/// Parses what another program has saved, unless its keys and values are too many.
+pub fn parse_saved_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    let begins_a_node = |byte: &u8| {
+        is_in_string ^= *byte == b'"' && !is_escaped;
+        is_escaped = *byte == b'\\' && !is_escaped;
+        !is_in_string && b"[{,:".contains(byte)
+    };
+    let fits = text.len() <= MAX_JSON_NODES || text.bytes().filter(begins_a_node).count() <= MAX_JSON_NODES;
+    ensure!(fits, "it has more than the limit of {MAX_JSON_NODES} keys and values");
+    parse_json(text)
+}
+
 pub fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<T> {
     let text = if content_lines(text).next().is_none() { "{}" } else { text };
     match serde_saphyr::from_str(text) {
@@ -147,7 +163,7 @@ pub fn yaml_error(error: &serde_saphyr::Error, text: &str) -> String {
         Some(index) if message.contains("found a tab") => {
             format!("a tab is used for indentation at line {}", index + 1)
         }
-        _ => message,
+        _ => abridged(&message),
     }
 }
 

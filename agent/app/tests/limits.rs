@@ -44,6 +44,7 @@ fn alias_bomb(head: &str) -> String {
 #[test]
 fn a_huge_file_a_deep_one_and_an_alias_bomb() {
     let deep = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
+    let long = "x".repeat(1 << 20);
     let nodes = vec!["{path: /dev/a}"; 400].join(",");
     let devices: Vec<_> = (0..400).map(|number| format!("{{name: d{number}}}")).collect();
     let spec = "cdiVersion: 0.5.0\nkind: a/b\n";
@@ -57,12 +58,31 @@ fn a_huge_file_a_deep_one_and_an_alias_bomb() {
         ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "once its aliases are expanded"),
         ("inspect", "many.yaml", many, "100000 nodes"),
         ("inspect", "cpus.toml", "[[workload]]\ncgroup = '/a'\ncpus = '0-99999999999'".to_owned(), "8191"),
+        ("inspect", "value.toml", format!("[[workload]]\nunit = 'a'\ninfrastructure = '{long}'"), "line 3"),
+        ("inspect", "device.toml", format!("[[workload]]\nunit = 'a'\ndevices = ['{long}']"), "neither"),
+        ("check --config", "value.toml", format!("fence = '{long}'"), "boolean"),
+        ("check --config", "key.yaml", format!("{}: 1", &long[..1000]), "unknown"),
+        ("check --ledger", "value.yaml", format!("workloads: {long}"), "line 1"),
         ("check --config", "deep.toml", format!("mode = {deep}"), "recurs"),
         ("check --config", "bomb.yaml", alias_bomb("mode"), "bomb`"),
     ] {
         let error = refusal(command, name, |path| fs::write(path, content).unwrap());
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_checkpoint_is_read_or_refused_in_little_memory() {
+    let said = |objects: usize, text: &str| {
+        let (dir, list) = (tempfile::tempdir().unwrap(), vec![json!({"a": 1}); objects]);
+        let state =
+            json!({"policyName": "static", "defaultCpuSet": "0", "checksum": 1, "x": list, "y": text});
+        fs::write(dir.path().join("cpu_manager_state"), state.to_string()).unwrap();
+        capped(&dir, "", "check --kubelet-root .")
+    };
+    // Commas in a string are no nodes.
+    assert!(said(83_000, &"\\\",".repeat(300_000)).contains("checksum is wrong"));
+    assert!(said(84_000, "").contains("250000 keys and values"));
 }
 
 #[test]

@@ -104,7 +104,7 @@ impl Bundle {
     pub fn read(folders: impl IntoIterator<Item = PathBuf>) -> Option<(Self, Time)> {
         let (content, metadata) =
             folders.into_iter().find_map(|folder| text::read(&folder.join("config.json")).ok())?;
-        Some((serde_json::from_str(&content).ok()?, clock::modified(&metadata)))
+        Some((text::parse_saved_json(&content).ok()?, clock::modified(&metadata)))
     }
 
     pub fn cpu(&self) -> &Cpu {

@@ -9,6 +9,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::fleet::Groups;
+use super::retire::Options;
 use super::{FOUND, doctor, print};
 use crate::clients::kubernetes::{Connection, Form, Server, is_name};
 use crate::host::container;
@@ -19,15 +20,6 @@ const LIST_TIME: Duration = Duration::from_secs(60);
 /// The kubelet keeps the last 4 KiB of a message, shared among the pod's containers.
 const MOST_MESSAGE_BYTES: usize = 2000;
 const PASSED: &str = "ok";
-
-#[derive(clap::Args)]
-pub struct Options {
-    #[arg(long)]
-    namespace: String,
-    #[arg(long, value_parser = humantime::parse_duration)]
-    timeout: Duration,
-    daemon_sets: Vec<String>,
-}
 
 /// Succeeds whatever it finds, so that the kubelet does not run it again.
 pub async fn try_node(settings: Settings) -> Result<u8> {

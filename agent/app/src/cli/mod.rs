@@ -22,6 +22,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
+use allocguard_core::model::abridged;
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use serde::Serialize;
@@ -104,7 +105,7 @@ enum Command {
     Rest,
     /// The chart's test, which gathers the nodes' results
     #[command(hide = true)]
-    GatherTrials(chart_test::Options),
+    GatherTrials(retire::Options),
 }
 
 impl Command {
@@ -153,7 +154,7 @@ fn print(text: &str) -> Result<bool> {
 }
 
 fn complain(message: &str) {
-    let _ = writeln!(io::stderr(), "allocguard: {}", text::inert(message));
+    let _ = writeln!(io::stderr(), "allocguard: {}", text::inert(&abridged(message)));
 }
 
 /// A duration before now, or a date. One with no offset is in UTC.

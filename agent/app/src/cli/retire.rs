@@ -13,13 +13,14 @@ use crate::clients::kubernetes::{Connection, Refusal, Server, is_name};
 
 const POLL: Duration = Duration::from_secs(2);
 
+/// What each of the chart's hooks is given.
 #[derive(clap::Args)]
 pub struct Options {
     #[arg(long)]
-    namespace: String,
+    pub namespace: String,
     #[arg(long, value_parser = humantime::parse_duration)]
-    timeout: Duration,
-    daemon_sets: Vec<String>,
+    pub timeout: Duration,
+    pub daemon_sets: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
+use allocguard_core::model::abridged;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -118,7 +119,7 @@ pub fn list(mut lined: Lined) -> String {
     lined.sort();
     lined.iter().fold(String::new(), |mut all, (line, message)| {
         let place = if *line == 0 { String::new() } else { format!("line {line}: ") };
-        let _ = write!(all, "\n  {place}{}", text::inert(message));
+        let _ = write!(all, "\n  {place}{}", text::inert(&abridged(message)));
         all
     })
 }

@@ -174,7 +174,11 @@ pub struct Doubt {
 
 impl Doubt {
     pub fn new(file: impl ToString, cause: impl ToString) -> Self {
-        Self { file: file.to_string(), cause: cause.to_string(), patience: Duration::from_secs(3) }
+        Self {
+            file: file.to_string(),
+            cause: super::abridged(&cause.to_string()),
+            patience: Duration::from_secs(3),
+        }
     }
 }
 

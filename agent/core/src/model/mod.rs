@@ -1,5 +1,6 @@
 //! The vocabulary: what was promised, what is so, and what is said and done about it.
 
+mod abridging;
 mod actor;
 mod advice;
 mod config;
@@ -23,6 +24,7 @@ mod topology;
 mod tuning;
 mod workload;
 
+pub use self::abridging::abridged;
 pub use self::actor::{Actor, Ancestor, Callers, Identity};
 pub use self::config::{Config, Key, SavedPolicy, Setting, Unreadable, Values, has_option};
 pub use self::cpuset::{CpuSet, CpuSetError, Resource};

@@ -84,7 +84,7 @@ impl Spec {
 
     pub fn parse(content: &str) -> Result<Self> {
         let is_json = content.trim_start().starts_with('{');
-        let stored: StoredSpec = match is_json.then(|| text::parse_json(content)) {
+        let stored: StoredSpec = match is_json.then(|| text::parse_saved_json(content)) {
             Some(Ok(stored)) => stored,
             Some(Err(error)) => text::parse_yaml(content).map_err(|_| error)?,
             None => text::parse_yaml(content)?,

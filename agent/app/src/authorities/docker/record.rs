@@ -69,7 +69,7 @@ struct Config {
 }
 
 fn parse_terms(content: &str) -> Result<Terms> {
-    let stored: HostConfig = text::parse_json(content)?;
+    let stored: HostConfig = text::parse_saved_json(content)?;
     let node = |one: Device| [one.path_on_host, one.path_in_container, one.cgroup_permissions];
     let mut terms = Terms {
         cpus: cpu_list(&stored.cpuset_cpus)?,
@@ -96,7 +96,7 @@ fn parse_terms(content: &str) -> Result<Terms> {
 }
 
 fn parse_identity(content: &str) -> Result<Identity> {
-    let Container { name, config } = text::parse_json(content)?;
+    let Container { name, config } = text::parse_saved_json(content)?;
     let mut labels = config.labels.unwrap_or_default();
     Ok(Identity {
         name: name.trim_start_matches('/').to_owned(),

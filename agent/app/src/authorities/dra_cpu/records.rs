@@ -39,7 +39,7 @@ pub fn variables<'a>(all: impl Iterator<Item = &'a String>) -> ByClaim<CpuSet> {
 }
 
 pub fn parse_spec(content: &str) -> Result<ByClaim<CpuSet>> {
-    let Spec { devices } = text::parse_json(content)?;
+    let Spec { devices } = text::parse_saved_json(content)?;
     Ok(variables(devices.iter().flatten().flat_map(|device| &device.container_edits.env)))
 }
 

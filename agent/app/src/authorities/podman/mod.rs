@@ -60,7 +60,7 @@ fn monitor(arguments: &[String]) -> Option<(String, Monitor)> {
 
 /// The spec has numbers in place of host paths, and CDI's devices already resolved.
 fn parse_terms(content: &str) -> Result<Terms> {
-    let bundle: Bundle = text::parse_json(content)?;
+    let bundle: Bundle = text::parse_saved_json(content)?;
     let list = |text: &Option<String>| cpu_list(text.as_deref().unwrap_or_default());
     let place = |given: GivenNode| match sysfs::node_path(given.number, &given.container_path) {
         Some(host_path) => Either::Left([host_path, given.container_path, given.access]),

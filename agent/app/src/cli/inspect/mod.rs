@@ -98,6 +98,7 @@ fn examine(path: &Path) -> Vec<Report> {
     let are_several = found.len() > 1;
     let report = |Found { line, within, content }| {
         let error = content.as_ref().map_or_else(|error| Some(format!("{error:#}")), Content::problem);
+        let error = error.as_deref().map(allocguard_core::model::abridged);
         let (file, line) = (path.display().to_string(), are_several.then_some(line));
         Report { file, line, within, content: content.ok(), error }
     };

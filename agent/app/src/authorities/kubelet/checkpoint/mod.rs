@@ -75,7 +75,7 @@ type Fields = Map<String, Value>;
 
 /// The top-level fields, with their names in lower case: Go reads them without regard to case.
 fn object(text: &str) -> Result<Fields> {
-    match crate::text::parse_json(text)? {
+    match crate::text::parse_saved_json(text)? {
         Value::Object(fields) => Ok(lower_case(fields)),
         _ => bail!("it is JSON, but not an object"),
     }

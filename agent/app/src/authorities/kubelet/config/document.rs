@@ -26,7 +26,7 @@ pub struct Document {
 
 /// Of several YAML documents the kubelet reads the first, and of a repeated key the last.
 pub fn first_document(content: &str) -> Result<Option<Value>> {
-    if let Ok(json) = serde_json::from_str(content) {
+    if let Ok(json) = text::parse_saved_json(content) {
         return Ok(Some(json));
     }
     let options =

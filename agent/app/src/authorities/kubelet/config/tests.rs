@@ -129,6 +129,7 @@ fn what_the_kubelet_would_turn_down_is_named() {
     }
     for (content, flaw) in [
         ("reservedSystemCPUs: 0", "write \"0\""),
+        ("reservedSystemCPUs: 0, 1", "write \"0-1\""),
         ("cpuManagerPolicyOptions: {full-pcpus-only: true}", "write \"true\""),
         ("memoryManagerPolicy: static", "None, Static"),
         ("kubeReserved: {memory: 1GB}", "not an amount"),

@@ -138,6 +138,13 @@ fn unquoted(value: &Value) -> Option<String> {
     Some(format!("the kubelet takes only a string there; write \"{bare}\" with the quotes"))
 }
 
+fn is_loose_list(value: &Value) -> bool {
+    let list = value.as_str().filter(|list| !list.is_empty());
+    list.is_some_and(|list| {
+        list.split(',').any(|range| range.is_empty() || range.contains(char::is_whitespace))
+    })
+}
+
 impl Document {
     /// Returns a setting's value, the key or flag that gave it, and the file that has that.
     fn written(&self, key: &str, flag: &str, kind: Kind) -> (Value, String, Option<String>) {
@@ -163,6 +170,11 @@ impl Document {
         let setting = |(name, key, flag, kind): (Key, _, _, Kind)| {
             let (written, spelling, file) = self.written(key, flag, kind);
             let (value, flaw) = match kind.spell(&written) {
+                Ok(value) if matches!(kind, Kind::Cpus) && is_loose_list(&written) => {
+                    let flaw =
+                        format!("the kubelet rejects a space or a spare comma there; write \"{value}\"");
+                    (value, Some(flaw))
+                }
                 Ok(value) => (value, unquoted(&written)),
                 Err(error) => (plain(&written), Some(format!("{error:#}; correct it"))),
             };

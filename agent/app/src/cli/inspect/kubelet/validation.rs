@@ -112,14 +112,7 @@ impl Merged<'_> {
         else {
             return concerns;
         };
-        let (name, written) = (&cpus.spelling, self.document.as_written(Key::ReservedCpus));
-        if written.as_str().is_some_and(|list| {
-            list.split(',').any(|range| range.is_empty() || range.contains(char::is_whitespace))
-        }) {
-            let text =
-                format!("the kubelet rejects a space or a spare comma in {name}; write {}", cpus.value);
-            concerns.push(Effect::Rejected.because(text));
-        }
+        let name = &cpus.spelling;
         for cgroup in ["kubeReservedCgroup", "systemReservedCgroup"] {
             if self.document.get(cgroup).is_some_and(|(path, _)| *path != "") {
                 concerns.push(
