@@ -17,8 +17,14 @@ use tokio::net::UnixListener;
 
 /// All that is printed by a command that must fail.
 fn capped(dir: &TempDir, variables: &str, arguments: &str) -> String {
-    let script =
-        format!("ulimit -d 131072; ulimit -t 10; exec env {variables} timeout 120 \"$0\" {arguments} 2>&1");
+    capped_at(128, dir, variables, arguments)
+}
+
+fn capped_at(mebibytes: u32, dir: &TempDir, variables: &str, arguments: &str) -> String {
+    let kibibytes = mebibytes << 10;
+    let script = format!(
+        "ulimit -d {kibibytes}; ulimit -t 10; exec env {variables} timeout 120 \"$0\" {arguments} 2>&1"
+    );
     let mut shell = Command::new("sh");
     let output =
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_allocguard")]).current_dir(dir).output().unwrap();
@@ -54,6 +60,14 @@ fn a_huge_file_a_deep_one_and_an_alias_bomb() {
         ("inspect", "blank", "\n".repeat(100_000) + "kubeReserved: [", "line 100001"),
         ("inspect", "long", "a\n".repeat(1_000_001), "1000000 lines"),
         ("inspect", "deep.json", format!(r#"{{"defaultCpuSet": {deep}}}"#), "recursion limit"),
+        (
+            "inspect",
+            "wide.json",
+            format!(r#"{{"defaultCpuSet": [{}1]}}"#, r#"{"a":1},"#.repeat(1 << 20)),
+            "250000",
+        ),
+        ("inspect", "keys.toml", format!("[[workload]]\n{}", "a.".repeat(1 << 20)), "too many keys"),
+        ("check --ledger", "lists.toml", "[],".repeat(5 << 20), "too many keys"),
         ("inspect", "deep.yaml", format!("{spec}x: {deep}"), "limit"),
         ("inspect", "bomb.yaml", spec.to_owned() + &alias_bomb("devices"), "once its aliases are expanded"),
         ("inspect", "many.yaml", many, "100000 nodes"),
@@ -83,6 +97,22 @@ fn a_checkpoint_is_read_or_refused_in_little_memory() {
     // Commas in a string are no nodes.
     assert!(said(83_000, &"\\\",".repeat(300_000)).contains("checksum is wrong"));
     assert!(said(84_000, "").contains("250000 keys and values"));
+}
+
+#[test]
+fn a_long_ledger_file_is_read_within_the_charts_limit_of_memory() {
+    let entries = |entry: fn(usize) -> String| (0..100_000).map(entry).collect::<String>();
+    for (content, last_words) in [
+        (format!("[[workload]]\ncpus = [{}]\nunit = 'last'", "0,".repeat(2 << 20)), "no unit last.service"),
+        (format!("[[workload]]{}unit = 'last'", "\n".repeat(8 << 20)), "no unit last.service"),
+        (entries(|number| format!("[[workload]]\ncgroup = '/w{number}'\n")), "91808 more"),
+        (format!("workload = [{}]", entries(|number| format!("{{cgroup = '/w{number}'}},"))), "91808 more"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("ledger.toml"), content).unwrap();
+        let said = capped_at(256, &dir, "", "check --ledger ledger.toml");
+        assert!(said.contains(last_words), "{said:.300}");
+    }
 }
 
 #[test]

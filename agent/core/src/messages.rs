@@ -162,8 +162,11 @@ pub enum Effect {
     Stolen(Vec<(u32, IntruderKind, Duration)>),
     /// Bring the node in line with this from now on, and answer each attempt with [`Input::Fenced`].
     Fence(Box<FencePlan>),
-    /// A cpuset write changed nothing or concerned nobody, so it is only counted.
-    QuietWrite,
+    /// A cpuset write changed nothing or concerned nobody, so it is only counted. If it is a `repeat`, so are its like,
+    /// until a ledger is next read.
+    QuietWrite {
+        repeat: Option<u64>,
+    },
     /// An outsider's write or open may have been wrong, and can no longer be judged.
     UnjudgedAct,
     /// The brake has begun to hold this part of the ledger.

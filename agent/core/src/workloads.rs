@@ -59,7 +59,8 @@ impl Tracked {
 
 #[derive(Default)]
 pub struct Workloads {
-    all: BTreeMap<CgroupId, Tracked>,
+    /// Boxed, since a map keeps room for up to twice the values that it has.
+    all: BTreeMap<CgroupId, Box<Tracked>>,
     groups: BTreeMap<GroupId, BTreeSet<CgroupId>>,
     /// Those with a pod's name. A roster has no UIDs, so it goes by this.
     pods: BTreeMap<PodName, BTreeSet<CgroupId>>,
@@ -69,20 +70,20 @@ pub struct Workloads {
 
 impl Workloads {
     pub fn get(&self, cgroup: CgroupId) -> Option<&Tracked> {
-        self.all.get(&cgroup)
+        self.all.get(&cgroup).map(Box::as_ref)
     }
 
     pub fn get_mut(&mut self, cgroup: CgroupId) -> Option<&mut Tracked> {
-        self.all.get_mut(&cgroup)
+        self.all.get_mut(&cgroup).map(Box::as_mut)
     }
 
     /// In the order of their cgroups' ids.
     pub fn iter(&self) -> impl Iterator<Item = &Tracked> {
-        self.all.values()
+        self.all.values().map(Box::as_ref)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Tracked> {
-        self.all.values_mut()
+        self.all.values_mut().map(Box::as_mut)
     }
 
     pub fn insert(&mut self, tracked: Tracked) {
@@ -91,11 +92,11 @@ impl Workloads {
             self.pods.entry(pod.clone()).or_default().insert(tracked.cgroup);
             self.to_look_up.insert(pod);
         }
-        self.all.insert(tracked.cgroup, tracked);
+        self.all.insert(tracked.cgroup, tracked.into());
     }
 
     pub fn remove(&mut self, cgroup: CgroupId) -> Option<Tracked> {
-        let tracked = self.all.remove(&cgroup)?;
+        let tracked = *self.all.remove(&cgroup)?;
         remove_from(&mut self.groups, &tracked.holder().group, cgroup);
         if let Some(pod) = tracked.name().pod_name() {
             remove_from(&mut self.pods, &pod, cgroup);
@@ -121,7 +122,7 @@ impl Workloads {
     }
 
     pub fn members(&self, group: &str) -> impl Iterator<Item = &Tracked> {
-        self.groups.get(group).into_iter().flatten().filter_map(|id| self.all.get(id))
+        self.groups.get(group).into_iter().flatten().filter_map(|id| self.get(*id))
     }
 
     pub fn has_group(&self, group: &str) -> bool {

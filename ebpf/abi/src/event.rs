@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 /// Values of [`Event::kind`], each with the meaning of the other fields.
 pub mod kind {
-    /// `cgroup` had `text` written to its `cpuset.cpus`; `detail` is the full length.
+    /// `cgroup` had `text` written to its `cpuset.cpus`; `detail` is the full length. If it repeats the last write
+    /// to the file, `origin` is its digest.
     pub const CPUS_WRITE: u32 = 1;
     /// The same for `cpuset.mems`.
     pub const MEMS_WRITE: u32 = 2;
@@ -74,6 +75,7 @@ pub mod kind {
     }
 }
 
+pub const MAX_QUIET_REPEATS: u32 = 8192;
 pub const NAME_LEN: usize = 16;
 pub const TEXT_LEN: usize = 256;
 /// No component of an executable's path starts past this offset. A power of two.
@@ -147,7 +149,7 @@ pub mod counter {
     pub const DISARMED: u32 = 2;
     /// How many of the lost events an agent has reported. The next agent reports the rest.
     pub const LOSSES_REPORTED: u32 = 3;
-    /// Empty values that were written to empty cpusets, and made no event.
+    /// Cpuset writes that changed nothing, and made no event.
     pub const IDLE_WRITES: u32 = 4;
     pub const COUNT: u32 = 5;
 }

@@ -1,7 +1,9 @@
 //! Writes to `cpuset.cpus` and `cpuset.mems`: they are reported, and bad ones can be refused.
 
+use core::mem::MaybeUninit;
+
 use allocguard_abi::cpulist::{CPU_MASKS, LENIENT_CPU_MASKS, MAX_MEMORY_NODES, MEMORY_MASKS};
-use allocguard_abi::event::{counter, kind};
+use allocguard_abi::event::{MAX_QUIET_REPEATS, NAME_LEN, TEXT_LEN, counter, kind};
 use allocguard_abi::policy::{MAX_POOLS, SetRule};
 use allocguard_abi::writer::{Writer, is_writer};
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
@@ -18,25 +20,30 @@ use crate::{events, ledger, maps};
 #[map]
 static POOLS: HashMap<u64, SetRule> = HashMap::with_max_entries(MAX_POOLS, BPF_F_NO_PREALLOC);
 
-/// The files to which an empty value was last written.
+/// By file, the digest of the last write to it, or [`EMPTY`].
 #[map]
-static EMPTY_FILES: LruHashMap<u64, u32> = LruHashMap::with_max_entries(4096, 0);
+static LAST_WRITES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(4096, 0);
+
+/// The digests of the repeated writes in which the agent has found nothing to record.
+#[map]
+static QUIET_REPEATS: HashMap<u64, u32> = HashMap::with_max_entries(MAX_QUIET_REPEATS, BPF_F_NO_PREALLOC);
 
 /// The agent sets this to 1 if every write is to be logged.
 #[unsafe(no_mangle)]
 static TELLS_ALL_WRITES: u32 = 0;
 
+/// Stands for an empty value, whoever wrote it.
+const EMPTY: u64 = 1;
 const MAY_WRITE: u64 = 2;
 const ALLOW: i32 = 0;
 const REFUSE: i32 = -1;
 
-/// The kind of event that a write to this cgroup file is, if any.
+/// The kind of event that a write to the cgroup file of this name is, if any.
 #[inline(always)]
-fn write_kind(file: Address) -> Option<u32> {
-    let name = file.follow(layout!(kernfs_name));
+fn write_kind(name: Address) -> Option<u32> {
     // cgroup v1 can be mounted without the prefix.
-    let has_prefix = name.u64(0) << 8 == u64::from_le_bytes(*b"\0cpuset.");
-    let rest = if has_prefix { name.u64(7) } else { name.u64(0) } << 24;
+    let start = name.u64(0);
+    let rest = if start << 8 == u64::from_le_bytes(*b"\0cpuset.") { name.u64(7) } else { start } << 24;
     if rest == u64::from_le_bytes(*b"\0\0\0cpus\0") {
         Some(kind::CPUS_WRITE)
     } else if rest == u64::from_le_bytes(*b"\0\0\0mems\0") {
@@ -49,32 +56,63 @@ fn write_kind(file: Address) -> Option<u32> {
 /// Every write that reaches a cpuset passes here, by whatever call or mount it came.
 #[fexit(function = "cpuset_write_resmask")]
 fn cpuset_written(context: FExitContext) -> i32 {
-    let file = Address(context.arg(0)).follow(layout!(kernfs_open_file_kn));
+    // SAFETY: the first argument is a `struct kernfs_open_file`, and the offsets are from this kernel's BTF.
+    let (file, name, cgroup) = unsafe {
+        let node = Address(Address(context.arg(0)).load(layout!(kernfs_open_file_kn)));
+        let cgroup = Address(node.load(layout!(kernfs_parent))).load(layout!(kernfs_id));
+        (node.load(layout!(kernfs_id)), Address(node.load(layout!(kernfs_name))), cgroup)
+    };
     let (value, length, returned) = (Address(context.arg(1)), context.arg(2), context.arg::<i64>(4));
-    let Some(kind) = write_kind(file) else { return 0 };
-    if is_idle(node_id(file), value, returned < 0) {
+    let Some(kind) = write_kind(name) else { return 0 };
+    let repeat = if unfolded(&TELLS_ALL_WRITES) == 0 { note_write(file, value, returned < 0) } else { 0 };
+    // systemd writes many empty values. Only the first to a file is told, since what that replaced is not known here.
+    if repeat == EMPTY || (repeat != 0 && QUIET_REPEATS.get_ptr(repeat).is_some()) {
         maps::increment(counter::IDLE_WRITES);
         return 0;
     }
-    events::send(kind, node_id(node_parent(file)), length, |event| {
+    events::send(kind, cgroup, length, |event| {
+        event.origin = repeat;
         value.copy_string(&mut event.text);
         events::set_result(event, returned as i32);
     });
     0
 }
 
-/// Whether the write is one of systemd's many that leave an empty file empty. Only the first to a file is told, since
-/// what that replaced is not known here.
+/// Returns the write's digest if it repeats the last one to this file, and otherwise 0.
 #[inline(always)]
-fn is_idle(file: u64, value: Address, has_failed: bool) -> bool {
-    let (is_empty, was_empty) =
-        (matches!(value.bytes(), [0, _] | [b'\n', 0]), EMPTY_FILES.get_ptr(file).is_some());
-    if is_empty && !was_empty && !has_failed && unfolded(&TELLS_ALL_WRITES) == 0 {
-        let _ = EMPTY_FILES.insert(file, 0, 0);
-    } else if was_empty && !is_empty {
-        let _ = EMPTY_FILES.remove(file);
+fn note_write(file: u64, value: Address, has_failed: bool) -> u64 {
+    let digest = digest(file, value);
+    // SAFETY: the memory stays mapped while the program runs, and any bits are a valid integer.
+    let is_repeat = unsafe { LAST_WRITES.get(file) }.is_some_and(|last| *last == digest);
+    // The kernel turns down some of systemd's empty values each time.
+    if is_repeat && (!has_failed || digest == EMPTY) {
+        return digest;
     }
-    is_empty && was_empty
+    if has_failed || LAST_WRITES.insert(file, digest, 0).is_err() {
+        let _ = LAST_WRITES.remove(file);
+    }
+    0
+}
+
+/// Of the file, the value and the writer's name. It is 0 for a value that is too long.
+#[inline(always)]
+fn digest(file: u64, value: Address) -> u64 {
+    let mut text = MaybeUninit::<[u64; TEXT_LEN / 8]>::uninit();
+    // SAFETY: each word is within `text`, and all are written. Plain stores would become a loop over each byte.
+    let text = unsafe {
+        (0..TEXT_LEN / 8).for_each(|word| text.as_mut_ptr().cast::<u64>().add(word).write_volatile(0));
+        text.assume_init_mut()
+    };
+    let length = value.copy_string(bytemuck::bytes_of_mut(text));
+    if length == 0 || length >= TEXT_LEN as u64 {
+        return 0;
+    }
+    if text[0] == 0 || text[0] == u64::from(b'\n') {
+        return EMPTY;
+    }
+    let name: [u64; NAME_LEN / 8] = bytemuck::cast(current_task().at(layout!(task_comm)).bytes::<NAME_LEN>());
+    let mix = |sum: u64, word: &u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+    text.iter().take_while(|word| **word != 0).fold(name.iter().fold(mix(0, &file), mix), mix)
 }
 
 /// Runs on every `read` and `write` of the machine, so it leaves as early as it can, on plain loads.
@@ -99,7 +137,7 @@ fn cpuset_guard(context: LsmContext) -> i32 {
 
 #[inline(always)]
 fn judge(context: &LsmContext, file: Address, node: Address) -> Option<i32> {
-    let kind = write_kind(node)?;
+    let kind = write_kind(node.follow(layout!(kernfs_name)))?;
     let (cgroup, above) = (node_id(node_parent(node)), node_id(node_parent(node_parent(node))));
     let workload =
         if maps::workload(above).is_some_and(|above| above.leaf == cgroup) { above } else { cgroup };

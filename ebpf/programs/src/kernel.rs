@@ -1,5 +1,7 @@
 //! Reading the kernel's structures, at offsets that the agent found in its BTF.
 
+use core::mem::MaybeUninit;
+
 use allocguard_abi::layout::Layout;
 use aya_ebpf::helpers::generated;
 
@@ -64,10 +66,13 @@ impl Address {
     /// The bytes at this address, or zeroes.
     #[inline(always)]
     pub fn bytes<const N: usize>(self) -> [u8; N] {
-        let mut bytes = [0; N];
-        // SAFETY: the helper checks the source, and writes no more than the length given.
-        unsafe { generated::bpf_probe_read_kernel(bytes.as_mut_ptr().cast(), N as u32, self.0 as _) };
-        bytes
+        // Zeroing them first would be a loop over each byte.
+        let mut bytes = MaybeUninit::<[u8; N]>::uninit();
+        // SAFETY: the helper checks the source, and fills all of `bytes` with what is there or zeroes.
+        unsafe {
+            generated::bpf_probe_read_kernel(bytes.as_mut_ptr().cast(), N as u32, self.0 as _);
+            bytes.assume_init()
+        }
     }
 
     /// Copies the string at this address, cut to fit. Returns its length with the terminator.

@@ -1,5 +1,6 @@
 //! Reading the guest's clocks as instruction counts.
 
+use std::ops::Range;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -82,13 +83,23 @@ pub fn percentile(mut samples: Vec<u64>, percent: usize) -> u64 {
     samples[(samples.len() * percent).div_ceil(100) - 1]
 }
 
+pub fn is_profiling() -> bool {
+    std::env::var("PROFILE").is_ok_and(|wanted| !wanted.is_empty())
+}
+
 /// If `PROFILE` names this measure, prints where the agent spends its instructions during `work`.
 pub fn profiled<T>(measure: &str, work: impl FnOnce() -> T) -> T {
+    profiled_within(measure, work, |_| &[])
+}
+
+/// The same for only those times since boot that the result names, if there are any.
+pub fn profiled_within<T>(measure: &str, work: impl FnOnce() -> T, spans: fn(&T) -> &[Range<u64>]) -> T {
     if !std::env::var("PROFILE").is_ok_and(|wanted| wanted.split(',').any(|one| one == measure)) {
         return work();
     }
     sh("rm -f /tmp/perf.data");
-    let record = "record -g -B -N --no-bpf-event -m 2048 -e cpu-clock -c 100003 -o /tmp/perf.data";
+    let record =
+        "record -g -B -N --no-bpf-event -m 2048 -k CLOCK_BOOTTIME -e cpu-clock -c 100003 -o /tmp/perf.data";
     // Sampling a whole CPU keeps it from skipping its idle time, so that is only for an agent that is yet to start.
     let agent = try_sh("pidof allocguard");
     let target = if agent.code == 0 { ["-p", &agent.stdout] } else { ["-C", "0"] };
@@ -99,9 +110,15 @@ pub fn profiled<T>(measure: &str, work: impl FnOnce() -> T) -> T {
     let result = work();
     kill(Pid::from_raw(perf.id().cast_signed()), Signal::SIGINT).unwrap();
     perf.wait().unwrap();
-    let report = "report -i /tmp/perf.data --stdio -q -n -g none --children --sort sym --percent-limit 0.7";
-    let lines =
-        sh(&format!("/peers/usr/bin/perf {report} --comms allocguard,records,journal --percentage relative"));
+    let report = "report -i /tmp/perf.data --stdio -q -n -g none --children --sort sym --percent-limit 0.5";
+    let spans = spans(&result)
+        .iter()
+        .map(|span| format!("{:.6},{:.6}", span.start as f64 / 1e9, span.end as f64 / 1e9));
+    let spans = Some(Vec::from_iter(spans).join(" ")).filter(|all| !all.is_empty());
+    let spans = spans.map(|all| format!("--time '{all}'")).unwrap_or_default();
+    let lines = sh(&format!(
+        "/peers/usr/bin/perf {report} {spans} --comms allocguard,records,journal --percentage relative"
+    ));
     println!("Profile of {measure}: with callees, alone, and samples of 100,000 instructions");
     lines
         .lines()

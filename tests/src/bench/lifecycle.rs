@@ -8,7 +8,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::counting::{
-    elapsed, keep_to_one_cpu, pass, percentile, profiled, run_by_children, since_boot, undisturbed,
+    elapsed, keep_to_one_cpu, pass, percentile, profiled, profiled_within, run_by_children, since_boot,
+    undisturbed,
 };
 use super::crowd::{API_FLAGS, Crowd, Size};
 use super::report;
@@ -95,10 +96,21 @@ pub fn printing_of_counters(size: Size) {
     );
 }
 
-pub fn idle(watcher: &Watcher) {
+pub fn idle(measure: &str, watcher: &Watcher) {
     let (before, seconds) = (watcher.instructions(), if watcher.is_peer() { 60 } else { IDLE_SECONDS });
-    profiled("idle", || pass(seconds * 1000));
-    report("idle", watcher.column, (watcher.instructions() - before) / seconds);
+    profiled(measure, || pass(seconds * 1000));
+    report(measure, watcher.column, (watcher.instructions() - before) / seconds);
+}
+
+/// The same node, as a ledger file has it.
+pub fn with_a_ledger_file(crowd: &Crowd) {
+    fs::write("/run/lab/ledger.toml", crowd.ledger_file()).unwrap();
+    let agent = Watcher::allocguard_with("allocguard", "--mode enforce --ledger /run/lab/ledger.toml");
+    pass(60_000);
+    idle("file idle", &agent);
+    agent.agent().expect_silence();
+    report("file resident", agent.column, memory_of(&agent, "VmRSS:"));
+    agent.stop();
 }
 
 /// From the end of a save, in which a pod takes a CPU out of the pool or gives it back, to the new lease.
@@ -119,7 +131,7 @@ pub fn rearm(crowd: &Crowd, agent: &Watcher) {
             pass(5);
             armed_at()
         });
-        let latency = armed.take(10_000).find(|at| *at > saved).expect("it was not armed again") - saved;
+        let armed = armed.take(10_000).find(|at| *at > saved).expect("it was not armed again");
         pass(3000);
         let before = agent.instructions();
         crowd.reconcile(if has_newcomer { "0" } else { super::crowd::POOL });
@@ -127,10 +139,10 @@ pub fn rearm(crowd: &Crowd, agent: &Watcher) {
             updates.push((agent.instructions() - before) / crowd.shared.len() as u64);
         }
         pass(30_000);
-        latency
+        saved..armed
     };
-    let samples = profiled("rearm", || [true, false].repeat(3).into_iter().map(once).collect());
-    report("rearm", agent.column, percentile(samples, 100));
+    let spans = profiled_within("rearm", || [true, false, true, false, true, false].map(once), |spans| spans);
+    report("rearm", agent.column, percentile(spans.map(|span| span.end - span.start).into(), 100));
     report("update", agent.column, percentile(updates, 50));
     agent.agent().expect_silence();
 }
@@ -139,11 +151,13 @@ fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
+fn memory_of(watcher: &Watcher, name: &str) -> u64 {
+    1024 * field(&fs::read_to_string(format!("/proc/{}/status", watcher.pids[0])).unwrap(), name).unwrap()
+}
+
 pub fn memory(watcher: &Watcher) {
-    let pid = watcher.pids[0];
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     for (measure, name) in [("resident", "VmRSS:"), ("peak", "VmHWM:"), ("heap", "RssAnon:")] {
-        report(measure, watcher.column, 1024 * field(&status, name).unwrap());
+        report(measure, watcher.column, memory_of(watcher, name));
     }
     let size = |map: aya::maps::MapInfo| {
         let descriptor = map.fd().ok()?;

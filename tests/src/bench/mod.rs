@@ -49,6 +49,7 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
     writes::to_record(crowd, &agent);
     writes::throughput(crowd, &agent, bare_write);
     writes::beside_findings(crowd, &agent);
+    writes::to_record_when_busy(crowd, &agent);
     agent.stop();
 
     let agent = Watcher::allocguard(column, "repair");
@@ -57,18 +58,26 @@ fn measure_agent(crowd: &Crowd, column: &'static str) {
 
     let counters = crowd.cover_counters();
     let agent = lifecycle::start(column, "enforce");
-    counters.advance_during(|| lifecycle::idle(&agent));
+    counters.advance_during(|| lifecycle::idle("idle", &agent));
     lifecycle::interrupts(crowd, &agent);
     lifecycle::rearm(crowd, &agent);
     lifecycle::memory(&agent);
     starts::container(crowd, &agent);
     agent.stop();
+
+    if column == "allocguard" {
+        writes::unchanging(crowd);
+        counters.advance_during(|| lifecycle::with_a_ledger_file(crowd));
+    }
 }
 
 /// allocguard and its peers, one after the other on one node.
 pub fn usual() {
     lifecycle::printing_of_counters(Size::USUAL);
     let crowd = build(Size::USUAL);
+    if counting::is_profiling() {
+        return measure_agent(&crowd, "allocguard");
+    }
     let bare = calls::Calls::measure("bare");
     bare.compare_modes();
     bare.compare_traced();
@@ -76,7 +85,7 @@ pub fn usual() {
     // Once auditing has been on, new processes pay for it, so that comes last.
     for start in [Watcher::poller, Watcher::bpftrace, Watcher::auditd] {
         let (bare_write, peer) = (writes::unwatched(&crowd), bare.compare("call", start));
-        lifecycle::idle(&peer);
+        lifecycle::idle("idle", &peer);
         writes::to_record(&crowd, &peer);
         if peer.sees_each_write {
             writes::throughput(&crowd, &peer, bare_write);

@@ -42,12 +42,16 @@ pub struct Watcher {
 impl Watcher {
     /// More flags may follow the `mode`.
     pub fn allocguard(column: &'static str, mode: &str) -> Self {
+        // The default limit would end the repairs after the first few. Like the other watchers, it is to log every write.
+        let flags =
+            format!("--mode {mode} --action-limit 10000 --log-all-writes true --log-level debug {API_FLAGS}");
+        Self::allocguard_with(column, &flags)
+    }
+
+    pub fn allocguard_with(column: &'static str, flags: &str) -> Self {
         sh("rm -rf /var/lib/allocguard /run/allocguard");
         Agent::forget_earlier_runs();
-        // The default limit would end the repairs after the first few. Like the other watchers, it is to log every write.
-        let agent = Agent::start(&format!(
-            "--mode {mode} --action-limit 10000 --log-all-writes true --log-level debug {API_FLAGS}"
-        ));
+        let agent = Agent::start(flags);
         let marks = (r#""state":"open""#, r#""event":"cpuset-write""#);
         Self { column, pids: vec![agent.pid()], sees_each_write: true, marks, running: Running::Agent(agent) }
     }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::counting::{elapsed, in_new_thread, pass, percentile, profiled, run_by, since_boot, undisturbed};
-use super::crowd::{Crowd, POOL, SAMPLES};
+use super::crowd::{API_FLAGS, Crowd, POOL, SAMPLES};
 use super::report;
 use super::watchers::Watcher;
 use crate::harness::{Cgroup, records, sh};
@@ -14,11 +14,18 @@ const BURST: u64 = 250;
 const BURSTS: u64 = 40;
 
 /// From the return of each bad write to the line that has the `mark`, each time in another container.
-fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&Cgroup) + Sync) -> Vec<u64> {
+fn latencies(
+    cgroups: &[Cgroup],
+    watcher: &Watcher,
+    mark: &str,
+    before: impl Fn() + Sync,
+    afterwards: impl Fn(&Cgroup) + Sync,
+) -> Vec<u64> {
     let mut output = watcher.output();
     let once = |cgroup: &Cgroup| {
         // An odd pause, so that the writes fall on all parts of the agent's period.
         pass(731);
+        before();
         output.take();
         let latency = undisturbed(|| {
             let mut file = cgroup.open("cpuset.cpus");
@@ -29,9 +36,7 @@ fn latencies(crowd: &Crowd, watcher: &Watcher, mark: &str, afterwards: impl Fn(&
         afterwards(cgroup);
         latency
     };
-    // A poller takes seconds, each of which costs a pass over the node.
-    let samples = if watcher.sees_each_write { SAMPLES } else { 20 };
-    in_new_thread(|| crowd.shared[..samples].iter().map(once).collect())
+    in_new_thread(|| cgroups.iter().map(once).collect())
 }
 
 fn report_latencies(measure: &str, watcher: &Watcher, samples: Vec<u64>) {
@@ -39,13 +44,40 @@ fn report_latencies(measure: &str, watcher: &Watcher, samples: Vec<u64>) {
     report(&format!("{measure} p99"), watcher.column, percentile(samples, 99));
 }
 
+fn put_back(cgroup: &Cgroup) {
+    pass(100);
+    cgroup.set_cpus(POOL).unwrap();
+}
+
 pub fn to_record(crowd: &Crowd, watcher: &Watcher) {
-    let put_back = |cgroup: &Cgroup| {
-        pass(100);
-        cgroup.set_cpus(POOL).unwrap();
-    };
-    let samples = profiled("record", || latencies(crowd, watcher, watcher.marks.0, put_back));
+    // A poller takes seconds, each of which costs a pass over the node.
+    let cgroups = &crowd.shared[..if watcher.sees_each_write { SAMPLES } else { 20 }];
+    let samples = profiled("record", || latencies(cgroups, watcher, watcher.marks.0, || (), put_back));
     report_latencies("record", watcher, samples);
+    pass(60_000);
+}
+
+/// The same while the kubelet is stopped, and just after a scan has begun.
+pub fn to_record_when_busy(crowd: &Crowd, agent: &Watcher) {
+    sh("killall -STOP kubelet");
+    let samples =
+        profiled("hung", || latencies(&crowd.shared[..SAMPLES], agent, agent.marks.0, || (), put_back));
+    sh("killall -CONT kubelet");
+    report("record hung", agent.column, percentile(samples, 99));
+    pass(120_000);
+    let pids = &agent.pids;
+    let begin_a_scan = || {
+        // To the agent a device has come or gone, so its next look is a scan.
+        std::fs::write("/sys/class/mem/null/uevent", "change").unwrap();
+        let work_in_4_ms = || {
+            let before = run_by(pids);
+            pass(4);
+            run_by(pids) - before
+        };
+        while work_in_4_ms() < 2_000_000 {}
+    };
+    let samples = latencies(&crowd.shared[..3], agent, agent.marks.0, begin_a_scan, put_back);
+    report("record scanning", agent.column, percentile(samples, 100));
     pass(60_000);
 }
 
@@ -53,7 +85,9 @@ pub fn to_record(crowd: &Crowd, watcher: &Watcher) {
 pub fn to_repair(crowd: &Crowd, agent: &Watcher) {
     pass(60_000);
     let verify = |cgroup: &Cgroup| assert_eq!(cgroup.effective_cpus(), POOL);
-    let samples = profiled("repair", || latencies(crowd, agent, r#""action":"repaired""#, verify));
+    let samples = profiled("repair", || {
+        latencies(&crowd.shared[..SAMPLES], agent, r#""action":"repaired""#, || (), verify)
+    });
     report_latencies("repair", agent, samples);
 }
 
@@ -99,6 +133,20 @@ pub fn unwatched(crowd: &Crowd) -> u64 {
     write_bursts(&crowd.shared[0], 5, || ())
 }
 
+/// What the hook and the agent add to a write that repeats the last one, by default.
+pub fn unchanging(crowd: &Crowd) {
+    let bare_write = unwatched(crowd);
+    let agent = Watcher::allocguard_with("allocguard", API_FLAGS);
+    pass(60_000);
+    let (pids, mut totals) = (&agent.pids, vec![agent.instructions()]);
+    let writer = write_bursts(&crowd.shared[0], BURSTS, || totals.push(run_by(pids)));
+    let own = percentile(totals.windows(2).map(|pair| pair[1] - pair[0]).collect(), 50) / BURST;
+    report("unchanging", agent.column, own + writer.saturating_sub(bare_write));
+    pass(10_000);
+    assert_eq!(agent.agent().metric("allocguard_quiet_writes_total"), Some((BURST * BURSTS) as usize));
+    agent.stop();
+}
+
 /// Legitimate writes, each of which is to be logged.
 pub fn throughput(crowd: &Crowd, watcher: &Watcher, bare_write: u64) {
     let (mut output, pids, mut totals) = (watcher.output(), &watcher.pids, vec![watcher.instructions()]);
@@ -108,6 +156,7 @@ pub fn throughput(crowd: &Crowd, watcher: &Watcher, bare_write: u64) {
     let own = costs.clone().sum::<u64>() - costs.max().unwrap();
     let cost = own / (generated - BURST) + writer.saturating_sub(bare_write);
     report("event", watcher.column, cost);
+    report("event hook", watcher.column, writer.saturating_sub(bare_write));
     report("events a second", watcher.column, 1_000_000_000 / cost);
     let delivered = output.take().matches(watcher.marks.1).count() as u64;
     report("events missing", watcher.column, generated.abs_diff(delivered));

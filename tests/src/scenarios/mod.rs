@@ -13,6 +13,10 @@ pub enum Need {
     RealTimeNode,
     /// With `--full`, it also runs on that kernel, with and without BPF LSM.
     AlsoRealTime,
+    /// With `--full`, it also runs on arm64, with and without BPF LSM.
+    AlsoArm64,
+    /// A small guest with Linux 6.1 on arm64.
+    OldArm64,
     Nomad,
     /// The newest Nomad on cgroup v2, with Docker on systemd's cgroup driver.
     UsualNomad,

@@ -151,6 +151,7 @@ impl Host<'_> {
                 let resource = Resource::Cpus;
                 batch.touched.extend(workload);
                 let write = CpusetWrite {
+                    repeat: None,
                     at,
                     cgroup,
                     cgroup_path,
@@ -200,6 +201,7 @@ impl Node for Host<'_> {
         let partitions = self.world.kernel.partitions(None);
         std::mem::replace(&mut self.readers.partitions, partitions) == self.readers.partitions
             && self.world.kernel.traits.is_large
+            && !self.world.kernel.traits.has_nomad
     }
 
     fn scan_cgroups(&mut self, batch: &mut Batch) -> Result<BTreeSet<CgroupId>, Infallible> {

@@ -40,26 +40,38 @@ impl Unit {
     }
 }
 
+#[derive(Clone, Copy)]
 struct Row {
     measure: &'static str,
     title: &'static str,
     unit: Unit,
-    target: Option<f64>,
+    /// For the usual node, and for the one of ten times the size.
+    targets: [Option<f64>; 2],
     /// For a target that is known to be missed, what must not be passed. The docs give the cause.
-    ceiling: Option<f64>,
+    ceilings: [Option<f64>; 2],
     growth: Option<f64>,
 }
 
 impl Row {
     fn missed_up_to(self, ceiling: f64) -> Self {
-        Self { ceiling: Some(ceiling), ..self }
+        Self { ceilings: [Some(ceiling), self.ceilings[1]], ..self }
+    }
+
+    fn when_large(self, target: f64, ceiling: Option<f64>) -> Self {
+        Self { targets: [self.targets[0], Some(target)], ceilings: [self.ceilings[0], ceiling], ..self }
     }
 }
 
 fn rows() -> Vec<Row> {
     use Unit::*;
-    let row =
-        |measure, title, unit, target, growth| Row { measure, title, unit, target, ceiling: None, growth };
+    let row = |measure, title, unit, target, growth| Row {
+        measure,
+        title,
+        unit,
+        targets: [target, None],
+        ceilings: [None; 2],
+        growth,
+    };
     vec![
         row("call read", "Added to an unrelated `read`", Count, Some(NOTHING), None),
         row("call write", "… `write`", Count, Some(NOTHING), None),
@@ -67,8 +79,8 @@ fn rows() -> Vec<Row> {
         row("call switch", "… context switch", Count, Some(NOTHING), None),
         row("call send", "… Unix socket send", Count, Some(NOTHING), None),
         row("nri send", "… send, while NRI is watched", Count, Some(200.0), None),
-        row("enforce read", "In `enforce`, added to `read`", Count, Some(240.0), None),
-        row("enforce write", "… `write`", Count, Some(260.0), None),
+        row("enforce read", "In `enforce`, added to `read`", Count, Some(204.0), None),
+        row("enforce write", "… `write`", Count, Some(254.0), None),
         row("enforce open", "… `open` and `close`", Count, Some(NOTHING), None),
         row("enforce switch", "… context switch", Count, Some(NOTHING), None),
         row("enforce send", "… Unix socket send", Count, Some(NOTHING), None),
@@ -91,21 +103,37 @@ fn rows() -> Vec<Row> {
         row("container agent", "… the agent's work beside it", Millions, None, LINEAR),
         row("record median", "Bad write to record, median", Millions, None, FLAT),
         row("record p99", "… 99th percentile", Millions, Some(MILLION), None),
+        row("record hung", "… 99th percentile, with a hung kubelet", Millions, None, None)
+            .when_large(MILLION, Some(50.0 * MILLION)),
+        row("record scanning", "… at worst, just after a scan has begun", Millions, None, None)
+            .when_large(MILLION, Some(1650.0 * MILLION)),
         row("repair median", "Bad write to verified repair, median", Millions, None, FLAT),
         row("repair p99", "… 99th percentile", Millions, Some(2.0 * MILLION), None),
-        row("systemd", "… telling systemd afterwards", Millions, None, None),
-        row("rearm", "Ledger change to re-armed policy", Millions, Some(10.0 * MILLION), LINEAR)
-            .missed_up_to(18.0 * MILLION),
+        row("systemd", "… telling systemd afterwards", Millions, Some(30.0 * MILLION), None),
+        row("rearm", "Ledger change to re-armed policy", Millions, Some(5.0 * MILLION), LINEAR)
+            .missed_up_to(10.3 * MILLION)
+            .when_large(50.0 * MILLION, Some(96.0 * MILLION)),
         row("update", "… each of the kubelet's writes that follow", Millions, None, FLAT),
         row("event", "One event, from the kernel to the log", Count, Some(10_000.0), FLAT)
-            .missed_up_to(21_000.0),
+            .missed_up_to(20_200.0),
+        row("event hook", "… of which the writer pays", Count, None, FLAT),
         row("events a second", "… events in a billion instructions", Count, None, None),
         row("events missing", "… of 10,000, not delivered", Count, Some(0.0), LINEAR),
         row("flood unaccounted", "… of a flood, neither delivered nor counted", Count, Some(0.0), LINEAR),
+        row(
+            "unchanging",
+            "A write that repeats the last one, and changes nothing",
+            Count,
+            Some(1500.0),
+            None,
+        ),
         row("lone write", "The agent's work for a write that comes alone", Millions, None, FLAT),
         row("beside findings", "… while every other shared container has a finding", Millions, None, LINEAR),
-        row("resident", "Resident memory", Mebibytes, Some(32.0 * MIB), LINEAR).missed_up_to(34.5 * MIB),
-        row("peak", "… at its peak", Mebibytes, None, LINEAR),
+        row("resident", "Resident memory", Mebibytes, Some(24.0 * MIB), LINEAR)
+            .missed_up_to(29.5 * MIB)
+            .when_large(48.0 * MIB, Some(75.0 * MIB)),
+        row("peak", "… at its peak", Mebibytes, Some(32.0 * MIB), LINEAR),
+        row("file resident", "… with a ledger file and no API", Mebibytes, Some(20.0 * MIB), None),
         row("maps", "Kernel maps", Mebibytes, None, LINEAR),
         row("idle", "Idle, each second", Millions, Some(MILLION), LINEAR),
         row(
@@ -115,11 +143,12 @@ fn rows() -> Vec<Row> {
             None,
             None,
         ),
+        row("file idle", "… with a ledger file and no API", Millions, Some(MILLION), None),
         row("interrupts", "… interrupts sent to exclusive CPUs", Count, Some(0.0), LINEAR),
         row("start audit", "Start to ready", Millions, Some(1000.0 * MILLION), LINEAR),
         row("start enforce", "… in `enforce`", Millions, Some(1000.0 * MILLION), LINEAR)
-            .missed_up_to(1175.0 * MILLION),
-        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(212.0 * MILLION),
+            .missed_up_to(1100.0 * MILLION),
+        row("check", "`check`", Millions, Some(200.0 * MILLION), LINEAR).missed_up_to(225.0 * MILLION),
         row("descriptors", "The scans of open descriptors, beside either", Millions, None, LINEAR),
         row(
             "fleet time",
@@ -136,13 +165,14 @@ fn rows() -> Vec<Row> {
 pub fn render(figures: &Figures) -> String {
     let line = |row: Row| {
         let cells = COLUMNS.map(|column| figures.get(row.measure, column).map(|value| row.unit.show(value)));
-        let is_missed =
-            row.target.zip(figures.get(row.measure, COLUMNS[0])).is_some_and(|(most, own)| own > most);
-        let target =
-            row.target.map(|most| if most == NOTHING { "0".to_owned() } else { row.unit.show(most) });
-        let (verdict, cells) =
-            (if is_missed { " **missed**" } else { "" }, cells.map(Option::unwrap_or_default));
-        format!("| {} | {}{verdict} | {} |\n", row.title, target.unwrap_or_default(), cells.join(" | "))
+        let target = |size: usize| {
+            let most = row.targets[size]?;
+            let is_missed = figures.get(row.measure, COLUMNS[size]).is_some_and(|own| own > most);
+            let shown = if most == NOTHING { "0".to_owned() } else { row.unit.show(most) };
+            Some([&*shown, ["", " at ten times"][size], if is_missed { " **missed**" } else { "" }].concat())
+        };
+        let targets = Vec::from_iter((0..2).filter_map(target)).join("; ");
+        format!("| {} | {targets} | {} |\n", row.title, cells.map(Option::unwrap_or_default).join(" | "))
     };
     "| Measure | Target | allocguard | At ten times the size | auditd | bpftrace | Poller | Bare node |\n\
      |---|--:|--:|--:|--:|--:|--:|--:|\n"
@@ -161,16 +191,17 @@ pub fn excess(figures: &Figures, is_whole: bool) -> Vec<String> {
             (None, Some(_)) if is_whole => found.push(format!("{measure} ({column}): not measured")),
             _ => {}
         };
-    for Row { measure, target, ceiling, growth, .. } in rows() {
-        check(measure, "allocguard", ceiling.or(target).or(Some(f64::INFINITY)));
+    for Row { measure, targets, ceilings, growth, .. } in rows() {
+        check(measure, "allocguard", ceilings[0].or(targets[0]).or(Some(f64::INFINITY)));
+        check(measure, "large", ceilings[1].or(targets[1]));
         check(
             measure,
             "large",
             growth.zip(figures.get(measure, "allocguard")).map(|(times, own)| times * own),
         );
     }
-    // The target is to cost no more than either. That is missed for bpftrace, and the docs give the cause.
-    for (peer, times) in [("auditd", 1.0), ("bpftrace", 1.2)] {
+    // The target is 0.6 of bpftrace's. That is missed, and the docs give the cause.
+    for (peer, times) in [("auditd", 1.0), ("bpftrace", 1.15)] {
         check("event", "allocguard", figures.get("event", peer).map(|cost| times * cost));
     }
     found

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 
 use super::{Authority, KINDS, koordinator};
 use crate::clients::kubernetes::{Api, Server};
+use crate::host::cgroups::Hierarchy;
 use crate::settings::Settings;
 
 /// Write `..Kind::USUAL` for the fields that do not apply.
@@ -43,6 +44,8 @@ pub struct Kind {
     pub unchecked: fn(&Surroundings, Standing) -> Option<String>,
     /// Its ledger says which cgroups are workloads, so a new ledger can change that. It costs the node its patrols.
     pub names_by_ledger: bool,
+    /// One of its workloads can become known with no event and no new reading, so patrols will not do.
+    pub needs_scans: bool,
     pub terms: Terms,
     /// A start that is refused is tried again, so one can be held until its devices are ready.
     pub can_hold_starts: bool,
@@ -75,6 +78,7 @@ impl Kind {
         base: None,
         unchecked: |_, _| None,
         names_by_ledger: false,
+        needs_scans: false,
         terms: Terms::NONE,
         can_hold_starts: false,
         proof: "it can be read",
@@ -97,11 +101,18 @@ impl Kind {
 pub struct Surroundings {
     pub settings: Settings,
     kubernetes: OnceCell<Option<(Server, Api)>>,
+    pub(super) hierarchy: OnceCell<Hierarchy>,
 }
 
 impl Surroundings {
     pub fn new(settings: &Settings) -> Self {
-        Self { settings: settings.clone(), kubernetes: OnceCell::new() }
+        Self { settings: settings.clone(), kubernetes: OnceCell::new(), hierarchy: OnceCell::new() }
+    }
+
+    /// It is looked for once, since a node's mount table is long.
+    pub fn hierarchy(&self) -> Result<Hierarchy> {
+        let found = self.hierarchy.get().cloned().map_or_else(Hierarchy::find, Ok)?;
+        Ok(self.hierarchy.get_or_init(|| found).clone())
     }
 
     /// Begins to follow the Kubernetes API, if there is a way to it. One watch serves all who need it.

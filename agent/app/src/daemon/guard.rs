@@ -13,6 +13,7 @@ use crate::host::watch::Watch;
 use crate::host::{clock, container, processes, switch};
 use crate::kernel::pins::{self, Pinned};
 use crate::kernel::{self, Kernel};
+use crate::memory;
 use crate::monitor::overview::Overview;
 use crate::monitor::{Host, Monitor};
 use crate::repair::{fence, narrowed};
@@ -52,6 +53,8 @@ impl Guard {
                 .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
                 .ok(),
         };
+        memory::return_free();
+        memory::return_code();
         let mut monitor = Monitor::new(&settings, settings.engine(), hierarchy, kernel)?;
         if let Some(kernel) = &mut monitor.host.kernel {
             kernel.events.take_over(earlier.iter().filter_map(Pinned::events).collect());

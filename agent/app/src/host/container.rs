@@ -1,7 +1,7 @@
 //! Running from a container.
 //!
 //! The agent's threads enter the host's mount and cgroup namespaces. So it needs no host mounts, finds any
-//! distribution's paths, and has the host's `systemctl`. The first thread stays behind: a runtime's `exec` joins
+//! distribution's paths, and has the host's programs. The first thread stays behind: a runtime's `exec` joins
 //! that thread's namespaces, and only there do the cluster's names resolve.
 
 use std::fs::{self, File};

@@ -156,7 +156,9 @@ impl Decoder {
         let (at, cgroup, actor_cgroup) =
             (Time::from_nanos(raw.time_ns), CgroupId(raw.cgroup), CgroupId(raw.actor.cgroup));
         let actor = Actor { identity: self.identity(identity), acted_at: Some(at), ..self.actor(&raw.actor) };
-        Some(KernelEvent { at, cgroup, what, outcome, actor, actor_cgroup, is_inherited: false })
+        let repeat =
+            Some(raw.origin).filter(|digest| *digest != 0 && matches!(what, Happening::Write { .. }));
+        Some(KernelEvent { at, cgroup, what, outcome, actor, actor_cgroup, is_inherited: false, repeat })
     }
 }
 

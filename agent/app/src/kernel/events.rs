@@ -26,6 +26,8 @@ pub struct KernelEvent {
     pub actor_cgroup: CgroupId,
     /// Only an earlier agent's programs have seen it.
     pub is_inherited: bool,
+    /// The digest of a cpuset write that repeats the last one to its file.
+    pub repeat: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

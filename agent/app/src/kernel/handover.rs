@@ -67,6 +67,7 @@ mod tests {
                 actor: Default::default(),
                 actor_cgroup: CgroupId(1),
                 is_inherited: false,
+                repeat: None,
             };
             times.iter().map(event).collect::<Vec<_>>()
         };

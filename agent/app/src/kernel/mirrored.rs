@@ -19,6 +19,13 @@ impl<K: Pod + Ord, V: Pod> Mirrored<K, V> {
         Ok(Self { map: take(ebpf, name)?, keys: BTreeSet::new() })
     }
 
+    /// A key that is there already is left as it is.
+    pub fn add(&mut self, key: K, value: V) {
+        if !self.keys.contains(&key) && self.map.insert(Plain(key), Plain(value), 0).is_ok() {
+            self.keys.insert(key);
+        }
+    }
+
     /// Unless it `renews`, a key that has been written once is left as it is, or as the kernel has made it.
     pub fn set(&mut self, wanted: BTreeMap<K, V>, renews: bool) {
         for key in self.keys.extract_if(.., |key| !wanted.contains_key(key)) {

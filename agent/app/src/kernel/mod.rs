@@ -27,6 +27,7 @@ use allocguard_abi::layout::Layout;
 use anyhow::{Context, Result, bail, ensure};
 use aya::{Btf, EbpfLoader};
 use aya_log::EbpfLogger;
+use nix::sched::{CloneFlags, unshare};
 
 pub use self::capability::{Capability, Coverage, Status};
 use self::config_watch::ConfigWatch;
@@ -76,15 +77,31 @@ enum Link {
 
 /// Where the programs find struct members, and the functions that they hook.
 fn read_types(hierarchy: &Hierarchy) -> Result<(Layout, Btf)> {
+    const UNSUPPORTED: &str = "this kernel is not supported; Linux 5.10 or later is needed";
     let btf = std::fs::read(BTF_PATH).with_context(|| {
         format!("cannot read {BTF_PATH}; use a kernel built with CONFIG_DEBUG_INFO_BTF=y, with /sys mounted")
     })?;
-    let read = || {
-        let types = btf::Types::parse(&btf).context("its BTF is of an unknown form")?;
-        let functions = Btf::parse(&types.with_only(programs::is_hooked()), Default::default())?;
-        anyhow::Ok((layout::read(&types, hierarchy)?, functions))
+    let types = btf::Types::parse(&btf).context("its BTF is of an unknown form").context(UNSUPPORTED)?;
+    let (layout, hooked) =
+        (layout::read(&types, hierarchy).context(UNSUPPORTED)?, types.with_only(programs::is_hooked()));
+    // Each of these steps takes as much memory as the running agent.
+    drop(btf);
+    memory::return_free();
+    Ok((layout, Btf::parse(&hooked, Default::default()).context(UNSUPPORTED)?))
+}
+
+/// A new loader parses all the kernel's types, for relocations of which the programs have none. That takes more memory than
+/// all the rest of the agent, and has no switch. So it is made by a thread for which there is no `/sys`.
+fn bare_loader<'a>() -> Result<EbpfLoader<'a>> {
+    let make = || {
+        let _ = unshare(CloneFlags::CLONE_FS).and_then(|()| nix::unistd::chroot("/proc/self/fdinfo"));
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
+        loader
     };
-    read().context("this kernel is not supported; Linux 5.10 or later is needed")
+    std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, make)?.join().ok().context("cannot make a loader")
+    })
 }
 
 impl Kernel {
@@ -94,11 +111,10 @@ impl Kernel {
             nix::unistd::geteuid().is_root(),
             "this process is not root; run it as root, or in a privileged container"
         );
-        // A new loader parses all the kernel's types, for relocations of which the programs have none.
-        let mut loader = EbpfLoader::new();
-        loader.btf(None);
-        memory::return_free();
+        let mut loader = bare_loader()?;
+        memory::return_code();
         let (layout, btf) = read_types(hierarchy)?;
+        memory::return_free();
         // Before Linux 5.11, maps count as locked memory.
         let _ =
             nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_MEMLOCK, u64::MAX, u64::MAX);
@@ -111,6 +127,8 @@ impl Kernel {
             .context("cannot create eBPF maps; this needs CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, and no kernel lockdown")?;
         let Loaded { links, mut coverage, dormant, skips } =
             programs::attach_all(&mut ebpf, &btf, hierarchy, settings);
+        drop(btf);
+        memory::return_free();
         let witnesses = coverage.contains_key(&Capability::LedgerSignal).then(|| Witnesses::load(&mut ebpf));
         if let Some(Err(error)) = &witnesses {
             coverage.insert(

@@ -39,6 +39,7 @@ pub struct Policy {
     devices: HashMap<MapData, u64, u32>,
     grants: HashMap<MapData, Plain<Grant>, u32>,
     ledger_files: Mirrored<FileKey, u32>,
+    quiet_repeats: Mirrored<u64, u32>,
     holds: HashMap<MapData, hold::Key, u64>,
     lease: Duration,
     losses_reported: u64,
@@ -94,6 +95,7 @@ impl Policy {
             devices: take(ebpf, "DEVICES")?,
             grants: take(ebpf, "GRANTS")?,
             ledger_files: Mirrored::new(ebpf, "LEDGER_FILES")?,
+            quiet_repeats: Mirrored::new(ebpf, "QUIET_REPEATS")?,
             holds: take(ebpf, "HOLDS")?,
             lease,
             losses_reported: 0,
@@ -122,7 +124,16 @@ impl Policy {
         new
     }
 
-    /// How many writes since the last call left an empty cpuset empty, and made no event.
+    /// Has the kernel only count the cpuset writes with this digest, as long as each repeats the one before.
+    pub fn only_count(&mut self, repeat: u64) {
+        self.quiet_repeats.add(repeat, 0);
+    }
+
+    pub fn tell_all_repeats(&mut self) {
+        self.quiet_repeats.set(BTreeMap::new(), false);
+    }
+
+    /// How many cpuset writes since the last call changed nothing, and made no event.
     pub fn take_idle_writes(&mut self) -> u64 {
         let total = self.counters.get(&counter::IDLE_WRITES, 0).unwrap_or(self.idle_writes_counted);
         total.saturating_sub(std::mem::replace(&mut self.idle_writes_counted, total))

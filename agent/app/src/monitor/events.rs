@@ -59,7 +59,7 @@ impl Host {
             Happening::Created { parent, name } => {
                 if inventory.tree.add(cgroup, *parent, name) {
                     inventory.classify(cgroup, Some(event.at), authorities, batch);
-                    self.repairs.fence.note_new_cgroup(*parent);
+                    self.repairs.fence.note_new_cgroup(cgroup, *parent);
                 }
             }
             Happening::Removed => {
@@ -85,6 +85,7 @@ impl Host {
             },
             Happening::Moved { affinity, origin, pid } => {
                 if let Some(record) = workload.and_then(|workload| inventory.workloads.get_mut(&workload)) {
+                    record.has_newcomer = true;
                     let is_from_outside = inventory.tree.workload(*origin).is_none();
                     if is_from_outside && !affinity.is_empty() {
                         record.arrived_with.get_or_insert_with(|| affinity.clone());
@@ -99,7 +100,7 @@ impl Host {
                 let may_restrict = match inventory.workloads.get_mut(&outer) {
                     Some(record) => {
                         record.written_at[*resource as usize] = event.at;
-                        record.last_writes.insert(*resource, (event.at, value.clone()));
+                        record.last_writes[*resource as usize] = Some((event.at, value.clone()));
                         record.kind().names_by_ledger
                     }
                     None => workload.is_none_or(|id| inventory.may_have_workloads_inside(id)),
@@ -138,6 +139,7 @@ impl Host {
     }
 
     pub(super) fn remove_cgroup(&mut self, id: CgroupId, batch: &mut Batch) {
+        self.has_a_workload_gone |= self.inventory.workloads.contains_key(&id);
         self.mounts.note_ended_container(&self.inventory, &self.authorities, id);
         self.inventory.remove_cgroup(id, &mut self.authorities, batch);
         self.values.forget(id);
@@ -153,7 +155,7 @@ impl Host {
             Default::default()
         };
         let actor = Actor { cgroup: self.inventory.tree.path(event.actor_cgroup), ..event.actor };
-        let KernelEvent { at, cgroup, outcome, .. } = event;
+        let KernelEvent { at, cgroup, outcome, repeat, .. } = event;
         match event.what {
             Happening::Write { resource, text, value } => {
                 let cgroup_path =
@@ -185,6 +187,7 @@ impl Host {
                     previous,
                     is_near_workloads,
                     is_past_judging,
+                    repeat,
                 };
                 Some(Input::Write(write.into()))
             }

@@ -59,6 +59,8 @@ pub struct Host {
     pub why_unarmed: Option<String>,
     /// A runtime has answered about a container that had no name.
     has_late_names: bool,
+    /// A workload has ended since the entries without a cgroup were last reported.
+    has_a_workload_gone: bool,
     /// A scan that was made ahead of the first round, and stands in for that round's own.
     first_scan: Option<Batch>,
     is_first_round: bool,
@@ -103,7 +105,7 @@ impl Monitor {
         let (devices, mounts, unseen, machine, repairs, output, inherited) = Default::default();
         let (runtime_clients, open_calls, values, outages, isolation) = Default::default();
         let host = Host {
-            authorities: Authorities::start(settings)?,
+            authorities: Authorities::start(settings)?.with_hierarchy(&hierarchy),
             kernel,
             inventory: Inventory::new(settings, hierarchy),
             sockets: SocketScan::new(settings),
@@ -120,6 +122,7 @@ impl Monitor {
             output,
             why_unarmed: None,
             has_late_names: false,
+            has_a_workload_gone: false,
             first_scan: None,
             is_first_round: true,
             had_heard_api: false,

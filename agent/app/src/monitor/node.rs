@@ -1,6 +1,7 @@
 //! Hands each step of a round to the part that does it.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use allocguard_core::engine::{Effect, Input, Purpose};
 use allocguard_core::model::{AuthorityId, CgroupId, CgroupState, CpuSet, Event, EventKind, Time};
@@ -85,6 +86,7 @@ impl Node for Host {
         }
         before == self.machine
             && self.inventory.workloads.len() > FEW_WORKLOADS
+            && !self.authorities.kinds().any(|kind| kind.needs_scans)
             && HOOKS_FOR_PATROLS.into_iter().all(|hook| self.has_proven(hook))
     }
 
@@ -169,6 +171,8 @@ impl Node for Host {
     fn read(&mut self, authority: AuthorityId, pace: Pace) -> Reading {
         let reading = self.authorities.read(authority, pace);
         if let Some(kernel) = &mut self.kernel {
+            // What was harmless by the last ledger may be wrong by this one.
+            kernel.policy.tell_all_repeats();
             kernel
                 .config
                 .follow(&Vec::from_iter(self.authorities.iter().flat_map(|one| one.configuration_files())));
@@ -220,12 +224,14 @@ impl Node for Host {
         if let Some(kernel) = self.kernel.as_mut().filter(|_| batch.look != Look::Events) {
             self.output.quiet_writes += kernel.policy.take_idle_writes();
         }
-        match batch.look {
-            Look::Patrol if batch.started < rounds.ledger_read_at() + 2 * LOOK_INTERVAL => {
-                memory::return_free()
-            }
-            Look::Scan => self.report_absent_entries(),
-            _ => {}
+        let follows_a_reading = batch.started < rounds.ledger_read_at() + 2 * LOOK_INTERVAL;
+        if batch.look == Look::Patrol && follows_a_reading {
+            memory::return_free();
+        }
+        if batch.look == Look::Scan
+            || (batch.look == Look::Patrol && (follows_a_reading || self.has_a_workload_gone))
+        {
+            self.report_absent_entries();
         }
         // A file beside the kubelet's own counts as a save for the kernel, which then waits for a new reading.
         if self.authorities.watch.take_stir() && self.finds_ledger_changed() {
@@ -238,7 +244,13 @@ impl Node for Host {
         match effect {
             Effect::Finding(finding) => output.records.push(Body::Finding { finding, silenced_by: None }),
             Effect::Event(event) => output.records.push(Body::Event(event)),
-            Effect::QuietWrite => output.quiet_writes += 1,
+            Effect::QuietWrite { repeat } => {
+                output.quiet_writes += 1;
+                // Just after a reading, the write may be one that was made under the ledger before.
+                let repeat =
+                    repeat.filter(|_| rounds.ledger_read_at() + Duration::from_secs(1) < clock::now())?;
+                self.kernel.as_mut()?.policy.only_count(repeat);
+            }
             Effect::UnjudgedAct => output.lost_events += 1,
             Effect::ActionLimitReached(what) => {
                 let message = format!(
@@ -356,6 +368,7 @@ impl Host {
     }
 
     fn report_absent_entries(&mut self) {
+        self.has_a_workload_gone = false;
         for Absent { name, description, is_stopped } in self.inventory.absent_entries(&self.authorities) {
             if !is_stopped && self.output.absent_entries.insert(name) {
                 let event =

@@ -27,7 +27,7 @@ pub async fn restore(place: Place, cgroup_path: String, nodes: Vec<DeviceNode>) 
                 .iter()
                 .map(|(device, how)| -> DeviceRule { (device.kind, device.major, Some(device.minor), *how) }),
         );
-        systemd::set_properties(unit, Vec::new(), &rules).await?;
+        systemd::Properties::of(unit).set(None, &rules).await?;
     }
     if let Some(directory) = &place.list {
         for (DeviceNumber { kind, major, minor }, how) in &grants {

@@ -96,7 +96,8 @@ impl Repairs {
 
     fn note_duration(&mut self, inventory: &mut Inventory, write: &Write, state: Option<&CgroupState>) {
         let record = inventory.workloads.get_mut(&write.cgroup);
-        let Some((at, wrong)) = record.and_then(|record| record.last_writes.remove(&write.resource)) else {
+        let Some((at, wrong)) = record.and_then(|record| record.last_writes[write.resource as usize].take())
+        else {
             return;
         };
         if write.purpose == Purpose::Repair && state.is_some() && wrong.as_ref() != Some(&write.value) {

@@ -18,7 +18,7 @@ use crate::host::devices::filter::Place;
 type Key = (CgroupId, Resource);
 
 struct Unit {
-    name: String,
+    properties: systemd::Properties,
     cgroup_path: String,
     filters: Place,
 }
@@ -26,13 +26,17 @@ struct Unit {
 impl Unit {
     /// On cgroup v1 systemd leaves cpusets alone.
     fn of(hierarchy: &Hierarchy, cgroup_path: &str) -> Option<Self> {
-        let name = systemd::unit_of(cgroup_path).filter(|_| !hierarchy.is_v1())?.to_owned();
-        Some(Self { name, cgroup_path: cgroup_path.to_owned(), filters: Place::of(hierarchy, cgroup_path) })
+        let properties =
+            systemd::Properties::of(systemd::unit_of(cgroup_path).filter(|_| !hierarchy.is_v1())?);
+        Some(Self {
+            properties,
+            cgroup_path: cgroup_path.to_owned(),
+            filters: Place::of(hierarchy, cgroup_path),
+        })
     }
 
-    async fn set(&self, resource: Resource, value: &CpuSet) -> Result<()> {
-        let assignments = vec![systemd::assignment(resource, value)];
-        systemd::set_properties(&self.name, assignments, &self.filters.read().allowed()?).await
+    async fn set(&mut self, resource: Resource, value: &CpuSet) -> Result<()> {
+        self.properties.set(Some((resource, value)), &self.filters.read().allowed()?).await
     }
 
     fn change(&self, (workload, resource): Key, previous: &CpuSet, value: &CpuSet) -> FileChange {
@@ -41,7 +45,7 @@ impl Unit {
     }
 
     fn warn(&self, error: &anyhow::Error) {
-        tracing::warn!("the repair of {} may not outlast a reload: {error:#}", self.name);
+        tracing::warn!("the repair of {} may not outlast a reload: {error:#}", self.properties.unit);
     }
 }
 
@@ -74,7 +78,7 @@ impl Units {
     }
 
     /// Asks systemd for its value. `set_first` is a value to set before that, and the value that it replaces.
-    fn ask(&mut self, key: Key, unit: Unit, set_first: Option<(CpuSet, CpuSet)>, attempts: u32) {
+    fn ask(&mut self, key: Key, mut unit: Unit, set_first: Option<(CpuSet, CpuSet)>, attempts: u32) {
         self.busy.insert(key, false);
         self.tasks.spawn(async move {
             let (value, replaced) = set_first.unzip();
@@ -82,7 +86,7 @@ impl Units {
                 if let Some(value) = value {
                     unit.set(key.1, &value).await?;
                 }
-                systemd::allowed(&unit.name, key.1).await
+                unit.properties.allowed(key.1).await
             };
             Answer { key, stored: stored.await, replaced, unit, attempts }
         });
@@ -127,8 +131,8 @@ pub fn widen(
     let (unit, file) =
         (Unit::of(hierarchy, &hierarchy.path_at(directory)), hierarchy.configured_file(directory, key.1));
     async move {
-        let unit = unit?;
-        let stored = systemd::allowed(&unit.name, key.1).await.inspect_err(|error| unit.warn(error)).ok()?;
+        let mut unit = unit?;
+        let stored = unit.properties.allowed(key.1).await.inspect_err(|error| unit.warn(error)).ok()?;
         let now = read_list(file).filter(|now| !stored.is_empty() && !now.is_subset(&stored))?;
         unit.set(key.1, &now).await.inspect_err(|error| unit.warn(error)).ok()?;
         Some(unit.change(key, &stored, &now))

@@ -10,6 +10,7 @@ use allocguard_core::engine::Engine;
 use allocguard_core::model::{CgroupId, DeviceNode, Resource};
 use allocguard_core::rounds::Rounds;
 use nix::sys::stat::lstat;
+use nix::unistd::{Pid, getpgid};
 
 use crate::host::devices::number_at;
 use crate::host::folder::Folder;
@@ -30,6 +31,7 @@ pub fn changed_among(
         let folder = inner_folder(inventory, id, may_keep);
         let is_same = inventory.workloads.get(&id).zip(folder).is_some_and(|(record, folder)| {
             runs_where_it_did(inventory, &rounds.engine, id, record, &folder)
+                && (!record.kind().names_by_ledger || has_the_same_job(inventory, id, record))
                 && (nodes.is_empty() || glimpse(inventory, id, &folder, &nodes) == record.glimpse)
         });
         changed.extend((!is_same).then_some(id));
@@ -50,6 +52,14 @@ fn inner_folder(inventory: &mut Inventory, id: CgroupId, may_keep: bool) -> Opti
         .or_else(|| Folder::open(&inventory.hierarchy.directory(&inventory.tree.path(inner))).map(Rc::new))?;
     record.folder = may_keep.then(|| (inner, folder.clone()));
     Some(folder)
+}
+
+/// A cgroup that no runtime made can outlive its processes and get others, with no event for either.
+fn has_the_same_job(inventory: &Inventory, id: CgroupId, record: &Record) -> bool {
+    match record.process.filter(|_| record.state.running) {
+        Some(pid) => !record.has_newcomer && getpgid(Some(Pid::from_raw(pid))).is_ok(),
+        None => !inventory.hierarchy.is_populated(&inventory.tree.path(id)),
+    }
 }
 
 fn runs_where_it_did(

@@ -43,7 +43,7 @@ impl Inventory {
         batch: &mut Batch,
     ) {
         let is_open = |record: &Record| record.kind().names_by_ledger || record.kind().is_secondary;
-        let may_be_renamed = self.workloads.get(&id).is_none_or(is_open);
+        let may_be_renamed = self.workloads.get(&id).is_none_or(|record| is_open(record));
         let Some(cgroup) = self.tree.live.get(&id).filter(|_| may_be_renamed).cloned() else { return };
         let enclosing = cgroup.parent.and_then(|parent| self.tree.workload(parent));
         // A cluster that runs inside a pod is that pod's own business.
@@ -62,7 +62,7 @@ impl Inventory {
                 workload.manages_devices |= self.settings.is_infrastructure(&workload.name);
                 match self.workloads.entry(id) {
                     Entry::Occupied(record) => record.into_mut().workload.clone_from(&workload),
-                    Entry::Vacant(place) => drop(place.insert(Record::new((*workload).clone()))),
+                    Entry::Vacant(place) => drop(place.insert(Record::new((*workload).clone()).into())),
                 }
                 batch.inputs.push(Input::Workload(id, workload));
                 batch.touched.insert(id);

@@ -9,9 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use allocguard_core::model::{
-    Actor, AuthorityId, CgroupId, CgroupState, CpuSet, Resource, Role, Time, Workload,
-};
+use allocguard_core::model::{Actor, AuthorityId, CgroupId, CgroupState, CpuSet, Role, Time, Workload};
 
 pub use self::origins::RuntimeClients;
 pub use self::requests::OpenCalls;
@@ -27,7 +25,8 @@ use crate::settings::Settings;
 pub struct Inventory {
     pub hierarchy: Hierarchy,
     pub tree: Tree,
-    pub workloads: BTreeMap<CgroupId, Record>,
+    /// Boxed, since a map keeps room for up to twice the values that it has.
+    pub workloads: BTreeMap<CgroupId, Box<Record>>,
     /// Containers that could not be named, and so are not judged.
     unnamed: BTreeSet<CgroupId>,
     settings: Settings,
@@ -44,6 +43,8 @@ pub struct Record {
     pub folder: Option<(CgroupId, Rc<Folder>)>,
     /// One of its processes.
     pub process: Option<i32>,
+    /// A process has joined it since the last thorough look.
+    pub has_newcomer: bool,
     /// A digest of its devices, from before they were last inspected.
     pub glimpse: Option<u64>,
     /// By resource, when a write to it or its leaf was last seen.
@@ -52,8 +53,8 @@ pub struct Record {
     pub arrived_with: Option<CpuSet>,
     /// A process of it has been compared with the mounts that it was promised.
     pub mounts_seen: bool,
-    /// Of each file, when it was last written by others, and what.
-    pub last_writes: BTreeMap<Resource, (Time, Option<CpuSet>)>,
+    /// By resource, when its file was last written by others, and what.
+    pub last_writes: [Option<(Time, Option<CpuSet>)>; 2],
 }
 
 impl Record {
@@ -66,6 +67,7 @@ impl Record {
             leaf,
             folder,
             process,
+            has_newcomer: false,
             glimpse,
             written_at,
             arrived_with,

@@ -7,8 +7,10 @@ mod scope;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
+
+use itertools::Either;
 
 use self::entry::{Entry, conclude};
 use self::key::key_of;
@@ -19,6 +21,8 @@ pub struct Findings {
     id_prefix: String,
     opened: u64,
     scopes: BTreeMap<Scope, BTreeMap<(Rule, String), Entry>>,
+    /// Each scope with an open finding, and maybe others. The open ones are gone through after every round.
+    maybe_open: BTreeSet<Scope>,
     changes: Vec<Finding>,
     next_due: Option<Time>,
     /// By key, what an earlier run left open and this one has yet to find.
@@ -43,11 +47,12 @@ fn age_at(date: SystemTime, finding: &Finding) -> Option<Duration> {
 
 impl Findings {
     pub fn new(id_prefix: String) -> Self {
-        let (scopes, changes, carried, actions) = Default::default();
+        let (scopes, maybe_open, changes, carried, actions) = Default::default();
         Self {
             id_prefix,
             opened: 0,
             scopes,
+            maybe_open,
             changes,
             next_due: None,
             carried,
@@ -159,6 +164,7 @@ impl Findings {
 
     fn open_finding(&mut self, scope: Scope, fault: &Fault, times: u64, now: Time) {
         self.opened += 1;
+        self.maybe_open.insert(scope);
         let key = key_of(scope, fault);
         // The actor of a fault that was found, and not seen to happen, may have acted long before it became one.
         let began =
@@ -198,6 +204,7 @@ impl Findings {
 
     /// Resolves at once whatever is open in `scope`, which is gone for good.
     pub fn close(&mut self, scope: Scope, now: Time) {
+        self.maybe_open.remove(&scope);
         let entries = self.scopes.remove(&scope).into_iter().flat_map(BTreeMap::into_values);
         for mut entry in entries.filter(Entry::is_open) {
             entry.resolve(Ending::WorkloadEnd, now);
@@ -229,7 +236,8 @@ impl Findings {
                 entries.retain(|_, entry| !is_due(entry));
             }
             self.scopes.retain(|_, entries| !entries.is_empty());
-            self.next_due = self.entries().filter_map(Entry::due).min();
+            self.maybe_open = self.open_scopes().collect();
+            self.next_due = self.scopes.values().flat_map(BTreeMap::values).filter_map(Entry::due).min();
         }
         std::mem::take(&mut self.changes)
     }
@@ -239,17 +247,17 @@ impl Findings {
     }
 
     pub fn open(&self) -> impl Iterator<Item = &Finding> {
-        self.entries().filter(|entry| entry.is_open()).map(|entry| &entry.finding)
+        self.open_entries().map(|entry| &entry.finding)
     }
 
     /// The open findings whose faults have not ended.
     pub fn lasting(&self) -> impl Iterator<Item = &Finding> {
-        self.entries().filter(|entry| entry.ended.is_none()).map(|entry| &entry.finding)
+        self.open_entries().filter(|entry| entry.ended.is_none()).map(|entry| &entry.finding)
     }
 
     /// The open findings whose counts have risen since their last records.
     pub fn with_unrecorded_counts(&self) -> impl Iterator<Item = &Finding> {
-        self.entries().filter(|entry| entry.has_unrecorded_count()).map(|entry| &entry.finding)
+        self.open_entries().filter(|entry| entry.has_unrecorded_count()).map(|entry| &entry.finding)
     }
 
     pub fn has_open(&self, scope: Scope) -> bool {
@@ -257,11 +265,17 @@ impl Findings {
     }
 
     pub fn open_scopes(&self) -> impl Iterator<Item = Scope> {
-        self.scopes.keys().copied().filter(|scope| self.has_open(*scope))
+        self.maybe_open.iter().copied().filter(|scope| self.has_open(*scope))
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.scopes.values().flat_map(BTreeMap::values)
+    fn open_entries(&self) -> impl Iterator<Item = &Entry> {
+        // A walk is cheaper than a search for each scope, unless most have none.
+        let is_dense = 4 * self.maybe_open.len() > self.scopes.len();
+        let scopes = match is_dense {
+            true => Either::Left(self.scopes.values()),
+            false => Either::Right(self.maybe_open.iter().filter_map(|scope| self.scopes.get(scope))),
+        };
+        scopes.flat_map(BTreeMap::values).filter(|entry| entry.is_open())
     }
 }
 

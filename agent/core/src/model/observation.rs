@@ -138,6 +138,9 @@ pub struct CpusetWrite {
     pub is_near_workloads: bool,
     /// It was made before the agent's start, under a ledger that is not known.
     pub is_past_judging: bool,
+    /// If the same program wrote the same to this file last, the number by which the kernel knows such a write.
+    #[serde(skip)]
+    pub repeat: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

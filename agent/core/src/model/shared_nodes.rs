@@ -27,7 +27,8 @@ const SHARED_NAMES: [&str; 21] = [
     "/gdrdrv",
     "/dxg",
 ];
-const SHARED_FOLDERS: [&str; 2] = ["/nvidia-fs", "/sgx"];
+/// How the names of more such nodes, or of their folders, begin.
+const SHARED_STARTS: [&[u8]; 2] = [b"nvidia-fs", b"sgx"];
 
 impl DeviceNode {
     /// Its number, if it is of the kind that can have an owner.
@@ -48,9 +49,13 @@ fn is_shared(number: DeviceNumber, host_path: &str) -> bool {
             // nvidia-modeset and nvidiactl
             | (195, 254 | 255)
         );
+    // This runs for each node after each reading, and a last letter is cheaper to compare than a name.
+    let ends_with =
+        |name: &&str| name.as_bytes().last() == host_path.as_bytes().last() && host_path.ends_with(name);
+    let mut parts = host_path.as_bytes().split(|byte| *byte == b'/').skip(1);
     by_number
-        || SHARED_NAMES.iter().any(|name| host_path.ends_with(name))
-        || SHARED_FOLDERS.iter().any(|part| host_path.contains(part))
+        || SHARED_NAMES.iter().any(ends_with)
+        || parts.any(|part| SHARED_STARTS.iter().any(|start| part.starts_with(start)))
 }
 
 #[cfg(test)]

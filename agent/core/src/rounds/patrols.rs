@@ -61,8 +61,7 @@ impl Rounds {
         if now < self.schedule.next_look() {
             return Look::Events;
         }
-        let may_patrol =
-            node.allows_patrol(self) && !node.names_by_ledger() && !self.engine.suspects_a_device();
+        let may_patrol = node.allows_patrol(self) && !self.engine.suspects_a_device();
         if std::mem::take(&mut self.schedule.is_scan_wanted) {
             (self.schedule.next_look, self.schedule.next_scan) = (Time::ZERO, Time::ZERO);
         }

@@ -14,7 +14,7 @@ const MAX_ROUNDS_KEPT: usize = 64;
 #[derive(Default)]
 pub struct Fight {
     rounds: VecDeque<(Time, Actor)>,
-    opponent: Option<(Time, Actor)>,
+    opponent: Option<(Time, Box<Actor>)>,
 }
 
 impl Fight {
@@ -25,14 +25,14 @@ impl Fight {
         }
         self.rounds.push_back((now, writer.clone()));
         if self.rounds.iter().filter(|(_, actor)| same_writer(actor, writer)).count() >= FIGHT_ROUNDS {
-            self.opponent = Some((now, writer.clone()));
+            self.opponent = Some((now, writer.clone().into()));
         }
     }
 
     /// A wrong write keeps a fight going even when there is no repair left to undo.
     pub fn wrong_write_by(&mut self, writer: &Actor, now: Time) {
         if self.opponent(now).is_some_and(|(opponent, _)| same_writer(opponent, writer)) {
-            self.opponent = Some((now, writer.clone()));
+            self.opponent = Some((now, writer.clone().into()));
         }
     }
 
@@ -40,7 +40,7 @@ impl Fight {
     pub fn opponent(&self, now: Time) -> Option<(&Actor, Time)> {
         self.opponent
             .as_ref()
-            .map(|(last, actor)| (actor, *last + FIGHT_WINDOW))
+            .map(|(last, actor)| (&**actor, *last + FIGHT_WINDOW))
             .filter(|(_, until)| now < *until)
     }
 }

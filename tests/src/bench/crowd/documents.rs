@@ -90,10 +90,14 @@ impl Pod {
         self.device.clone().map(|id| Devices { resource: RESOURCE.to_owned(), ids: vec![id] })
     }
 
+    pub fn cgroup(&self, id: usize) -> String {
+        let class = if self.cpus.is_some() { "" } else { "/burstable" };
+        format!("/kubepods{class}/pod{}/{id:064x}", self.uid())
+    }
+
     /// For its `main` container or its sandbox. Returns the bundle's folder and the cgroup's path.
     pub fn write_bundle(&self, id: usize, is_main: bool) -> (String, String) {
-        let class = if self.cpus.is_some() { "" } else { "/burstable" };
-        let cgroup = format!("/kubepods{class}/pod{}/{id:064x}", self.uid());
+        let cgroup = self.cgroup(id);
         let folder = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id:064x}");
         let system = [("proc", "/proc"), ("tmpfs", "/dev"), ("sysfs", "/sys"), ("tmpfs", "/dev/shm")]
             .map(|(kind, path)| json!({"type": kind, "source": kind, "destination": path, "options": ["nosuid", "noexec"]}));

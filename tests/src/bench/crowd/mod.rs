@@ -161,6 +161,21 @@ impl Crowd {
         self.kubelet.save(if has_newcomer { "0" } else { POOL }, &entries);
     }
 
+    /// An entry for each pod's container.
+    pub fn ledger_file(&self) -> String {
+        let entry = |pod: &Pod| {
+            let cpus =
+                pod.cpus.as_ref().map(|_| format!("cpus = '{}'\n", pod.cpu_list())).unwrap_or_default();
+            let devices = Vec::from_iter(pod.device.iter().map(|device| format!("/dev/lab/{device}")));
+            let cgroup = pod.cgroup(2 * pod.number + 1);
+            format!(
+                "[[workload]]\nname = '{}'\ncgroup = '{cgroup}'\n{cpus}devices = {devices:?}\n",
+                pod.name()
+            )
+        };
+        self.pods.iter().map(entry).collect()
+    }
+
     /// Gives each shared container the pool, as the kubelet would.
     pub fn reconcile(&self, pool: &str) {
         for cgroup in &self.shared {

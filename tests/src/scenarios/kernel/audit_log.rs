@@ -4,6 +4,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use allocguard_abi::event::counter;
+use aya::maps::{Array, Map, MapData, loaded_maps};
 use nix::sys::signal::Signal;
 
 use crate::harness::{
@@ -15,7 +17,8 @@ scenarios![
     each_writer_and_value_has_a_record,
     a_resolved_finding_says_what_ended_it,
     a_restart_keeps_names_times_and_counts,
-    writes_that_change_nothing_or_concern_nobody_are_only_counted[CgroupV2],
+    writes_that_change_nothing_or_concern_nobody_are_only_counted[CgroupV2, NewKernel, AlsoArm64],
+    a_repeat_that_changes_nothing_stays_in_the_kernel[CgroupV2],
     each_write_around_a_reload_or_a_restart_is_judged_once,
 ];
 
@@ -201,6 +204,48 @@ fn writes_that_change_nothing_or_concern_nobody_are_only_counted() {
     let agent = Agent::start("--log-all-writes true");
     quiet_ones();
     assert_eq!(logged(&agent).len(), 15);
+}
+
+fn a_repeat_that_changes_nothing_stays_in_the_kernel() {
+    let bench = Bench::start();
+    let agent = Agent::start("");
+    let repeat = |value, times| (0..times).for_each(|_| bench.s.set_cpus(value).unwrap());
+    // A scan, every five seconds, has the kernel tell of the repeats again.
+    let mut written = 0;
+    wait_until("a flood that does not reach the ring", || {
+        repeat("0-1", 2);
+        agent.catch_up();
+        agent.signal(Signal::SIGSTOP);
+        let before = kernels_count(counter::IDLE_WRITES);
+        repeat("0-1", 100);
+        let counted = kernels_count(counter::IDLE_WRITES) - before;
+        agent.signal(Signal::SIGCONT);
+        written += 102;
+        counted == 100
+    });
+    wait_until("the count", || agent.metric("allocguard_quiet_writes_total") == Some(written));
+    agent.expect_silence();
+
+    // The same write counts where it changes something, and each wrong one does.
+    repeat("0-3", 3);
+    let finding = agent.finding("cpu-double-pin", "S");
+    repeat("0-1", 3);
+    agent.resolution(&finding).expect(&[("count", "3"), ("restorer.name", "scenarios")]);
+
+    // A new ledger has it judged anew.
+    repeat("0-1", 2);
+    agent.catch_up();
+    replace_file(Bench::LEDGER, &Bench::ledger("1-3"));
+    agent.finding("cpu-drift", "A");
+    let before = kernels_count(counter::IDLE_WRITES);
+    repeat("0-1", 1);
+    assert_eq!(kernels_count(counter::IDLE_WRITES), before);
+}
+
+fn kernels_count(index: u32) -> u64 {
+    let info = loaded_maps().flatten().filter(|map| map.name() == b"COUNTERS").last().unwrap();
+    let counters: Array<_, u64> = Map::Array(MapData::from_id(info.id()).unwrap()).try_into().unwrap();
+    counters.get(&index, 0).unwrap()
 }
 
 fn each_write_around_a_reload_or_a_restart_is_judged_once() {

@@ -5,11 +5,11 @@ use nix::sys::signal::Signal;
 use crate::harness::{Agent, Bench, Cgroup, check, is_refused, sh};
 
 scenarios![
-    a_double_pin_names_both_workloads_and_a_writer_that_has_exited,
+    a_double_pin_names_both_workloads_and_a_writer_that_has_exited[AlsoArm64],
     drift_of_cpus_and_of_memory_nodes,
     a_write_that_bears_on_a_workload_and_every_move_is_an_event,
     a_workload_may_arrange_itself_inside_its_set,
-    enforce_refuses_by_value_and_not_by_writer,
+    enforce_refuses_by_value_and_not_by_writer[AlsoArm64],
     lost_events_are_counted_and_cause_a_rescan,
     cpus_shared_on_purpose_and_milder_modes,
     an_inherited_affinity_is_an_advisory[NewKernel],

@@ -3,8 +3,8 @@
 use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, Grant, check, sh, try_sh, wait_until};
 
 scenarios![
-    a_foreign_open_is_matched_by_number,
-    enforce_refuses_only_the_foreigner,
+    a_foreign_open_is_matched_by_number[AlsoArm64],
+    enforce_refuses_only_the_foreigner[AlsoArm64],
     a_held_descriptor_keeps_its_finding_open,
     a_removed_node_is_missing_and_still_guarded,
     a_number_that_another_device_has_taken_is_not_guarded,

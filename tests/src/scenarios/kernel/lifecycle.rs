@@ -8,10 +8,11 @@ use serde_json::Value;
 use crate::harness::{Agent, Bench, Cgroup, check, is_refused, sh, try_sh, wait_until};
 
 scenarios![
-    doctor_proves_every_capability,
+    doctor_proves_every_capability[AlsoArm64],
     an_empty_node_is_ready_and_proves_cpusets_later[CgroupV2],
     without_root_or_btf_it_says_so_and_scans,
-    refusals_outlive_the_agent_and_the_next_one_reports_them,
+    on_an_old_arm64_kernel_it_says_so_and_repairs[OldArm64],
+    refusals_outlive_the_agent_and_the_next_one_reports_them[AlsoArm64],
     a_clean_stop_records_what_came_just_before_it,
     audit_after_enforce_leaves_no_hot_hook,
     disarm_arm_and_unload_need_no_agent,
@@ -67,6 +68,16 @@ fn an_empty_node_is_ready_and_proves_cpusets_later() {
     let _first = Cgroup::create("/first");
     agent.record(&[("status", "coverage"), ("coverage.cpuset-refusal.status", "proven")]);
     assert!(agent.get("/metrics").contains(r#"allocguard_capability{capability="cpuset-refusal"} 1"#));
+}
+
+fn on_an_old_arm64_kernel_it_says_so_and_repairs() {
+    let bench = Bench::start();
+    let doctor = try_sh("allocguard doctor");
+    assert!(doctor.code == 1 && doctor.stdout.contains("On arm64 that takes Linux 6.4"), "{doctor:?}");
+    let agent = Agent::start("--mode enforce");
+    bench.s.set_cpus("0-3").unwrap();
+    agent.finding("cpu-double-pin", "S").expect(&[("action", "repaired"), ("actor", "")]);
+    assert_eq!(bench.s.affinity(), "0-1");
 }
 
 fn without_root_or_btf_it_says_so_and_scans() {

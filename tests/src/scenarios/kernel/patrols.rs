@@ -7,9 +7,9 @@ use std::os::unix::net::UnixDatagram;
 
 use nix::sys::socket::{ControlMessage, MsgFlags, recvmsg, sendmsg};
 
-use crate::harness::{Agent, Cgroup, FakeKubelet, Grant, lost, sh, wait_until};
+use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, Grant, lost, sh, wait_until};
 
-scenarios![each_container_is_glanced_at_within_two_patrols[CgroupV2, NewKernel], a_passed_descriptor_is_found_by_the_next_patrol];
+scenarios![each_container_is_glanced_at_within_two_patrols[CgroupV2, NewKernel], a_passed_descriptor_is_found_by_the_next_patrol, a_long_ledger_file_is_patrolled[CgroupV2, NewKernel]];
 
 const NODE: &str = "/dev/lab/accel0";
 
@@ -79,4 +79,30 @@ fn a_passed_descriptor_is_found_by_the_next_patrol() {
     agent.resolution(&finding);
     assert_eq!(agent.rules_fired(), ["device-foreign"]);
     Cgroup::existing("").write("cgroup.procs", "0").unwrap();
+}
+
+fn a_long_ledger_file_is_patrolled() {
+    let _bench = Bench::start();
+    let (mut many, _) = Bench::add_shared(60);
+    sh(&format!("mv {NODE} {NODE}.away"));
+    let agent = Agent::start("");
+    let missing = agent.finding("device-missing", "A");
+    sh(&format!("mv {NODE}.away {NODE}"));
+    agent.resolution(&missing);
+
+    drop(many.pop());
+    let unchecked = agent.record(&[("event", "entry-unchecked")]).text("message");
+    assert!(unchecked.contains("there is no cgroup /lab/s59"), "{unchecked}");
+
+    // A job that is started inside a cgroup that has had one before comes with no event.
+    many[40].end_process();
+    many[40].set_cpus("0-3").unwrap();
+    agent.catch_up();
+    agent.skip_hooks("task_mov");
+    many[40].spawn("exec sleep inf");
+    agent.finding("cpu-double-pin", "S40");
+
+    agent.skip_hooks("cpuset_written");
+    many[50].set_cpus("0-3").unwrap();
+    agent.finding("cpu-double-pin", "S50").expect(&[("actor", "")]);
 }

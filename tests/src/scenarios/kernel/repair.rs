@@ -3,7 +3,7 @@
 use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, replace_file, sh, try_sh};
 
 scenarios![
-    wrong_cpus_and_memory_nodes_are_put_back,
+    wrong_cpus_and_memory_nodes_are_put_back[AlsoArm64],
     a_repair_keeps_to_a_parents_limit,
     repairs_stop_at_a_writer_that_fights_back,
     narrowing_is_undone_also_by_the_next_agent,

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::harness::{Agent, Bench, FakeKubelet, is_refused, replace_file, sh, try_sh, wait_until};
 
 scenarios![
-    any_change_to_the_ledger_suspends_refusals_without_the_agent,
+    any_change_to_the_ledger_suspends_refusals_without_the_agent[AlsoArm64],
     a_change_whose_hooks_are_skipped_suspends_refusals,
     so_does_any_change_of_what_the_path_leads_to,
     a_save_that_fails_suspends_refusals,

@@ -11,8 +11,8 @@ use bytemuck::Zeroable;
 use crate::harness::{Agent, Bench, Cgroup, is_refused, is_v1, sh, try_sh, wait_until};
 
 scenarios![
-    the_hook_reads_each_spelling_as_the_kernel_does,
-    other_system_calls_are_refused_or_repaired,
+    the_hook_reads_each_spelling_as_the_kernel_does[AlsoArm64],
+    other_system_calls_are_refused_or_repaired[AlsoArm64],
     other_mounts_and_namespaces_are_refused,
     a_parent_cannot_take_cpus_away[CgroupV2],
     a_partition_cannot_take_cpus_away[CgroupV2, NewKernel],

@@ -176,6 +176,10 @@ mod tests {
     #[test]
     fn fuzz_dockers_records() {
         crate::fuzz::text(&[HOST_CONFIG], |text| parse_terms(text).is_ok());
+    }
+
+    #[test]
+    fn fuzz_dockers_names() {
         let identity = r#"{"Name": "/web", "Config": {"Labels": {"allocguard.exclusive": "true"}}}"#;
         crate::fuzz::text(&[identity], |text| parse_identity(text).is_ok());
     }

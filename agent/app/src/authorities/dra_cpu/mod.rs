@@ -47,7 +47,7 @@ struct DraCpu {
 impl DraCpu {
     fn new(surroundings: &Surroundings) -> Result<Self> {
         let (pods, specs, containers, is_here, demand) = Default::default();
-        let (cdi_folders, hierarchy) = (surroundings.settings.cdi_dirs(), Hierarchy::find()?);
+        let (cdi_folders, hierarchy) = (surroundings.settings.cdi_dirs(), surroundings.hierarchy()?);
         Ok(Self { cdi_folders, pods, specs, containers, is_here, hierarchy, demand })
     }
 

@@ -1,6 +1,5 @@
 //! The format of a ledger file, which `docs/ledger-file.md` describes.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -15,23 +14,26 @@ use crate::{settings, text};
 const VERSION: u32 = 1;
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct LedgerFile {
-    version: Option<u32>,
+    pub(super) version: Option<u32>,
     #[serde(alias = "shared-cpus")]
     pub shared_cpus: Option<CpuSet>,
     #[serde(default, deserialize_with = "settings::duration", skip_serializing)]
-    grace: Option<Duration>,
+    pub(super) grace: Option<Duration>,
     /// Required, so that a file cut off at its start does not read as "nothing is allocated".
     #[serde(alias = "workload")]
     pub workloads: Vec<Entry>,
+    /// The workloads' positions, in the order of their [`Entry::place`].
+    #[serde(skip)]
+    by_place: Vec<usize>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
-    name: Option<String>,
+    pub(super) name: Option<String>,
     pub cgroup: Option<String>,
     pub unit: Option<String>,
     pub cpus: Option<CpuSet>,
@@ -51,13 +53,9 @@ impl Entry {
         Holder::new(self.name(), "")
     }
 
-    pub fn matches(&self, cgroup_path: &str) -> bool {
-        // A unit of the same name inside a container or a user's session is another unit.
-        let is_system_unit = |unit: &str| {
-            let mut components = cgroup_path.trim_start_matches('/').rsplit('/');
-            components.next() == Some(unit) && components.all(|name| name.ends_with(".slice"))
-        };
-        self.cgroup.as_deref() == Some(cgroup_path) || self.unit.as_deref().is_some_and(is_system_unit)
+    /// Whether it names a unit, and the unit or the cgroup.
+    fn place(&self) -> (bool, &str) {
+        (self.unit.is_some(), self.unit.as_deref().or(self.cgroup.as_deref()).unwrap_or_default())
     }
 
     fn normalise(&mut self) -> Result<()> {
@@ -108,23 +106,44 @@ impl Entry {
     }
 }
 
+/// Returns the later of two positions that have the same key.
+fn sort_and_find_twin<Key: Ord>(order: &mut [usize], key: impl Fn(usize) -> Key) -> Option<usize> {
+    order.sort_unstable_by_key(|at| (key(*at), *at));
+    order.array_windows().find(|[one, next]| key(*one) == key(*next)).map(|[_, later]| *later)
+}
+
 impl LedgerFile {
     pub fn parse(path: &Path, content: &str) -> Result<Self> {
         ensure!(text::content_lines(content).next().is_some(), "the file is empty");
-        let mut file: Self = text::parse_document(path, content)?;
+        let mut file: Self = match text::is_toml(path, content) && content.len() > text::toml::PIECE_TOKENS {
+            true => super::pieces::parse(content, text::toml::PIECE_TOKENS)?,
+            false => text::parse_document(path, content)?,
+        };
         let version = file.version.unwrap_or(VERSION);
         ensure!(version == VERSION, "it has format version {version}, and this allocguard reads {VERSION}");
         ensure!(file.grace.is_none_or(|grace| grace.as_secs() <= 86_400), "`grace` is longer than a day");
         file.workloads.iter_mut().try_for_each(Entry::normalise)?;
-        let (mut names, mut places) = (BTreeSet::new(), BTreeSet::new());
-        for entry in &file.workloads {
-            ensure!(
-                names.insert(entry.name()) && places.insert((&entry.cgroup, &entry.unit)),
-                "workload {:?} is listed twice",
-                entry.name()
-            );
+        let entries = &file.workloads;
+        let mut order = Vec::from_iter(0..entries.len());
+        let twice = sort_and_find_twin(&mut order, |at| entries[at].name())
+            .or_else(|| sort_and_find_twin(&mut order, |at| entries[at].place()));
+        if let Some(at) = twice {
+            bail!("workload {:?} is listed twice", entries[at].name());
         }
-        Ok(file)
+        Ok(Self { by_place: order, ..file })
+    }
+
+    /// The first entry that names this cgroup.
+    pub fn entry_for(&self, cgroup_path: &str) -> Option<&Entry> {
+        let mut components = cgroup_path.trim_start_matches('/').rsplit('/');
+        // A unit of the same name inside a container or a user's session is another unit.
+        let unit = components.next().filter(|_| components.all(|name| name.ends_with(".slice")));
+        let find = |place| {
+            let found = self.by_place.binary_search_by_key(&place, |at| self.workloads[*at].place());
+            Some(self.by_place[found.ok()?])
+        };
+        let places = [(false, cgroup_path)].into_iter().chain(unit.map(|unit| (true, unit)));
+        self.workloads.get(places.filter_map(find).min()?)
     }
 
     pub fn ledger(&self, online: &CpuSet, changed_at: Time, resolver: &mut Resolver) -> Ledger {
@@ -173,8 +192,8 @@ mod tests {
     #[test]
     fn a_unit_is_matched_only_under_the_system_manager() {
         let file = parse("[[workload]]\nunit = \"db.service\"").unwrap();
-        assert!(file.workloads[0].matches("/system.slice/db.service"));
-        assert!(!file.workloads[0].matches("/user.slice/user@1000.service/app.slice/db.service"));
+        assert!(file.entry_for("/system.slice/db.service").is_some());
+        assert!(file.entry_for("/user.slice/user@1000.service/app.slice/db.service").is_none());
     }
 
     #[test]

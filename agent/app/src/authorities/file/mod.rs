@@ -1,12 +1,14 @@
 //! A ledger that the operator writes, for nodes without an orchestrator.
 
 mod format;
+mod pieces;
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use allocguard_abi::policy::MAX_WORKLOADS;
 use allocguard_core::model::{CpuSet, Doubt, Ledger, Part, Terms, Time, Workload, WorkloadName};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -31,6 +33,8 @@ pub const KIND: Kind = Kind {
     ..Kind::USUAL
 };
 
+/// As many as the kernel can guard. Any more entries without a cgroup are only counted.
+const MOST_ABSENT: usize = MAX_WORKLOADS as usize;
 /// Twice the longest tick that a kernel can be built with.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
@@ -48,6 +52,18 @@ struct FileAuthority {
     /// Every CPU seen online, so that hotplug does not look like a change of the pool.
     cpus: CpuSet,
     resolver: Resolver,
+    /// As of the last reading. A node that is made by hand comes with no event.
+    device_marks: Vec<DeviceMark>,
+}
+
+/// A node's number, or when a folder's entries last changed. `None` if there is nothing at the path.
+type DeviceMark = Option<(u64, Option<SystemTime>)>;
+
+fn device_marks(file: &LedgerFile) -> impl Iterator<Item = DeviceMark> {
+    let paths =
+        file.workloads.iter().flat_map(|entry| &entry.devices).filter(|device| device.starts_with('/'));
+    let mark = |found: Metadata| (found.rdev(), found.modified().ok().filter(|_| found.is_dir()));
+    paths.map(move |path| std::fs::metadata(path).ok().map(mark))
 }
 
 /// A file's time moves in steps, so a second edit within one step would leave the kernel nothing to see.
@@ -60,9 +76,9 @@ fn rest_of_time_step(file: &Metadata) -> Option<Duration> {
 impl FileAuthority {
     fn new(settings: &Settings) -> Result<Self> {
         let path = std::path::absolute(settings.ledger.as_ref().context("no ledger file is set")?)?;
-        let (file, content, has_new_names, time_step, cpus) = Default::default();
+        let (file, content, has_new_names, time_step, cpus, device_marks) = Default::default();
         let (last_look, resolver) = (Ok(Time::ZERO), Resolver::new(Vec::new()));
-        Ok(Self { path, file, content, has_new_names, last_look, time_step, cpus, resolver })
+        Ok(Self { path, file, content, has_new_names, last_look, time_step, cpus, resolver, device_marks })
     }
 
     fn look(&mut self) -> Result<Time> {
@@ -87,6 +103,13 @@ impl Authority for FileAuthority {
         self.last_look = self.look();
     }
 
+    fn is_as_last_read(&mut self) -> bool {
+        self.last_look.is_ok()
+            && text::read_typed(&self.path).is_ok_and(|(content, _)| content == self.content)
+            && self.resolver.is_host_unchanged()
+            && self.file.iter().flat_map(device_marks).eq(self.device_marks.iter().copied())
+    }
+
     fn is_asking(&mut self) -> bool {
         self.time_step.is_pending()
     }
@@ -100,6 +123,7 @@ impl Authority for FileAuthority {
         self.cpus = &self.cpus | &cpusets::online_cpus().unwrap_or_default();
         let cause = match (&self.last_look, &self.file) {
             (Ok(changed_at), Some(file)) => {
+                self.device_marks = device_marks(file).collect();
                 let ledger = file.ledger(&self.cpus, *changed_at, &mut self.resolver);
                 return Reading { ledger, vouched: true, changed_at: *changed_at, ..Reading::default() };
             }
@@ -114,9 +138,7 @@ impl Authority for FileAuthority {
     }
 
     fn recognise(&mut self, cgroup_path: &str, _may_ask: bool) -> Recognition {
-        let Some(entry) =
-            self.file.iter().flat_map(|file| &file.workloads).find(|entry| entry.matches(cgroup_path))
-        else {
+        let Some(entry) = self.file.as_ref().and_then(|file| file.entry_for(cgroup_path)) else {
             return Recognition::NotAWorkload;
         };
         let name = WorkloadName {
@@ -149,6 +171,12 @@ impl Authority for FileAuthority {
             Absent { name: entry.name().to_owned(), description, is_stopped }
         };
         let entries = self.file.iter().flat_map(|file| &file.workloads);
-        entries.filter(|entry| !has_cgroup(entry.name())).map(describe).collect()
+        let mut absent = entries.filter(|entry| !has_cgroup(entry.name()));
+        let mut described: Vec<_> = absent.by_ref().take(MOST_ABSENT).map(describe).collect();
+        if let more @ 1.. = absent.count() {
+            let description = format!("{more} more of the ledger's workloads, since they have no cgroup");
+            described.push(Absent { name: String::new(), description, is_stopped: false });
+        }
+        described
     }
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::Authorities;
 use crate::authorities::{Authority, KINDS, Kind, Surroundings, kubelet};
 use crate::clients::systemd;
+use crate::host::cgroups::Hierarchy;
 use crate::host::watch::Watch;
 use crate::settings::Settings;
 use crate::starts::Starts;
@@ -48,6 +49,12 @@ impl Authorities {
         };
         all.has_primary |= KINDS.into_iter().any(is_expected);
         Ok(all)
+    }
+
+    /// Spares those that start later a search for it.
+    pub fn with_hierarchy(self, hierarchy: &Hierarchy) -> Self {
+        self.surroundings.hierarchy.get_or_init(|| hierarchy.clone());
+        self
     }
 
     pub fn recall(&mut self, starts: &Starts) {

@@ -241,7 +241,7 @@ impl Authorities {
         let why = |kind: &'static Kind| {
             let standing = Standing {
                 is_followed: self.followed.contains_key(&kind.id()),
-                has_workloads: has_workloads(Kind::id_of(kind.base.unwrap_or(kind.name))),
+                has_workloads: kind.base.is_some_and(|base| has_workloads(Kind::id_of(base))),
             };
             let own = || (kind.unchecked)(&self.surroundings, standing);
             Some((kind.name, self.failures.get(&kind.id()).cloned().or_else(own)?))

@@ -3,15 +3,34 @@
 //! PodResources has names and no UIDs, and the files have UIDs and no pod names. Pods that have a cgroup
 //! can be joined; the others are matched by container name and content.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use allocguard_core::model::{CpuLedger, CpuSet, Holder, Roster};
+use allocguard_core::model::{CpuLedger, CpuSet, GroupId, Holder, Roster, Workload};
 
 use super::checkpoint::DeviceState;
 use crate::clients::pod_resources::{Container, Pod};
 
-/// The UIDs known for each namespace and pod name.
-pub type Uids<'a> = BTreeMap<(&'a str, &'a str), BTreeSet<&'a str>>;
+/// The UIDs of the containers that have been named, by namespace and pod name.
+#[derive(Default)]
+pub struct Uids(HashMap<String, HashMap<String, Vec<GroupId>>>);
+
+impl Uids {
+    pub fn of<'a>(containers: impl Iterator<Item = &'a Workload>) -> Self {
+        let mut uids = Self::default();
+        for Workload { name, holder, .. } in containers {
+            if let Some((namespace, pod)) = name.pod_name() {
+                let known = uids.0.entry(namespace).or_default().entry(pod).or_default();
+                known.extend(Some(holder.group.clone()).filter(|uid| !known.contains(uid)));
+            }
+        }
+        uids
+    }
+
+    fn of_pod(&self, pod: &Pod) -> Option<&[GroupId]> {
+        Some(self.0.get(&pod.namespace)?.get(&pod.name)?)
+    }
+}
 
 fn containers(pods: &[Pod]) -> impl Iterator<Item = (&Pod, &Container)> {
     pods.iter().flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)))
@@ -41,43 +60,47 @@ pub fn roster(pods: &[Pod], with_devices: bool) -> Roster {
     }
 }
 
-/// Older kubelets also list ended pods, with what they had. So only pods with a cgroup can disagree.
-fn live<'a>(
-    pods: &'a [Pod],
-    uids: &'a Uids,
-) -> impl Iterator<Item = (String, &'a Pod, &'a Container, &'a BTreeSet<&'a str>)> {
-    containers(pods).filter_map(|(pod, container)| {
-        let known = uids.get(&(&*pod.namespace, &*pod.name))?;
-        Some((format!("{}/{}/{}", pod.namespace, pod.name, container.name), pod, container, known))
-    })
+fn name_of(pod: &Pod, container: &Container) -> String {
+    format!("{}/{}/{}", pod.namespace, pod.name, container.name)
 }
 
+/// Older kubelets also list ended pods, with what they had. So only pods with a cgroup can disagree.
 pub fn cpu_disagreement(pods: &[Pod], uids: &Uids, file: &CpuLedger) -> Option<String> {
     let entries = &file.exclusive;
-    let stored: BTreeSet<_> = entries.iter().map(|(holder, cpus)| (&*holder.member, cpus)).collect();
-    live(pods, uids).find_map(|(name, pod, container, known)| {
-        let (own, of_pod) = (cpus_of(&container.cpu_ids), cpus_of(&pod.cpu_ids));
-        let mut saved = known.iter().map(|uid| entries.get(&Holder::new(uid, &container.name)));
+    let stored: BTreeSet<_> = entries.iter().map(|(holder, cpus)| (cpus, &*holder.member)).collect();
+    let by_holder: HashMap<_, _> =
+        entries.iter().map(|(holder, cpus)| ((&*holder.group, &*holder.member), cpus)).collect();
+    containers(pods).find_map(|(pod, container)| {
+        let (known, own, of_pod) = (uids.of_pod(pod)?, cpus_of(&container.cpu_ids), cpus_of(&pod.cpu_ids));
+        let mut saved = known.iter().map(|uid| by_holder.get(&(&**uid, &*container.name)));
         // A container that shares its pod's CPUs has an entry inside them, and is listed with none.
         let agrees = match own.is_empty() {
             true => !of_pod.intersects(&file.pool) && saved.any(|entry| entry.is_none_or(|cpus| cpus.is_subset(&of_pod))),
-            false => stored.contains(&(&*container.name, &own)),
+            false => stored.contains(&(&own, &*container.name)),
         };
         let cpus = if own.is_empty() { of_pod } else { own };
-        (!agrees).then(|| format!("the kubelet has exclusive CPUs \"{cpus}\" for {name}, and the file does not; a save failed, or it was edited"))
+        (!agrees).then(|| format!("the kubelet has exclusive CPUs \"{cpus}\" for {}, and the file does not; a save failed, or it was edited", name_of(pod, container)))
     })
 }
 
+/// The same for devices.
 pub fn device_disagreement(pods: &[Pod], uids: &Uids, file: &DeviceState) -> Option<String> {
     let stored: BTreeSet<_> = file
         .entries
         .iter()
-        .flat_map(|entry| entry.device_ids.iter().map(move |id| (&entry.container, &entry.resource, id)))
+        .flat_map(|entry| entry.device_ids.iter().map(move |id| (id, &entry.container, &entry.resource)))
         .collect();
-    live(pods, uids).find_map(|(name, _, container, _)| {
-        let mut held = container.devices.iter().flat_map(|devices| devices.ids.iter().map(move |id| (&container.name, &devices.resource, id)));
-        let (_, resource, id) = held.find(|device| !stored.contains(device))?;
-        Some(format!("the kubelet has {resource} {id} for {name}, and the file does not; a save failed, or it was edited"))
+    containers(pods).find_map(|(pod, container)| {
+        let mut held = container
+            .devices
+            .iter()
+            .flat_map(|devices| devices.ids.iter().map(move |id| (id, &container.name, &devices.resource)));
+        let (id, _, resource) = held.find(|device| !stored.contains(device))?;
+        uids.of_pod(pod)?;
+        Some(format!(
+            "the kubelet has {resource} {id} for {}, and the file does not; a save failed, or it was edited",
+            name_of(pod, container)
+        ))
     })
 }
 
@@ -90,18 +113,24 @@ pub fn returning_cpus(
     entries: &BTreeMap<Holder, CpuSet>,
     pod_cpus: &BTreeMap<String, CpuSet>,
 ) -> CpuSet {
+    let with_cpus = containers(pods).filter(|(_, container)| !container.cpu_ids.is_empty());
     let listed: BTreeSet<_> =
-        containers(pods).map(|(_, container)| (&*container.name, cpus_of(&container.cpu_ids))).collect();
+        with_cpus.map(|(_, container)| (cpus_of(&container.cpu_ids), &*container.name)).collect();
     let by_content =
-        entries.iter().filter(|(holder, cpus)| listed.contains(&(&*holder.member, (*cpus).clone())));
-    let listed_whole: BTreeSet<_> = pods.iter().map(|pod| cpus_of(&pod.cpu_ids)).collect();
+        entries.iter().filter(|(holder, cpus)| listed.contains(&((*cpus).clone(), &*holder.member)));
+    let listed_whole: BTreeSet<_> =
+        pods.iter().filter(|pod| !pod.cpu_ids.is_empty()).map(|pod| cpus_of(&pod.cpu_ids)).collect();
     let whole = pod_cpus.iter().map(|(uid, cpus)| (&**uid, cpus));
     let by_whole = whole.clone().filter(|(_, cpus)| listed_whole.contains(cpus)).map(|(uid, _)| uid);
-    let by_name = pods.iter().filter_map(|pod| uids.get(&(&*pod.namespace, &*pod.name))).flatten().copied();
-    let active: BTreeSet<&str> =
-        by_content.map(|(holder, _)| &*holder.group).chain(by_whole).chain(by_name).collect();
+    let active: BTreeSet<&str> = by_content.map(|(holder, _)| &*holder.group).chain(by_whole).collect();
+    // Mostly the content has accounted for every entry.
+    let by_name = LazyCell::new(|| {
+        BTreeSet::from_iter(pods.iter().filter_map(|pod| uids.of_pod(pod)).flatten().map(|uid| &**uid))
+    });
     let held = entries.iter().map(|(holder, cpus)| (&*holder.group, cpus)).chain(whole);
-    CpuSet::union_of(held.filter(|(uid, _)| !active.contains(uid)).map(|(_, cpus)| cpus))
+    CpuSet::union_of(
+        held.filter(|(uid, _)| !active.contains(uid) && !by_name.contains(uid)).map(|(_, cpus)| cpus),
+    )
 }
 
 #[cfg(test)]
@@ -119,7 +148,9 @@ mod tests {
     }
 
     fn agrees(pods: &[Pod], pool: &str, entry: Option<&str>) -> bool {
-        let uids = Uids::from([(("n", "a"), BTreeSet::from(["uid-a"]))]);
+        let holder = Holder::new("uid-a", "app");
+        let name = allocguard_core::model::WorkloadName::of_pod("n", "a", &holder);
+        let uids = Uids::of([&Workload::new(holder, name)].into_iter());
         let exclusive =
             entry.iter().map(|cpus| (Holder::new("uid-a", "app"), cpus.parse().unwrap())).collect();
         let file = CpuLedger { pool: pool.parse().unwrap(), exclusive, ..CpuLedger::default() };
@@ -149,7 +180,7 @@ mod tests {
             .map(|(uid, cpus)| (uid.to_owned(), cpus.parse().unwrap()));
         let without_cgroups = [pod("new", &[1]), whole_pod("new-whole", &[4, 5])];
         assert_eq!(
-            returning_cpus(&without_cgroups, &Uids::new(), &entries.into(), &whole.into()),
+            returning_cpus(&without_cgroups, &Uids::default(), &entries.into(), &whole.into()),
             "2-3,6-7".parse().unwrap()
         );
     }

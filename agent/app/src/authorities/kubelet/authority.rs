@@ -86,7 +86,7 @@ impl Authority for Kubelet {
         if let Some(allocatable) = &self.allocatable {
             workload.added_cpus = &workload.added_cpus - allocatable;
         }
-        self.answers = None;
+        (self.answers, self.uids) = Default::default();
         self.mounts.insert(cgroup.id.to_owned(), mounts);
         self.containers.insert(cgroup.id.to_owned(), workload.clone());
         Recognition::Workload(workload.into())
@@ -182,7 +182,7 @@ impl Authority for Kubelet {
 
     fn forget(&mut self, cgroup_path: &str) {
         if let Some(cgroup) = ContainerCgroup::parse(cgroup_path) {
-            self.answers = None;
+            (self.answers, self.uids) = Default::default();
             self.containers.remove(cgroup.id);
             self.mounts.remove(cgroup.id);
             self.runtime.forget(cgroup.id);

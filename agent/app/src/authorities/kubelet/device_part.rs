@@ -77,7 +77,7 @@ impl Kubelet {
             self.device_file.expected = !file.entries.is_empty();
             let is_same_file = self.resolved.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, file));
             self.device_disagreement = match &pods {
-                Some(pods) => agreement::device_disagreement(pods, &self.uids(), file),
+                Some(pods) => agreement::device_disagreement(pods, self.uids(), file),
                 None => self.device_disagreement.take().filter(|_| is_up && is_same_file),
             };
             let cause = file.problem().map(str::to_owned).or_else(|| self.device_disagreement.clone());

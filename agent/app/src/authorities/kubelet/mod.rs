@@ -23,6 +23,7 @@ mod state_file;
 #[cfg(test)]
 mod tests;
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -76,6 +77,8 @@ struct Kubelet {
     answers: Option<recheck::Answers>,
     /// The containers that have been named, by their ids.
     containers: BTreeMap<String, Workload>,
+    /// Made of those, and kept until one comes or goes.
+    uids: OnceCell<agreement::Uids>,
     /// The mounts in each container's bundle, by the container's id.
     mounts: BTreeMap<String, Vec<Mount>>,
     configuration: config::Follower,
@@ -136,6 +139,7 @@ impl Kubelet {
             reconciler: None,
             answers: None,
             containers: BTreeMap::new(),
+            uids: OnceCell::new(),
             resolver: Resolver::new(settings.cdi_dirs()),
             resolved: None,
             landmarks: None,
@@ -282,14 +286,8 @@ impl Kubelet {
         self.process.is_some() || heard.is_up
     }
 
-    fn uids(&self) -> agreement::Uids<'_> {
-        let mut uids = agreement::Uids::new();
-        for Workload { name, .. } in self.containers.values() {
-            if let (Some(namespace), Some(pod), Some(uid)) = (&name.namespace, &name.pod, &name.pod_uid) {
-                uids.entry((namespace, pod)).or_default().insert(uid);
-            }
-        }
-        uids
+    fn uids(&self) -> &agreement::Uids {
+        self.uids.get_or_init(|| agreement::Uids::of(self.containers.values()))
     }
 
     fn disagreement(&self, path: &Path, cause: String) -> Doubt {
@@ -326,8 +324,8 @@ impl Kubelet {
         let answer = match &heard.pods {
             Some(pods) => {
                 let uids = self.uids();
-                let returning = agreement::returning_cpus(pods, &uids, &ledger.exclusive, &state.pod_cpus);
-                Answer::Given { returning, disagreement: agreement::cpu_disagreement(pods, &uids, &ledger) }
+                let returning = agreement::returning_cpus(pods, uids, &ledger.exclusive, &state.pod_cpus);
+                Answer::Given { returning, disagreement: agreement::cpu_disagreement(pods, uids, &ledger) }
             }
             None if heard.is_awaited => Answer::Awaited,
             None if self.is_present(heard) => Answer::Withheld,

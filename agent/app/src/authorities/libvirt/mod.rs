@@ -27,7 +27,7 @@ pub const KIND: Kind = Kind {
     name: "libvirt",
     title: "libvirt",
     covers: "QEMU domains' vCPU, emulator and I/O thread pins, and their host devices",
-    start: |_| Ok(Box::new(Libvirt::new()?)),
+    start: |surroundings| Ok(Box::new(Libvirt::new(surroundings)?)),
     setting: |settings| settings.libvirt,
     may_own: |path| {
         Thread::parse(path).is_some()
@@ -102,9 +102,9 @@ fn give_devices(domain: &Domain, holder: &Holder, resolver: &mut Resolver, promi
 }
 
 impl Libvirt {
-    fn new() -> Result<Self> {
+    fn new(surroundings: &super::Surroundings) -> Result<Self> {
         let (statuses, threads, nova, demand, has_new_names) = Default::default();
-        let (hierarchy, resolver) = (Hierarchy::find()?, Resolver::new(Vec::new()));
+        let (hierarchy, resolver) = (surroundings.hierarchy()?, Resolver::new(Vec::new()));
         Ok(Self { statuses, threads, nova, hierarchy, resolver, demand, has_new_names })
     }
 

@@ -23,6 +23,7 @@ pub const KIND: Kind = Kind {
     may_own: super::layout::may_be_nomads,
     units: &["nomad.service"],
     names_by_ledger: true,
+    needs_scans: true,
     terms: Terms { entries_are_for_life: true, ..Terms::NONE },
     proof: "its client is found among the processes",
     ..Kind::USUAL

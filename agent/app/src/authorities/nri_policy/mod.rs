@@ -22,7 +22,7 @@ pub const KIND: Kind = Kind {
     name: "nri-policy",
     title: "the NRI resource policy",
     covers: "each container's CPUs and memory nodes",
-    start: |_| Ok(Box::new(NriPolicy::new()?)),
+    start: |surroundings| Ok(Box::new(NriPolicy::new(surroundings)?)),
     setting: |settings| settings.nri_policy,
     base: Some("kubelet"),
     terms: Terms { is_open_to_nri: true, moves_memory_unrecorded: true, ..Kind::SECONDARY.terms },
@@ -64,9 +64,9 @@ fn limit(placement: &Placement, free: &CpuSet, online: &CpuSet) -> Option<Limit>
 }
 
 impl NriPolicy {
-    fn new() -> Result<Self> {
+    fn new(surroundings: &super::Surroundings) -> Result<Self> {
         let (containers, is_here, demand) = Default::default();
-        let (cache, hierarchy) = (Saved::read(CACHE.into(), Cache::parse), Hierarchy::find()?);
+        let (cache, hierarchy) = (Saved::read(CACHE.into(), Cache::parse), surroundings.hierarchy()?);
         Ok(Self { cache, containers, is_here, hierarchy, demand })
     }
 

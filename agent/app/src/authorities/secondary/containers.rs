@@ -84,7 +84,8 @@ pub struct Containers<E: Engine> {
 impl<E: Engine> Containers<E> {
     pub fn start(surroundings: &Surroundings) -> Result<Box<dyn Authority>> {
         let (engine, containers, foreign, demand, has_new_names) = Default::default();
-        let (hierarchy, resolver) = (Hierarchy::find()?, Resolver::new(surroundings.settings.cdi_dirs()));
+        let (hierarchy, resolver) =
+            (surroundings.hierarchy()?, Resolver::new(surroundings.settings.cdi_dirs()));
         Ok(Box::new(Self { engine, containers, foreign, hierarchy, resolver, demand, has_new_names }))
     }
 

@@ -218,6 +218,10 @@ mod tests {
     #[test]
     fn fuzz_slurms_answers() {
         crate::fuzz::text(&[JOB], |text| name_among_siblings(text, 7).is_some() | job(text, 7, "n3").is_ok());
+    }
+
+    #[test]
+    fn fuzz_slurms_devices() {
         crate::fuzz::text(&[GRES], |text| gres(text).is_ok());
     }
 }

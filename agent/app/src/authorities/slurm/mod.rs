@@ -33,7 +33,7 @@ pub const KIND: Kind = Kind {
     name: "slurm",
     title: "Slurm",
     covers: "jobs' cores and GRES devices, and slurmd's specialised cores",
-    start: |_| Ok(Box::new(Slurm::new()?)),
+    start: |surroundings| Ok(Box::new(Slurm::new(surroundings)?)),
     setting: |settings| settings.slurm,
     may_own: |path| place(path).is_some(),
     daemons: &DAEMONS,
@@ -127,7 +127,7 @@ fn workload(name: &str, job: Option<u32>, cgroup_path: &str) -> Workload {
 }
 
 impl Slurm {
-    fn new() -> Result<Self> {
+    fn new(surroundings: &super::Surroundings) -> Result<Self> {
         let (jobs, daemon, programs, site, partitions, problem, inquiry, asked_at) = Default::default();
         let (due, has_answered, current_at, is_numbering_borne_out, is_demanded, demand) = Default::default();
         Ok(Self {
@@ -145,7 +145,7 @@ impl Slurm {
             is_numbering_borne_out,
             is_demanded,
             demand,
-            hierarchy: Hierarchy::find()?,
+            hierarchy: surroundings.hierarchy()?,
             resolver: Resolver::new(Vec::new()),
         })
     }

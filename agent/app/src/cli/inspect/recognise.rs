@@ -85,13 +85,14 @@ fn lists_workloads(line: &str) -> bool {
 
 /// `grep` leaves only some lines of a JSON object.
 fn parse_yaml(content: &str) -> Result<Value> {
-    let members = || serde_json::from_str(&format!("{{{}}}", content.trim_end().trim_end_matches(','))).ok();
+    let members =
+        || text::parse_saved_json(&format!("{{{}}}", content.trim_end().trim_end_matches(','))).ok();
     members().map_or_else(|| Ok(first_document(content)?.unwrap_or_default()), Ok)
 }
 
 /// What begins as JSON may be YAML with braces, unless it is a checkpoint.
 fn parse_json(content: &str) -> Result<Value> {
-    text::parse_json(content).or_else(|error| {
+    text::parse_saved_json(content).or_else(|error| {
         let may_be_yaml = !kubelet::is_state_mentioned(content);
         may_be_yaml.then(|| first_document(content).ok()?).flatten().ok_or(error)
     })

@@ -94,14 +94,18 @@ impl Pod {
         self.metadata.managed_fields.retain(ManagedFields::has_node_name);
         self.metadata.managed_fields.shrink_to_fit();
         self.spec.keep_host_paths();
-        self.metadata.labels.retain(|key, _| keep(key));
-        self.metadata.annotations.retain(|key, _| keep(key) || key == Self::MIRROR);
+        // A map that is emptied keeps its room, and a new one has none.
+        for pairs in [&mut self.metadata.labels, &mut self.metadata.annotations] {
+            *pairs = pairs.extract_if(.., |key, _| keep(key) || key == Self::MIRROR).collect();
+        }
         for statuses in [&mut self.status.container_statuses, &mut self.status.init_container_statuses] {
             statuses.retain(|status| {
                 (status.resources != Resources::default() && self.status.qos_class == "Guaranteed")
                     || status.unhealthy_devices().next().is_some()
             });
+            statuses.shrink_to_fit();
         }
+        self.metadata.owner_references.shrink_to_fit();
         self
     }
 }
@@ -130,7 +134,11 @@ impl Spec {
         self.volumes.retain(|volume| volume.host_path.is_some());
         for container in self.containers.iter_mut().chain(&mut self.init_containers) {
             container.volume_mounts.retain(|mount| Self::host_path(&self.volumes, mount).is_some());
+            container.volume_mounts.shrink_to_fit();
         }
+        self.volumes.shrink_to_fit();
+        self.containers.shrink_to_fit();
+        self.init_containers.shrink_to_fit();
     }
 
     /// The host's paths that any container mounts.

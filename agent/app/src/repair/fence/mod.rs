@@ -23,6 +23,8 @@ use crate::workloads::Inventory;
 
 /// So that a program that keeps moving something back cannot keep the agent busy.
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
+/// A service fails to start if the CPUs of its `CPUAffinity` are taken away before it has asked for them.
+const START_OF_A_UNIT: Duration = Duration::from_secs(2);
 /// A restarted irqbalance has forgotten its ban, and nothing tells of that.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -33,6 +35,8 @@ pub struct Fence {
     plan: FencePlan,
     /// The cgroups whose units are fenced one by one.
     open: BTreeSet<CgroupId>,
+    /// The new cgroups in those, each with when its unit has had the time to start.
+    starting: Vec<(CgroupId, Time)>,
     due: Option<Time>,
     began_at: Time,
     /// One at a time. systemd is slow to answer, so it runs beside the main loop.
@@ -48,9 +52,11 @@ impl Fence {
         }
     }
 
-    pub fn note_new_cgroup(&mut self, parent: CgroupId) {
+    pub fn note_new_cgroup(&mut self, cgroup: CgroupId, parent: CgroupId) {
         if self.open.contains(&parent) {
-            self.renew_soon();
+            let started = clock::now() + START_OF_A_UNIT;
+            self.starting.push((cgroup, started));
+            self.due = self.due.map(|due| due.min(started));
         }
     }
 
@@ -72,9 +78,16 @@ impl Fence {
     pub fn advance(&mut self, inventory: &Inventory, authorities: &Authorities) {
         let now = clock::now();
         if self.due().is_some_and(|due| due <= now) {
-            let site;
+            let mut site;
             (site, self.open) = Site::survey(inventory, &self.plan, authorities);
-            (self.began_at, self.due) = (now, (!self.plan.cpus.is_empty()).then_some(now + LONGEST_PAUSE));
+            self.starting.retain(|(_, started)| now < *started);
+            site.starting =
+                self.starting.iter().map(|(id, _)| inventory.tree.path(*id).to_string()).collect();
+            let next = self
+                .starting
+                .first()
+                .map_or(now + LONGEST_PAUSE, |(_, started)| (now + LEAST_PAUSE).max(*started));
+            (self.began_at, self.due) = (now, (!self.plan.cpus.is_empty()).then_some(next));
             self.pass.spawn(pass::run(site));
         }
     }

@@ -87,9 +87,8 @@ impl Pass {
             masks.any(|mask| mask.intersects(cpus))
         };
         let is_needed = |cgroup: &&String| {
-            by_birth.intersects(cpus)
-                || self.posts.contains_key(&Place::Unit((*cgroup).clone()))
-                || can_reach(cgroup)
+            self.posts.contains_key(&Place::Unit((*cgroup).clone()))
+                || (!site.starting.contains(*cgroup) && (by_birth.intersects(cpus) || can_reach(cgroup)))
         };
         let mut units: Vec<_> = site.units.iter().filter(is_needed).collect();
         // The mask that `isolcpus` gives to the host is nobody's wish, so the kernel drops it at any change of a cpuset.

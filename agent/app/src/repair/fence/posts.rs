@@ -107,7 +107,7 @@ impl Place {
             }
             // A stopped service keeps its properties.
             Self::Unit(cgroup) if self.drop_in().is_some() => {
-                Some(systemd::allowed(unit_name(cgroup), Resource::Cpus).await?)
+                Some(systemd::Properties::of(unit_name(cgroup)).allowed(Resource::Cpus).await?)
             }
             Self::Unit(_) => None,
             Self::Partition(cgroup) => {
@@ -131,19 +131,13 @@ impl Place {
     pub async fn write(&self, hierarchy: &Hierarchy, value: &CpuSet) -> Result<()> {
         match self {
             Self::Unit(cgroup) => {
-                let set = |cpus| {
-                    systemd::set_properties(
-                        unit_name(cgroup),
-                        vec![systemd::assignment(Resource::Cpus, cpus)],
-                        &[],
-                    )
-                };
+                let mut unit = systemd::Properties::of(unit_name(cgroup));
                 // A cpuset with processes cannot be emptied, so clearing alone would leave the old set in force.
                 let all = cpusets::read_list("/sys/devices/system/cpu/possible").unwrap_or_default();
                 if value.is_empty() {
-                    set(&all).await?;
+                    unit.set(Some((Resource::Cpus, &all)), &[]).await?;
                 }
-                set(value).await
+                unit.set(Some((Resource::Cpus, value)), &[]).await
             }
             Self::Partition(cgroup) => set_partition(&hierarchy.directory(cgroup), !value.is_empty()),
             Self::Irqbalance(pid) => irqbalance::set_ban(*pid, value).await,

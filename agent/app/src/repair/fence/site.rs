@@ -18,6 +18,8 @@ pub struct Site {
     pub plan: FencePlan,
     /// The cgroups of the units that are to be limited.
     pub units: Vec<String>,
+    /// The cgroups that are too new to be given a limit.
+    pub starting: BTreeSet<String>,
     /// The owners that are to be partitions, each with its CPUs.
     pub partitions: Vec<(String, CpuSet)>,
     /// The CPUs that neither of those keeps host processes off.
@@ -33,8 +35,8 @@ fn is_hosts_unit(path: &str) -> bool {
 
 impl Site {
     pub fn bare(hierarchy: Hierarchy) -> Self {
-        let (plan, units, partitions, unfenced) = Default::default();
-        Self { hierarchy, plan, units, partitions, unfenced }
+        let (plan, units, starting, partitions, unfenced) = Default::default();
+        Self { hierarchy, plan, units, starting, partitions, unfenced }
     }
 
     /// Also returns the cgroups in which a new unit would have to be limited too.

@@ -147,6 +147,7 @@ impl Node {
             (Default::default(), Actor { name: writer.into(), ..Actor::default() });
         self.feed(Input::Write(
             CpusetWrite {
+                repeat: None,
                 at,
                 cgroup,
                 cgroup_path,

@@ -118,3 +118,29 @@ fn a_member_whose_namespace_is_only_audited_is_not_guarded_by_the_others_entry()
     assert_eq!(node.engine.out.worklist.awake().count(), 0);
     assert_eq!([S, OTHER].map(|cgroup| node.permitted(cgroup).len()), [1, 0]);
 }
+
+#[test]
+fn a_pool_that_shrinks_and_grows_again_rewrites_no_workloads_entry() {
+    let mut node = Node::crowded(25);
+    let sound = node.ledger.clone();
+    for round in 0..4 {
+        node.effects.clear();
+        if round % 2 == 0 {
+            node.shrink_pool();
+        } else {
+            node.ledger = sound.clone();
+            node.feed(Input::Ledger(FIRST, sound.clone().into()));
+            node.feed(Input::Confirmed { authority: FIRST, at: node.now, generation: Some(2) });
+        }
+        node.tick_after(0);
+        let is_entry = |effect: &&Effect| matches!(effect, Effect::Policy(PolicyChange::Workload(..)));
+        assert_eq!(node.effects.iter().filter(is_entry).count(), 0, "round {round}");
+        node.wait(3);
+        for cgroup in (100..125).map(CgroupId).chain([S]) {
+            node.write_as("bench", cgroup, if round % 2 == 0 { "0" } else { "0-1" });
+        }
+        node.wait(5);
+        // Patrols do not read a container that is as it was.
+        (0..6).for_each(|_| node.tick_after(5));
+    }
+}

@@ -79,7 +79,7 @@ impl CaseMut<'_> {
                 self.tracked.name(),
                 resource,
                 opponent,
-                placement.restorer.as_ref(),
+                placement.restorer.as_deref(),
             ));
             self.out.worklist.add_at(until, cgroup);
         }
@@ -88,7 +88,7 @@ impl CaseMut<'_> {
         let is_still_wrong = faults.iter().any(|fault| fault.rule != Rule::WriterFight);
         self.out.findings.set(scope, faults, now);
         let last_writer = placement.last_writer.as_ref().filter(|(_, was_right)| *was_right);
-        let writers = [last_writer.map(|(writer, _)| writer), ancestor_writer.as_ref()];
+        let writers = [last_writer.map(|(writer, _)| &**writer), ancestor_writer.as_deref()];
         self.out.findings.explain_ends(scope, |fault| match self.tracked.state.running {
             false => (Ending::WorkloadEnd, None),
             // One fault has only turned into another.
@@ -243,8 +243,10 @@ impl<'a> Case<'a> {
 
     /// When the kubelet's pass over the containers is over, if one is going on.
     pub(super) fn pass_ends(self) -> Option<Time> {
+        // A pool's member is not read again, and leaves the pool with any write.
+        let known_until = if self.pinning.pool.is_some() { self.known.caught_up } else { self.known_until() };
         Some(self.node.promises.get(&self.tracked.judge)?.last_update? + PASS_PAUSE)
-            .filter(|end| self.known_until() < *end)
+            .filter(|end| known_until < *end)
     }
 
     pub(super) fn grace(self) -> Duration {
@@ -274,9 +276,9 @@ impl<'a> Case<'a> {
         let (ledger, placement) = (self.ledger, self.pinning.placement(resource));
         let write = placement.wrong_write.as_ref();
         let writer = if is_overridden {
-            placement.ancestor_writer.as_ref()
+            placement.ancestor_writer.as_deref()
         } else {
-            write.map(|write| &write.actor).or(placement.emptied_by.as_ref())
+            write.map(|write| &write.actor).or(placement.emptied_by.as_deref())
         };
         if ledger.runner().is_none() || writer.is_some_and(|writer| !ledger.is_by_runner(writer)) {
             return Time::ZERO;
@@ -303,10 +305,10 @@ impl<'a> Case<'a> {
 
     fn cause(self, resource: Resource, observed: &CpuSet, is_overridden: bool) -> Cause<'a> {
         let (file, placement) = (self.tracked.state.file(resource), self.pinning.placement(resource));
-        let parents_writer = placement.ancestor_writer.as_ref().filter(|_| file.configured.is_empty());
+        let parents_writer = placement.ancestor_writer.as_deref().filter(|_| file.configured.is_empty());
         match (&placement.wrong_write, &placement.last_writer) {
             _ if is_overridden => {
-                Cause::Overridden(placement.ancestor_writer.as_ref(), file.limit.as_deref())
+                Cause::Overridden(placement.ancestor_writer.as_deref(), file.limit.as_deref())
             }
             (Some(write), _) => Cause::Written(&write.actor),
             (None, Some((actor, _))) if placement.has_strangers_value => Cause::Written(actor),

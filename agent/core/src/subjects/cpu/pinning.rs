@@ -1,5 +1,7 @@
 //! What is remembered about one workload's two cpuset files.
 
+use std::sync::Arc;
+
 use super::history::{History, Standing};
 use crate::model::{Actor, CgroupState, CpuSet, Origin, PoolId, Resource, Time};
 use crate::safety::Fight;
@@ -19,7 +21,7 @@ pub struct WrongWrite {
     pub unreported: u64,
 }
 
-/// All that is remembered about one cpuset file.
+/// All that is remembered about one cpuset file. Each workload has two, so what most of them lack is kept apart.
 #[derive(Default)]
 pub struct Placement {
     /// For the CPUs of a pool entry's member, this is empty and the entry has it.
@@ -33,20 +35,20 @@ pub struct Placement {
     /// When allocguard last wrote a pool here, and which.
     pub own_write: Option<(Time, CpuSet)>,
     /// Who wrote last, and whether that was a right value.
-    pub last_writer: Option<(Actor, bool)>,
+    pub last_writer: Option<(Arc<Actor>, bool)>,
     /// Who last wrote a right value, unless that was allocguard.
-    pub restorer: Option<Actor>,
+    pub restorer: Option<Arc<Actor>>,
     /// Who last wrote to a cgroup above, while the effect of that is in question.
-    pub ancestor_writer: Option<Actor>,
-    pub wrong_write: Option<WrongWrite>,
+    pub ancestor_writer: Option<Arc<Actor>>,
+    pub wrong_write: Option<Box<WrongWrite>>,
     /// The last write, if only a grace let it pass. It is judged when that ends.
-    pub excused_write: Option<WrongWrite>,
+    pub excused_write: Option<Box<WrongWrite>>,
     /// The cgroup above the runtime's leaf is further from the promise than the leaf, and so is the one to judge.
     pub is_outer_worse: bool,
     /// The last write was a stranger's, and only the state can show whether it was a wrong one.
     pub has_strangers_value: bool,
     /// Who has emptied the file, for as long as it stays empty.
-    pub emptied_by: Option<Actor>,
+    pub emptied_by: Option<Arc<Actor>>,
     /// Since when the file, or its effect, has looked wrong.
     pub suspect_since: Option<Time>,
     pub write_pending: Option<super::repairs::PendingWrite>,
@@ -60,7 +62,7 @@ impl Placement {
     /// Whether a stranger has put this value there, and it was not the promised one.
     pub fn is_strangers(&self, value: &CpuSet) -> bool {
         let is_theirs = |write: &WrongWrite| write.origin == Origin::Stranger && write.value == *value;
-        self.has_strangers_value || self.wrong_write.as_ref().is_some_and(is_theirs)
+        self.has_strangers_value || self.wrong_write.as_deref().is_some_and(is_theirs)
     }
 
     /// The grace has ended with the value still in place, so its write was a wrong one after all.

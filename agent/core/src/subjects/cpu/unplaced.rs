@@ -33,7 +33,7 @@ impl Case<'_> {
             (tracked.name(), &tracked.state.cpus.effective, known.sandboxs_cpus(tracked));
         let lent = ledger.limit_of(tracked.holder()).map(|limit| limit.most.clone()).unwrap_or_default();
         let allowed = &(&known.online - &known.ledgers.exclusive) | &own;
-        let writer = self.pinning.placement(Resource::Cpus).last_writer.as_ref().map(|(writer, _)| writer);
+        let writer = self.pinning.placement(Resource::Cpus).last_writer.as_ref().map(|(writer, _)| &**writer);
         // A runtime that is about to become the pause process has several threads too.
         let settled = tracked.running_since + SETTLE;
         let double_pin = |(owner, cpus): (CgroupId, CpuSet)| {

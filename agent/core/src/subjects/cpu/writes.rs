@@ -1,5 +1,7 @@
 //! Taking in cpuset writes as the kernel reports them. The state that they leave is judged at the tick.
 
+use std::sync::Arc;
+
 use super::case::CaseMut;
 use super::guards::limit_in;
 use super::history::Standing;
@@ -37,7 +39,7 @@ impl Cpus {
         if known.settings.log_all_writes || logging::is_notable(&write, &known.ledgers.exclusive) {
             out.record(logging::event(write, tracked.map(Tracked::name)));
         } else {
-            out.effects.push(Effect::QuietWrite);
+            out.effects.push(Effect::QuietWrite { repeat: write.repeat.filter(|_| !is_finding) });
         }
     }
 
@@ -60,7 +62,7 @@ impl Cpus {
 
     pub fn on_ancestor_write(&mut self, cgroup: CgroupId, resource: Resource, actor: Actor) {
         if let Some(pinning) = self.pinnings.get_mut(&cgroup) {
-            pinning.placement_mut(resource).ancestor_writer = Some(actor);
+            pinning.placement_mut(resource).ancestor_writer = Some(actor.into());
         }
     }
 }
@@ -94,13 +96,13 @@ impl CaseMut<'_> {
         let had_value = is_newer && is_judged && !before.is_empty();
         let initial = tracked.workload.initial(write.resource);
         let gets_no_updates = matches!(tracked.listing, Listing::PodOnly | Listing::Departed);
-        let placement = self.pinning.placement_mut(write.resource);
+        let (placement, writer) = (self.pinning.placement_mut(write.resource), Arc::new(write.actor.clone()));
         // What an empty or unreadable value amounts to shows in the state that is read next.
         let Some(value) = write.value.as_ref().filter(|value| !value.is_empty()) else {
-            placement.last_writer = Some((write.actor.clone(), true));
+            placement.last_writer = Some((writer.clone(), true));
             placement.has_strangers_value |= is_strangers && had_value;
             if had_value && write.value.is_some() {
-                placement.emptied_by = Some(write.actor.clone());
+                placement.emptied_by = Some(writer);
             }
             return false;
         };
@@ -141,7 +143,7 @@ impl CaseMut<'_> {
             // Nothing new: the runtime or systemd applies again what it has stored.
             return false;
         }
-        placement.last_writer = Some((write.actor.clone(), is_right));
+        placement.last_writer = Some((writer.clone(), is_right));
         placement.found = None;
         if is_right && write.is_outer {
             // The runtime writes the leaf next, and only that ends the workload's earlier values.
@@ -149,13 +151,14 @@ impl CaseMut<'_> {
         }
         if is_right {
             if !is_rewrite {
-                placement.excused_write = (standing == Standing::Possible && is_judged).then(wrong_write);
+                placement.excused_write =
+                    (standing == Standing::Possible && is_judged).then(|| wrong_write().into());
             }
             if is_judged && !is_rewrite && placement.delivered.is_some() && ledger.roster.is_some() {
                 self.node.promises.entry(tracked.judge).or_default().last_update = Some(write.at);
             }
             placement.deliver(value, &ignored, write.at);
-            placement.restorer = Some(write.actor.clone());
+            placement.restorer = Some(writer);
             // Read late, it may be a write that allocguard has since overwritten.
             let overwritten =
                 placement.own_write.as_ref().filter(|(at, _)| write.at <= *at).map(|(_, own)| own.clone());
@@ -185,13 +188,13 @@ impl CaseMut<'_> {
                 || ([earlier.origin, write.origin].contains(&Origin::Stranger)
                     && !earlier.actor.is_like(&write.actor))
         };
-        if placement.wrong_write.as_ref().is_some_and(is_another_act) {
+        if placement.wrong_write.as_deref().is_some_and(is_another_act) {
             self.report_passing_write(write.resource);
         }
         let slot = &mut self.pinning.placement_mut(write.resource).wrong_write;
         // A writer that repeats itself cannot keep its verdict waiting.
         let (at, earlier) = slot.as_ref().map_or((write.at, 0), |earlier| (earlier.at, earlier.unreported));
-        *slot = Some(WrongWrite { at, unreported: earlier + 1, ..wrong_write });
+        *slot = Some(WrongWrite { at, unreported: earlier + 1, ..wrong_write }.into());
         self.out.worklist.add(write.cgroup);
         true
     }

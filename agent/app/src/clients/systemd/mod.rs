@@ -1,5 +1,7 @@
-//! A unit's cpuset and device properties, through `systemctl`. That is on every machine that has systemd, and a
-//! D-Bus client would cost more memory than this rare use deserves.
+//! systemd: its units, and what the agent tells it of itself.
+
+mod dbus;
+mod properties;
 
 use std::convert::Infallible;
 use std::io;
@@ -8,14 +10,10 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::time::Duration;
 
-use allocguard_core::model::{CpuSet, DeviceKind, Resource};
-use anyhow::{Context, Result, ensure};
-use tokio::process::Command;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use crate::host::devices::filter::DeviceRule;
+pub use self::properties::{Properties, property};
 
-const TIMEOUT: Duration = Duration::from_secs(30);
 /// An earlier one hides the same name in a later one.
 pub const UNIT_FOLDERS: [&str; 5] = [
     "/etc/systemd/system",
@@ -92,54 +90,6 @@ fn notify(message: &str) -> io::Result<()> {
         None => SocketAddr::from_pathname(&socket)?,
     };
     UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address).map(drop)
-}
-
-pub fn property(resource: Resource) -> &'static str {
-    if resource == Resource::Cpus { "AllowedCPUs" } else { "AllowedMemoryNodes" }
-}
-
-async fn systemctl(arguments: &[&str]) -> Result<String> {
-    let run =
-        Command::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").kill_on_drop(true).output();
-    let output = tokio::time::timeout(TIMEOUT, run)
-        .await
-        .context("systemctl hangs")?
-        .context("cannot run systemctl")?;
-    ensure!(output.status.success(), "systemctl failed: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-}
-
-pub async fn allowed(unit: &str, resource: Resource) -> Result<CpuSet> {
-    Ok(systemctl(&["show", "--value", "--property", property(resource), "--", unit]).await?.parse()?)
-}
-
-pub fn assignment(resource: Resource, value: &CpuSet) -> String {
-    format!("{}={value}", property(resource))
-}
-
-/// Lasts until the unit or the machine stops. Any change makes systemd rebuild the unit's device filter, so
-/// the `devices` that are to get through are added to it in the same step.
-pub async fn set_properties(unit: &str, mut assignments: Vec<String>, devices: &[DeviceRule]) -> Result<()> {
-    let stored = systemctl(&["show", "--property", "DevicePolicy,DeviceAllow", "--", unit]).await?;
-    // A unit with neither has no filter, and the first rule would give it one.
-    let has_filter = stored.lines().any(|line| !["DevicePolicy=auto", "DeviceAllow=", ""].contains(&line));
-    for (kind, major, minor, how) in devices.iter().filter(|_| has_filter) {
-        let kind = if *kind == DeviceKind::Char { "char" } else { "block" };
-        let name =
-            minor.map_or_else(|| format!("{kind}-{major}"), |minor| format!("/dev/{kind}/{major}:{minor}"));
-        let rule = format!("DeviceAllow={name} {how}");
-        if !stored.lines().any(|line| line.starts_with(&rule)) {
-            assignments.push(rule);
-        }
-    }
-    if assignments.is_empty() {
-        return Ok(());
-    }
-    let arguments: Vec<_> = ["set-property", "--runtime", "--", unit]
-        .into_iter()
-        .chain(assignments.iter().map(String::as_str))
-        .collect();
-    systemctl(&arguments).await.map(drop)
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Text that comes from outside: reading it within limits, parsing it, and showing it safely.
 
+pub mod toml;
+
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
@@ -92,28 +94,19 @@ pub fn is_content(after_fence: &str) -> bool {
     after_fence.contains(": ") || after_fence.contains("\":") || after_fence.ends_with([':', '{'])
 }
 
-/// Parses TOML or YAML: by the file's extension, or else by its first line of content.
-pub fn parse_document<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    let is_toml =
-        match path.extension().and_then(|extension| extension.to_str()).map(str::to_lowercase).as_deref() {
-            Some("toml") => true,
-            Some("yaml" | "yml" | "json") => false,
-            _ => content_lines(text).next().is_none_or(|line| {
-                line.starts_with('[') || line.split_once('=').is_some_and(|(key, _)| !key.contains(':'))
-            }),
-        };
-    if !is_toml {
-        return parse_yaml(text);
+/// Tells TOML from YAML: by the file's extension, or else by its first line of content.
+pub fn is_toml(path: &Path, text: &str) -> bool {
+    match path.extension().and_then(|extension| extension.to_str()).map(str::to_lowercase).as_deref() {
+        Some("toml") => true,
+        Some("yaml" | "yml" | "json") => false,
+        _ => content_lines(text).next().is_none_or(|line| {
+            line.starts_with('[') || line.split_once('=').is_some_and(|(key, _)| !key.contains(':'))
+        }),
     }
-    toml::from_str(text).map_err(|error| {
-        let line =
-            error.span().and_then(|span| text.get(..span.start)).map(|before| before.split('\n').count());
-        anyhow!(
-            "{}{}",
-            error.message().trim(),
-            line.map(|line| format!(" at line {line}")).unwrap_or_default()
-        )
-    })
+}
+
+pub fn parse_document<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    if is_toml(path, text) { toml::parse(text) } else { parse_yaml(text) }
 }
 
 /// Parses a mode, a rule or the like from the name that it has in records.

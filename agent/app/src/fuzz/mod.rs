@@ -1,4 +1,7 @@
-//! Feeding a parser damaged copies of good input. `cargo xtask fuzz` runs the tests that use this for longer.
+//! Feeding a parser damaged copies of good input. `cargo xtask fuzz` runs the same tests under libFuzzer.
+
+#[cfg(feature = "guided-fuzzing")]
+mod guided;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -65,6 +68,8 @@ fn apply(bytes: &mut Vec<u8>, (place, edit): (Index, Edit)) {
 /// `accepts` must not panic, and must accept the `samples` themselves, or else little of it would be reached.
 pub fn bytes(samples: &[&[u8]], accepts: impl Fn(&[u8]) -> bool) {
     samples.iter().for_each(|sample| assert!(accepts(sample), "{}", sample.escape_ascii()));
+    #[cfg(feature = "guided-fuzzing")]
+    guided::run(samples, &accepts);
     let edit = prop_oneof![
         4 => any::<u8>().prop_map(Edit::Byte),
         8 => (select(&TOKENS[..]), 0..6_usize).prop_map(|(token, length)| Edit::Token(token, length)),
