@@ -21,7 +21,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     setup::run()?;
     lab::prepare()?;
-    let payload = Payload::build()?;
+    let payload = Machine::prepare_beside(&[&Machine::DEMO], Payload::for_the_demo)?;
     let mut log = String::new();
     let mut guest = show(&payload, &mut log).or_else(|error| {
         let (error, file) = (format!("{error:#}"), shell::target_dir().join("demo.log"));
@@ -43,8 +43,8 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// Prints the story, and keeps all output in `log`.
 fn show(payload: &Payload, log: &mut String) -> Result<Guest> {
-    let mut guest = Machine::NODE.start(payload)?;
-    shell::step(format!("The node is up: {}", Machine::NODE));
+    let mut guest = Machine::DEMO.start(payload)?;
+    shell::step(format!("The node is up: {}", Machine::DEMO));
     let mut is_story = true;
     let passed = guest.run("scenarios demo", LIMIT, |line| {
         is_story &= line != LOGS;

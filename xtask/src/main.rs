@@ -34,7 +34,7 @@ enum Task {
     Manifests,
     /// Count the instructions that allocguard and its peers take, and check the targets
     Bench(bench::Options),
-    /// Feed the parsers damaged input
+    /// Fuzz each parser for a time, guided by coverage
     Fuzz(fuzz::Options),
     /// Make the README's picture of `allocguard status`, from a run in the node guest
     Picture,

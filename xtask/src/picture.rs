@@ -42,8 +42,8 @@ fn svg(lines: &[String]) -> String {
 pub fn run() -> Result<()> {
     setup::run()?;
     lab::prepare()?;
-    let payload = Payload::build()?;
-    let mut guest = Machine::NODE.start(&payload)?;
+    let payload = Machine::prepare_beside(&[&Machine::DEMO], Payload::for_the_demo)?;
+    let mut guest = Machine::DEMO.start(&payload)?;
     let mut lines = vec!["$ allocguard status".to_owned()];
     let passed = guest.run("scenarios picture", LIMIT, |line| lines.push(line.to_owned()))?;
     ensure!(passed, "the run failed\n{}\n{}", lines.join("\n"), guest.logs());

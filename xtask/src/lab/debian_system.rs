@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::dist::Arch;
 use crate::packages::debian;
 use crate::shell::{Run, as_root, cached, find_program, keyed, program, step};
 
@@ -12,7 +13,7 @@ use crate::shell::{Run, as_root, cached, find_program, keyed, program, step};
 pub fn install(packages: &str) -> Result<PathBuf> {
     let dir = cached(&keyed("debian-13", packages), |dir| {
         // This machine's own keyring may predate Debian 13. apt reads the copy as an unprivileged user.
-        let keyrings = debian::unpacked("debian-archive-keyring")?.join("usr/share/keyrings");
+        let keyrings = debian::unpacked("debian-archive-keyring", Arch::Amd64)?.join("usr/share/keyrings");
         let keyring = tempfile::Builder::new().suffix(".gpg").tempfile()?;
         fs::copy(keyrings.join("debian-archive-keyring.gpg"), keyring.path())?;
         step(format!("Installing Debian 13 for a guest, with mmdebstrap as root: {packages}"));

@@ -8,14 +8,15 @@ use anyhow::Result;
 use cpio::NewcBuilder;
 
 use super::Kernel;
+use crate::dist::Arch;
 use crate::packages::debian;
 use crate::shell::{cached, keyed};
 
 const INIT: &str = include_str!("../../guest/init");
 pub const COMMAND_SERVER: &str = include_str!("../../guest/lab-commands");
 
-pub fn busybox() -> Result<PathBuf> {
-    Ok(debian::unpacked("busybox-static")?.join("usr/bin/busybox"))
+pub fn busybox(arch: Arch) -> Result<PathBuf> {
+    Ok(debian::unpacked("busybox-static", arch)?.join("usr/bin/busybox"))
 }
 
 pub fn build(kernel: Kernel) -> Result<PathBuf> {
@@ -29,7 +30,7 @@ pub fn build(kernel: Kernel) -> Result<PathBuf> {
             folder("modules"),
             file("init", INIT.into()),
             file("bin/lab-commands", COMMAND_SERVER.into()),
-            file("bin/busybox", fs::read(busybox()?)?),
+            file("bin/busybox", fs::read(busybox(kernel.arch())?)?),
         ];
         for module in fs::read_dir(kernel_files.join("modules"))? {
             let module = module?;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::dist::Arch;
 use crate::packages::debian::Index;
 use crate::shell::{Run, cached, keyed, program};
 
@@ -36,11 +37,18 @@ impl Kernel {
     pub const V6_12: Self = Self { series: "6.12", suite: "trixie", release: "6.12.117+deb13-amd64" };
     pub const REAL_TIME: Self = Self { series: "6.12-rt", release: "6.12.117+deb13-rt-amd64", ..Self::V6_12 };
     pub const NEWEST: Self = Self { series: "7.3", suite: "trixie-backports", release: "7.3.4+deb13-amd64" };
+    pub const ARM64: Self = Self { series: "6.12-arm64", release: "6.12.117+deb13-arm64", ..Self::V6_12 };
+    /// It cannot attach programs to its functions.
+    pub const OLD_ARM64: Self = Self { series: "6.1-arm64", release: "6.1.0-50-arm64", ..Self::V6_1 };
+
+    pub fn arch(&self) -> Arch {
+        if self.release.ends_with("arm64") { Arch::Arm64 } else { Arch::Amd64 }
+    }
 
     /// A folder with `vmlinuz`, and `modules/` numbered in the order of loading.
     pub fn files(&self) -> Result<PathBuf> {
         cached(&keyed(&format!("linux-{}", self.series), (self, MODULES)), |dir| {
-            let index = Index::fetch(self.suite)?;
+            let index = Index::fetch(self.suite, self.arch())?;
             let release = self.available_release(&index)?;
             let root = tempfile::tempdir_in(dir)?;
             for part in ["image", "binary", "base", "modules"] {
@@ -65,8 +73,9 @@ impl Kernel {
         if index.has(&format!("linux-image-{}", self.release)) {
             return Ok(self.release);
         }
-        let flavour = if *self == Self::REAL_TIME { "linux-image-rt-amd64" } else { "linux-image-amd64" };
-        let depends = index.field(flavour, "Depends").unwrap_or_default();
+        let flavour = if *self == Self::REAL_TIME { "rt-" } else { "" };
+        let depends =
+            index.field(&format!("linux-image-{flavour}{}", self.arch()), "Depends").unwrap_or_default();
         let current = depends.split([',', ' ']).find_map(|word| word.strip_prefix("linux-image-"));
         current.with_context(|| format!("Debian {} has no kernel", self.suite))
     }

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::qemu::{self, Accelerator};
-use super::{Guest, Kernel, Payload, debian_system, host_disk, initramfs, node_disk};
+use super::{Contents, Guest, Kernel, Payload, debian_system, host_disk, initramfs, node_disk};
+use crate::dist::Arch;
 use crate::packages::conda;
 use crate::shell::{Run, cached, keyed, program, step};
 
@@ -50,8 +51,7 @@ pub struct Node {
     pub orchestrator: Orchestrator,
     pub cgroup_driver: &'static str,
     pub runtime: &'static str,
-    /// In place of Debian 13's containerd 1.7.
-    pub has_containerd_2: bool,
+    pub contents: Contents,
 }
 
 impl Node {
@@ -59,7 +59,7 @@ impl Node {
         orchestrator: Orchestrator::Kubelet(conda::KUBELET_NEW.version),
         cgroup_driver: "systemd",
         runtime: "runc",
-        has_containerd_2: false,
+        contents: Contents::Usual,
     };
     pub const NOMAD: Self =
         Self { orchestrator: Orchestrator::Nomad(conda::NOMAD_NEW.version), ..Self::USUAL };
@@ -97,6 +97,8 @@ impl Machine {
     pub const NODE: Self = Self { node: Some(Node::USUAL), ..Self::SMALL };
     pub const NOMAD: Self = Self { node: Some(Node::NOMAD), ..Self::SMALL };
     pub const HOST: Self = Self { node: Some(Node::HOST), ..Self::SMALL };
+    pub const DEMO: Self =
+        Self { node: Some(Node { contents: Contents::Demo, ..Node::USUAL }), ..Self::SMALL };
     pub const TWO_NODES: Self = Self { special: Some(Special::Linked), ..Self::NODE };
     pub const REAL_TIME_NODE: Self = Self { kernel: Kernel::REAL_TIME, ..Self::NODE };
 
@@ -107,6 +109,21 @@ impl Machine {
         initramfs::build(self.kernel).map(drop)
     }
 
+    /// Fetches and builds what these nodes boot from, in the processor time that `work` leaves.
+    pub fn prepare_beside<T>(nodes: &[&Self], work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let prepare = || {
+            // SAFETY: the call takes no pointer. On Linux it bears only on this thread and what that starts.
+            unsafe { nix::libc::nice(19) };
+            nodes
+                .iter()
+                .try_for_each(|node| initramfs::build(node.kernel).and_then(|_| node.disk()).map(drop))
+        };
+        std::thread::scope(|scope| {
+            let (preparing, done) = (scope.spawn(prepare), work());
+            preparing.join().ok().context("the thread that makes the disks panicked")?.and(done)
+        })
+    }
+
     fn peers_disk(&self) -> Result<Option<PathBuf>> {
         (self.is_counting() && self.node.is_none()).then(debian_system::peers_disk).transpose()
     }
@@ -115,7 +132,7 @@ impl Machine {
         if self.is_host() {
             return host_disk::build();
         }
-        node_disk::build(self.node.is_some_and(|node| node.has_containerd_2))
+        node_disk::build(self.node.map_or(Contents::Usual, |node| node.contents))
     }
 
     fn is_host(&self) -> bool {
@@ -228,8 +245,9 @@ impl Machine {
     }
 
     pub(super) fn boot_arguments(&self) -> String {
+        let console = if self.kernel.arch() == Arch::Arm64 { "ttyAMA0" } else { "ttyS0" };
         let mut args =
-            "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests".to_owned();
+            format!("console={console} quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests");
         args += " lab.guest brd.rd_nr=2 lsm=lockdown,yama";
         if self.bpf_lsm {
             args += ",bpf";
@@ -267,9 +285,9 @@ impl fmt::Display for Machine {
         if !self.bpf_lsm {
             write!(f, ", BPF LSM off")?;
         }
-        if let Some(Node { orchestrator, cgroup_driver, runtime, has_containerd_2 }) = self.node {
+        if let Some(Node { orchestrator, cgroup_driver, runtime, contents }) = self.node {
             let (name, version) = orchestrator.name_and_version();
-            let containerd = if has_containerd_2 { ", containerd 2" } else { "" };
+            let containerd = if contents == Contents::WithContainerd2 { ", containerd 2" } else { "" };
             write!(f, ", {name} {version}, {cgroup_driver}, {runtime}{containerd}")?;
         }
         if self.special == Some(Special::Linked) {

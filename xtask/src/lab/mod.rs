@@ -20,6 +20,7 @@ use anyhow::{Result, ensure};
 pub use self::guest::Guest;
 pub use self::kernel::Kernel;
 pub use self::machine::{Cgroups, Machine, Node, Orchestrator, Special};
+pub use self::node_disk::Contents;
 pub use self::payload::{Payload, guest_cargo};
 use crate::packages::host;
 

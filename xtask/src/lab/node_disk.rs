@@ -9,11 +9,13 @@ use tar::Builder;
 use super::debian_system;
 use super::initramfs::{COMMAND_SERVER, busybox};
 use crate::archive::{add_file, add_link};
+use crate::dist::Arch;
 use crate::packages::conda;
 use crate::packages::debian::Index;
 use crate::shell::{Run, cached, keyed, sha256};
 
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,crun,runsc,busybox-static,procps,jq,mount,etcd-server,curl,openssl,docker.io,docker-cli,irqbalance";
+const DEMO_PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,busybox-static,procps,jq,mount";
 
 pub const LAB_FILES: [(&str, &str); 3] = [
     ("usr/local/bin/lab-commands", COMMAND_SERVER),
@@ -46,13 +48,29 @@ const TOOLS: [(conda::Package, &str); 5] = [
     (conda::HELM, "helm"),
 ];
 
-pub fn build(has_containerd_2: bool) -> Result<PathBuf> {
-    let newer = has_containerd_2.then(containerd_2).transpose()?;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Contents {
+    Usual,
+    /// In place of Debian 13's containerd 1.7.
+    WithContainerd2,
+    /// Only containerd, runc and the newest kubelet.
+    Demo,
+}
+
+/// The kubelets, the Nomads and the tools.
+type Programs<'a> = (&'a [conda::Package], &'a [conda::Package], &'a [(conda::Package, &'a str)]);
+
+pub fn build(contents: Contents) -> Result<PathBuf> {
+    let newer = (contents == Contents::WithContainerd2).then(containerd_2).transpose()?;
+    let (packages, programs @ (kubelets, nomads, tools)): (_, Programs) = match contents {
+        Contents::Demo => (DEMO_PACKAGES, (&KUBELETS[..1], &[], &[])),
+        _ => (PACKAGES, (&KUBELETS, &NOMADS, &TOOLS)),
+    };
     let dir =
-        cached(&keyed("node-disk", (PACKAGES, LAB_FILES, FILES, KUBELETS, NOMADS, TOOLS, &newer)), |dir| {
+        cached(&keyed("node-disk", (packages, LAB_FILES, FILES, kubelets, nomads, tools, &newer)), |dir| {
             let additions = tempfile::NamedTempFile::new_in(dir)?;
-            write_additions(additions.path(), newer.as_deref())?;
-            debian_system::make_disk(dir, &[debian_system::install(PACKAGES)?, additions.path().to_owned()])
+            write_additions(additions.path(), programs, newer.as_deref())?;
+            debian_system::make_disk(dir, &[debian_system::install(packages)?, additions.path().to_owned()])
         })?;
     Ok(dir.join("disk"))
 }
@@ -60,7 +78,7 @@ pub fn build(has_containerd_2: bool) -> Result<PathBuf> {
 /// The folder with the files of the package in Debian's testing.
 fn containerd_2() -> Result<PathBuf> {
     cached("containerd-2", |dir| {
-        let index = Index::fetch("forky")?;
+        let index = Index::fetch("forky", Arch::Amd64)?;
         let version = index.field("containerd", "Version").unwrap_or_default();
         ensure!(version.starts_with("2."), "Debian's testing has containerd {version}");
         index.unpack("containerd", dir)
@@ -78,21 +96,25 @@ pub fn add_lab(tar: &mut Builder<File>, files: &[(&str, &str)]) -> Result<()> {
     add_file(tar, "opt/busybox-image.tar", 0o644, &container_image()?)
 }
 
-fn write_additions(path: &Path, containerd: Option<&Path>) -> Result<()> {
+fn write_additions(
+    path: &Path,
+    (kubelets, nomads, tools): Programs,
+    containerd: Option<&Path>,
+) -> Result<()> {
     let mut tar = Builder::new(File::create(path)?);
     if let Some(folder) = containerd {
         tar.append_dir_all("usr/bin", folder.join("usr/bin"))?;
     }
     add_lab(&mut tar, &FILES)?;
-    for kubelet in &KUBELETS {
+    for kubelet in kubelets {
         let binary = fs::read(kubelet.unpacked()?.join("bin/kubelet"))?;
         add_file(&mut tar, &format!("opt/kubernetes-{}/kubelet", kubelet.version), 0o755, &binary)?;
     }
-    for nomad in &NOMADS {
+    for nomad in nomads {
         let binary = fs::read(nomad.unpacked()?.join("bin/nomad"))?;
         add_file(&mut tar, &format!("opt/nomad-{}/nomad", nomad.version), 0o755, &binary)?;
     }
-    for (package, name) in &TOOLS {
+    for (package, name) in tools {
         add_file(
             &mut tar,
             &format!("opt/{name}"),
@@ -107,7 +129,7 @@ fn write_additions(path: &Path, containerd: Option<&Path>) -> Result<()> {
 
 /// `lab.test/busybox:1` in the format of `docker save`. It serves as sandbox and as workload.
 fn container_image() -> Result<Vec<u8>> {
-    let busybox = busybox()?;
+    let busybox = busybox(Arch::Amd64)?;
     let mut layer = Builder::new(Vec::new());
     add_file(&mut layer, "bin/busybox", 0o755, &fs::read(&busybox)?)?;
     let applets = std::process::Command::new(&busybox).arg("--list").read_text()?;

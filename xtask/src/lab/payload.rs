@@ -11,10 +11,11 @@ use tempfile::NamedTempFile;
 use super::released;
 use crate::archive::add_file;
 use crate::dist::{self, Arch};
+use crate::packages::host;
 use crate::shell::{Run, cargo, step, target_dir, workspace};
 
-pub(super) const TARGET: &str = "x86_64-unknown-linux-gnu";
-const HELPERS: [&str; 7] = [
+const BINARIES: [&str; 8] = [
+    "allocguard",
     "scenarios",
     "device-plugin",
     "dra-driver",
@@ -30,17 +31,25 @@ const PACKAGES_AT: u64 = 128 << 20;
 
 /// `cargo SUBCOMMAND` for static binaries. Unit tests use it too, so that dependencies are built once.
 pub fn guest_cargo(subcommand: &str) -> Command {
+    cargo_for(Arch::Amd64, subcommand)
+}
+
+fn cargo_for(arch: Arch, subcommand: &str) -> Command {
     let mut cargo = cargo();
+    cargo.args([subcommand, "--locked", "--profile=guest", "--workspace"]).args([
+        "--exclude=xtask",
+        "--exclude=allocguard-programs",
+        "--exclude=allocguard-ebpf-build",
+    ]);
+    arch.aim(&mut cargo, &[]);
     cargo
-        .args([subcommand, "--locked", "--profile=guest", "--target", TARGET])
-        .args([
-            "--workspace",
-            "--exclude=xtask",
-            "--exclude=allocguard-programs",
-            "--exclude=allocguard-ebpf-build",
-        ])
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static");
-    cargo
+}
+
+/// Each binary by its name in the guest.
+type Binaries = Vec<(&'static str, PathBuf)>;
+
+fn built(target_dir: &Path, arch: Arch, names: &[&'static str]) -> Binaries {
+    names.iter().map(|name| (*name, target_dir.join(arch.target()).join("guest").join(name))).collect()
 }
 
 pub struct Payload {
@@ -49,33 +58,44 @@ pub struct Payload {
 
 impl Payload {
     pub fn build() -> Result<Self> {
-        step("Building allocguard and the scenarios for the guests");
-        guest_cargo("build").run()?;
-        Self::pack(&[("allocguard", &Self::binary("allocguard"))])
+        Self::pack(Self::build_only(&BINARIES)?)
+    }
+
+    pub fn for_the_demo() -> Result<Self> {
+        Self::pack(Self::build_only(&["allocguard", "scenarios", "device-plugin"])?)
+    }
+
+    pub fn for_arm64() -> Result<Self> {
+        step("Building allocguard and the scenarios for the arm64 guests");
+        Arch::Arm64.require_compiler()?;
+        host::require(host::ARM64_GUESTS)?;
+        // In one folder, this and the native build would each make the other's macros stale.
+        let folder = target_dir().join("arm64");
+        cargo_for(Arch::Arm64, "build").arg("--target-dir").arg(&folder).run()?;
+        Self::pack(built(&folder, Arch::Arm64, &BINARIES))
     }
 
     /// What [`Self::build`] has built, and the last release beside it.
     pub fn with_release() -> Result<Self> {
-        Self::pack(&[
-            ("allocguard", &Self::binary("allocguard")),
-            ("allocguard-released", &released::binary()?),
-        ])
+        let release = ("allocguard-released", released::binary()?);
+        Self::pack([built(&target_dir(), Arch::Amd64, &BINARIES), vec![release]].concat())
     }
 
     pub fn with_agent(agent: &Path) -> Result<Self> {
-        step("Building the scenarios for the guests");
-        guest_cargo("build").args(HELPERS.map(|name| format!("--bin={name}"))).run()?;
-        Self::pack(&[("allocguard", agent)])
+        Self::pack([Self::build_only(&BINARIES[1..])?, vec![("allocguard", agent.to_owned())]].concat())
     }
 
-    fn pack(agents: &[(&str, &Path)]) -> Result<Self> {
+    fn build_only(names: &[&'static str]) -> Result<Binaries> {
+        step("Building what runs in the guests");
+        guest_cargo("build").args(names.iter().map(|name| format!("--bin={name}"))).run()?;
+        Ok(built(&target_dir(), Arch::Amd64, names))
+    }
+
+    fn pack(binaries: Binaries) -> Result<Self> {
         let disk = NamedTempFile::new_in(target_dir())?;
         let mut tar = tar::Builder::new(disk.as_file());
-        for (name, agent) in agents {
-            add_file(&mut tar, name, 0o755, &fs::read(agent)?)?;
-        }
-        for name in HELPERS {
-            add_file(&mut tar, name, 0o755, &fs::read(Self::binary(name))?)?;
+        for (name, path) in binaries {
+            add_file(&mut tar, name, 0o755, &fs::read(path)?)?;
         }
         let file = tar.into_inner()?;
         ensure!(file.metadata()?.len() <= PACKAGES_AT, "the binaries have outgrown the payload disk");
@@ -104,7 +124,7 @@ impl Payload {
     }
 
     pub fn binary(name: &str) -> PathBuf {
-        target_dir().join(TARGET).join("guest").join(name)
+        target_dir().join(Arch::Amd64.target()).join("guest").join(name)
     }
 
     pub fn disk(&self) -> &Path {

@@ -15,9 +15,9 @@ use nix::errno::Errno;
 use nix::libc;
 
 use super::{Guest, Machine, Special, initramfs};
+use crate::dist::Arch;
 use crate::shell::{Run, cached, keyed, program, step};
 
-const QEMU: &str = "qemu-system-x86_64";
 const TRIAL_BOOT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug)]
@@ -26,8 +26,12 @@ pub enum Accelerator {
     Emulation,
 }
 
+fn emulator(arch: Arch) -> Command {
+    program(&format!("qemu-system-{}", arch.cpu()))
+}
+
 pub fn version() -> Result<String> {
-    program(QEMU).arg("--version").read_text()
+    emulator(Arch::Amd64).arg("--version").read_text()
 }
 
 /// KVM, if a trial boot works: on some virtual machines `/dev/kvm` opens and guests then hang.
@@ -54,9 +58,20 @@ fn kvm_boots(payload: &Path) -> Result<bool> {
 }
 
 pub fn command(machine: &Machine, accelerator: Accelerator, payload: &Path) -> Result<Command> {
-    let mut qemu = program(QEMU);
-    qemu.args(["-machine", "q35", "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
+    let (mut qemu, is_arm) = (emulator(machine.kernel.arch()), machine.kernel.arch() == Arch::Arm64);
+    if is_arm {
+        // The board has only the console's serial port, so the one for commands is on a card.
+        qemu.args([
+            "-chardev",
+            "null,id=unused",
+            "-device",
+            "pci-serial-2x,chardev1=unused,chardev2=commands",
+        ]);
+    }
+    qemu.args(["-machine", if is_arm { "virt" } else { "q35" }])
+        .args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
         .args(match accelerator {
+            _ if is_arm => ["-accel", "tcg,thread=single", "-cpu", "cortex-a72"],
             Accelerator::Kvm if !machine.is_counting() => ["-accel", "kvm", "-cpu", "host"],
             // Small guests attach programs all the time, which is what `Guest::hit_emulator_bug` needs.
             _ if (machine.node.is_none() && machine.special != Some(Special::Tickless))

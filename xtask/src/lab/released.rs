@@ -6,7 +6,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::payload::{TARGET, guest_cargo};
+use super::payload::guest_cargo;
+use crate::dist::Arch;
 use crate::shell::{Run, cached, step, target_dir, workspace};
 
 const COMMIT: &str = "11c9f31";
@@ -27,7 +28,8 @@ pub fn binary() -> Result<PathBuf> {
             .current_dir(&source)
             .env("CARGO_TARGET_DIR", &built)
             .run()?;
-        Ok(fs::copy(built.join(TARGET).join("guest/allocguard"), folder.join("allocguard")).map(drop)?)
+        Ok(fs::copy(built.join(Arch::Amd64.target()).join("guest/allocguard"), folder.join("allocguard"))
+            .map(drop)?)
     })?;
     Ok(folder.join("allocguard"))
 }

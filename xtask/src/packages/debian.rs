@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::dist::Arch;
 use crate::shell::{Run, cached, program, step};
 
 pub const MIRROR: &str = "deb.debian.org/debian";
@@ -14,10 +15,10 @@ pub const MIRROR: &str = "deb.debian.org/debian";
 pub struct Index(String);
 
 impl Index {
-    pub fn fetch(suite: &str) -> Result<Self> {
+    pub fn fetch(suite: &str, arch: Arch) -> Result<Self> {
         let file = tempfile::NamedTempFile::new()?;
         super::download(
-            &format!("https://{MIRROR}/dists/{suite}/main/binary-amd64/Packages.xz"),
+            &format!("https://{MIRROR}/dists/{suite}/main/binary-{arch}/Packages.xz"),
             file.path(),
         )?;
         Ok(Self(program("xz").arg("-dc").arg(file.path()).read_text()?))
@@ -48,6 +49,6 @@ impl Index {
 }
 
 /// The folder with the files of one package of Debian 13.
-pub fn unpacked(package: &str) -> Result<PathBuf> {
-    cached(package, |dir| Index::fetch("trixie")?.unpack(package, dir))
+pub fn unpacked(package: &str, arch: Arch) -> Result<PathBuf> {
+    cached(&format!("{package}-{arch}"), |dir| Index::fetch("trixie", arch)?.unpack(package, dir))
 }

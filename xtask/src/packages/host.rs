@@ -26,6 +26,11 @@ pub const LAB: &[Tool] = &[
     ("openssl", "openssl"),
 ];
 
+pub const ARM64_GUESTS: &[Tool] = &[("qemu-system-aarch64", "qemu-system-arm")];
+
+/// libFuzzer is C++.
+pub const FUZZING: &[Tool] = &[("c++", "g++")];
+
 pub const PACKAGING: &[Tool] = &[("dpkg-deb", "dpkg")];
 
 /// Each brings its C library.

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
+use crate::dist::Arch;
 use crate::shell::{Run, cached, keyed, program, sha256};
 
 /// Names [`test_tools`] to the tests.
@@ -24,7 +25,7 @@ pub fn test_tools() -> Result<PathBuf> {
     let programs: Vec<_> =
         CONDA.iter().map(|(package, name)| Ok((package.unpacked()?, name))).collect::<Result<_>>()?;
     let dir = cached(&keyed("test-tools", (DEBIAN, &programs)), |dir| {
-        let index = debian::Index::fetch("bookworm")?;
+        let index = debian::Index::fetch("bookworm", Arch::Amd64)?;
         DEBIAN.iter().try_for_each(|package| index.unpack(package, dir))?;
         for (folder, name) in &programs {
             symlink(folder.join("bin").join(name), dir.join("usr/bin").join(name))?;

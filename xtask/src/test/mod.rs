@@ -101,14 +101,19 @@ fn run_scenarios(options: &Options, passed: &Passed) -> Result<()> {
         .iter()
         .filter(|machine| !left(machine).is_empty())
         .partition(|machine| machine.node.is_some());
+    let is_arm = |machine: &Machine| Part::of(machine) == Part::Arm64;
+    let for_arm = small.iter().copied().any(is_arm).then(Payload::for_arm64).transpose()?;
     // The cache is filled first, so that no two threads build the same entry.
     small.iter().try_for_each(|machine| machine.prepare(&payload))?;
-    let run_on =
-        |(machine, scenarios): &Batch| run_batch(scenarios, machine, &payload, passed, options.verbose);
+    let run_on = |(machine, scenarios): &Batch| {
+        let payload = for_arm.as_ref().filter(|_| is_arm(machine)).unwrap_or(&payload);
+        run_batch(scenarios, machine, payload, passed, options.verbose)
+    };
     let batches =
         |machine| left(machine).chunks(BATCH).map(|part| (machine, part.to_vec())).collect::<Vec<_>>();
-    // An emulated small guest keeps one core busy, and a node all of them.
-    let mut results = in_parallel(&small.into_iter().flat_map(batches).collect::<Vec<_>>(), run_on)?;
+    let batches = Vec::from_iter(small.into_iter().flat_map(batches));
+    // An emulated small guest takes one core at most, and a node all of them.
+    let mut results = Machine::prepare_beside(&nodes, || in_parallel(&batches, run_on))?;
     for node in nodes {
         results.extend(run_on(&(node, left(node)))?);
     }
@@ -179,6 +184,8 @@ fn lint() -> Result<()> {
         .current_dir(workspace())
         .run()?;
     cargo().args(["clippy", "--locked", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
+    // Built alone, as it is shipped, the agent has only the features of its dependencies that it asks for itself.
+    cargo().args(["check", "--locked", "--package=allocguard"]).run()?;
     allocguard_ebpf_build::cargo("clippy", ARCH, &target_dir().join("programs"))?
         .args(["--", "-Dwarnings"])
         .run()

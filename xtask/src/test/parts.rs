@@ -2,7 +2,8 @@
 
 use clap::ValueEnum;
 
-use crate::lab::{Cgroups, Kernel, Machine, Node, Orchestrator, Special};
+use crate::dist::Arch;
+use crate::lab::{Cgroups, Contents, Kernel, Machine, Node, Orchestrator, Special};
 use crate::packages::conda;
 
 pub const OLD_KUBELET: Orchestrator = Orchestrator::Kubelet(conda::KUBELET_OLD.version);
@@ -17,6 +18,8 @@ pub enum Part {
     Kernels,
     /// All guests on the PREEMPT_RT kernel
     RealTime,
+    /// The small guests on arm64
+    Arm64,
     Kubernetes,
     Nomad,
     /// Docker, Podman, Slurm and libvirt
@@ -27,6 +30,7 @@ impl Part {
     pub fn of(machine: &Machine) -> Self {
         match machine.node.map(|node| node.orchestrator) {
             _ if machine.kernel == Kernel::REAL_TIME => Self::RealTime,
+            _ if machine.kernel.arch() == Arch::Arm64 => Self::Arm64,
             None => Self::Kernels,
             Some(Orchestrator::Kubelet(_)) => Self::Kubernetes,
             Some(Orchestrator::Nomad(_)) => Self::Nomad,
@@ -55,11 +59,17 @@ pub fn machines(is_full: bool) -> Vec<Machine> {
         let crun = Node { runtime: "crun", ..Node::USUAL };
         let nomad = |orchestrator, cgroup_driver| Some(Node { orchestrator, cgroup_driver, ..Node::NOMAD });
         machines.extend([
+            Machine { kernel: Kernel::ARM64, ..Machine::SMALL },
+            Machine { kernel: Kernel::ARM64, bpf_lsm: false, ..Machine::SMALL },
+            Machine { kernel: Kernel::OLD_ARM64, ..Machine::SMALL },
             v1(Kernel::V5_10),
             v1(Kernel::V6_1),
             Machine { node: Some(old), ..v1(Kernel::V6_1) },
             Machine { node: Some(crun), bpf_lsm: false, ..Machine::NODE },
-            Machine { node: Some(Node { has_containerd_2: true, ..Node::USUAL }), ..Machine::NODE },
+            Machine {
+                node: Some(Node { contents: Contents::WithContainerd2, ..Node::USUAL }),
+                ..Machine::NODE
+            },
             Machine { bpf_lsm: false, ..Machine::REAL_TIME_NODE },
             Machine { node: nomad(Node::NOMAD.orchestrator, "cgroupfs"), bpf_lsm: false, ..Machine::NOMAD },
             Machine { node: nomad(Node::NOMAD.orchestrator, "cgroupfs"), ..v1(Kernel::V6_1) },

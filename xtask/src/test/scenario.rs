@@ -62,6 +62,8 @@ impl Scenario {
                 }
                 false => !self.needs("RealTimeNode"),
             }
+            && (machine.kernel != Kernel::ARM64 || self.needs("AlsoArm64"))
+            && self.needs("OldArm64") == (machine.kernel == Kernel::OLD_ARM64)
             && (!self.needs("OldNode") || orchestrator == Some(OLD_KUBELET))
             && SPECIALS
                 .into_iter()
@@ -70,7 +72,8 @@ impl Scenario {
                 == machine.special
             && (!self.needs("CgroupV2") || machine.cgroups == Cgroups::V2)
             && (!self.needs("NewKernel")
-                || [Kernel::V6_12, Kernel::NEWEST, Kernel::REAL_TIME].contains(&machine.kernel))
+                || [Kernel::V6_12, Kernel::NEWEST, Kernel::REAL_TIME, Kernel::ARM64]
+                    .contains(&machine.kernel))
     }
 
     pub fn run(&self, guest: &mut Guest, title: &str, verbose: bool) -> bool {
