@@ -8,6 +8,12 @@ use nix::libc;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// For the end of a step that will not run again soon.
+pub fn return_all() {
+    return_free();
+    return_code();
+}
+
 /// The allocator keeps what was freed, such as all that reading the kernel's types took.
 pub fn return_free() {
     mimalloc::collect(true);

@@ -57,8 +57,8 @@ impl Row {
         Self { ceilings: [Some(ceiling), self.ceilings[1]], ..self }
     }
 
-    fn when_large(self, target: f64, ceiling: Option<f64>) -> Self {
-        Self { targets: [self.targets[0], Some(target)], ceilings: [self.ceilings[0], ceiling], ..self }
+    fn when_large(self, target: f64, ceiling: f64) -> Self {
+        Self { targets: [self.targets[0], Some(target)], ceilings: [self.ceilings[0], Some(ceiling)], ..self }
     }
 }
 
@@ -104,15 +104,15 @@ fn rows() -> Vec<Row> {
         row("record median", "Bad write to record, median", Millions, None, FLAT),
         row("record p99", "… 99th percentile", Millions, Some(MILLION), None),
         row("record hung", "… 99th percentile, with a hung kubelet", Millions, None, None)
-            .when_large(MILLION, Some(50.0 * MILLION)),
+            .when_large(MILLION, 50.0 * MILLION),
         row("record scanning", "… at worst, just after a scan has begun", Millions, None, None)
-            .when_large(MILLION, Some(1650.0 * MILLION)),
+            .when_large(MILLION, 1650.0 * MILLION),
         row("repair median", "Bad write to verified repair, median", Millions, None, FLAT),
         row("repair p99", "… 99th percentile", Millions, Some(2.0 * MILLION), None),
         row("systemd", "… telling systemd afterwards", Millions, Some(30.0 * MILLION), None),
         row("rearm", "Ledger change to re-armed policy", Millions, Some(5.0 * MILLION), LINEAR)
             .missed_up_to(10.3 * MILLION)
-            .when_large(50.0 * MILLION, Some(96.0 * MILLION)),
+            .when_large(50.0 * MILLION, 96.0 * MILLION),
         row("update", "… each of the kubelet's writes that follow", Millions, None, FLAT),
         row("event", "One event, from the kernel to the log", Count, Some(10_000.0), FLAT)
             .missed_up_to(20_200.0),
@@ -131,7 +131,7 @@ fn rows() -> Vec<Row> {
         row("beside findings", "… while every other shared container has a finding", Millions, None, LINEAR),
         row("resident", "Resident memory", Mebibytes, Some(24.0 * MIB), LINEAR)
             .missed_up_to(29.5 * MIB)
-            .when_large(48.0 * MIB, Some(75.0 * MIB)),
+            .when_large(48.0 * MIB, 75.0 * MIB),
         row("peak", "… at its peak", Mebibytes, Some(32.0 * MIB), LINEAR),
         row("file resident", "… with a ledger file and no API", Mebibytes, Some(20.0 * MIB), None),
         row("maps", "Kernel maps", Mebibytes, None, LINEAR),

@@ -42,7 +42,7 @@ pub struct Kind {
     pub base: Option<&'static str>,
     /// Why some of its promises may be missed, whether or not it is followed.
     pub unchecked: fn(&Surroundings, Standing) -> Option<String>,
-    /// Its ledger says which cgroups are workloads, so a new ledger can change that. It costs the node its patrols.
+    /// Its ledger says which cgroups are workloads, so a new ledger can change that.
     pub names_by_ledger: bool,
     /// One of its workloads can become known with no event and no new reading, so patrols will not do.
     pub needs_scans: bool,

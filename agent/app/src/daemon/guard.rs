@@ -53,8 +53,7 @@ impl Guard {
                 .inspect_err(|error| tracing::warn!("no kernel hooks: {error:#}. Faults are found by scans, without their writers, and nothing is refused"))
                 .ok(),
         };
-        memory::return_free();
-        memory::return_code();
+        memory::return_all();
         let mut monitor = Monitor::new(&settings, settings.engine(), hierarchy, kernel)?;
         if let Some(kernel) = &mut monitor.host.kernel {
             kernel.events.take_over(earlier.iter().filter_map(Pinned::events).collect());

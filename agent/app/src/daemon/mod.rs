@@ -64,8 +64,7 @@ pub async fn run(flags: Settings, settings: Settings) -> Result<Option<u32>> {
     }
 
     let mut daemon = Daemon { flags, wakers: wakers(&guard)?, guard, audit, label, successor: None };
-    memory::return_free();
-    memory::return_code();
+    memory::return_all();
     let mut watchdog = systemd::Watchdog::from_environment();
     while daemon.successor.is_none() {
         tokio::select! {
@@ -183,8 +182,7 @@ impl Daemon {
         self.audit.lose(Stage::Kernel, unjudged);
         self.label = DisarmLabel::follow(&self.guard.settings);
         self.audit.configure(&self.guard.settings);
-        memory::return_free();
-        memory::return_code();
+        memory::return_all();
         // The new configuration is in force by now, so this is no failure of the reload.
         self.wakers = wakers(&self.guard)
             .inspect_err(|error| tracing::error!("until a restart, changes are found only by scans: {error}"))

@@ -65,7 +65,8 @@ pub fn observe(
     }
     let record = inventory.workloads.get_mut(&id)?;
     unseen.compare(id, record, &state);
-    record.has_newcomer = !thorough && (record.has_newcomer || record.process != pids.first().copied());
-    (record.state, record.process) = (state.clone(), pids.first().copied());
+    let process = pids.first().copied();
+    record.has_newcomer = !thorough && (record.has_newcomer || record.process != process);
+    (record.state, record.process) = (state.clone(), process);
     Some(state)
 }

@@ -37,8 +37,8 @@ pub const KIND: Kind = Kind {
     setting: |settings| settings.slurm,
     may_own: |path| place(path).is_some(),
     daemons: &DAEMONS,
-    unchecked: |_, standing| {
-        let is_v1 = standing.is_followed && Hierarchy::find().is_ok_and(|hierarchy| hierarchy.is_v1());
+    unchecked: |surroundings, standing| {
+        let is_v1 = standing.is_followed && surroundings.hierarchy().is_ok_and(|hierarchy| hierarchy.is_v1());
         is_v1.then(|| "Slurm's jobs, which are followed only on cgroup v2".to_owned())
     },
     terms: Terms {
