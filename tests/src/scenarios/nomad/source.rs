@@ -106,7 +106,7 @@ fn an_early_agent_finds_a_client_with_tls() {
     );
     let trusting = format!("{own} NOMAD_CACERT=/etc/nomad/nomad-agent-ca.pem");
     let agent = Agent::start_with(&format!("{trusting} exec allocguard run --mode repair"));
-    assert!(agent.record(&[("status", "ready")]).text("message").contains("nothing yet"));
+    assert!(agent.record(&[("status", "ready")]).text("message").ends_with("allocations from Docker."));
     Nomad::start("client");
     wait_until("the client to be found", || agent.log().contains("found a Nomad client"));
     agent.wait_for_sockets();
