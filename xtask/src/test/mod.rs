@@ -16,7 +16,7 @@ use self::passed::Passed;
 use self::scenario::Scenario;
 use crate::lab::{self, Machine, Payload, guest_cargo};
 use crate::packages::{TOOLS_VARIABLE, conda, test_tools};
-use crate::shell::{Run, cargo, step, target_dir, workspace, write_between};
+use crate::shell::{Run, cargo, step, target_dir, workspace};
 use crate::{dist, setup};
 
 const CHECKS: &str = "the checks";
@@ -133,10 +133,10 @@ fn run_scenarios(options: &Options, machines: &[Machine], passed: &Passed) -> Re
     println!("{} passed, {} failed", all - failed.len(), failed.len());
     ensure!(failed.is_empty(), "some scenarios failed");
     ensure!(all > 0, "no scenario matches");
-    if options.full && options.filters.is_empty() && options.part.is_empty() && options.guest.is_none() {
+    if options.full && options.filters.is_empty() && options.guest.is_none() {
         let runs =
             machines.iter().flat_map(|machine| suitable(machine).map(move |scenario| (machine, scenario)));
-        write_between(support::PAGE, support::MARK, &support::table(&Vec::from_iter(runs)))?;
+        support::write(&Vec::from_iter(runs), passed.sources())?;
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! The guests that the tests run in, and the parts that a run is split into.
 
+use std::fmt;
+
 use clap::ValueEnum;
 
 use crate::dist::Arch;
@@ -36,6 +38,13 @@ impl Part {
             Some(Orchestrator::Nomad(_)) => Self::Nomad,
             Some(Orchestrator::Host(_)) => Self::Hosts,
         }
+    }
+}
+
+/// As `--part` takes it.
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
     }
 }
 

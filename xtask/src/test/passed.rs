@@ -10,6 +10,7 @@ use anyhow::Result;
 use crate::shell::{Run, keyed, program, sha256, target_dir, workspace};
 
 const SCENARIOS: &str = "tests/src/scenarios/";
+const SHORT_DIGEST: usize = 12;
 
 pub struct Passed {
     /// Each title with the key of its inputs in front.
@@ -28,6 +29,12 @@ struct Sources {
     own: BTreeMap<String, String>,
 }
 
+/// The module of a file of scenarios.
+fn module_of(name: &str) -> Option<String> {
+    let path = name.strip_prefix(SCENARIOS)?.strip_suffix(".rs")?;
+    (!path.ends_with("mod")).then(|| path.replace('/', "::"))
+}
+
 impl Sources {
     fn read(root: &Path) -> Result<Self> {
         let mut git = program("git");
@@ -35,24 +42,27 @@ impl Sources {
             git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]).current_dir(root);
         // A run writes that page itself.
         let names = names.arg(format!(":!{}", super::support::PAGE)).read_text()?;
-        let read =
-            |name| Some((name, String::from_utf8_lossy(&fs::read(root.join(name)).ok()?).into_owned()));
-        let mut files = BTreeMap::from_iter(names.split('\0').filter_map(read));
-        let (all, mut own) = (keyed("all", &files), BTreeMap::new());
-        let code = files.iter().filter(|(name, _)| name.ends_with(".rs")).flat_map(|(_, text)| text.lines());
-        let inclusions = String::from_iter(code.filter(|line| line.contains("include_str!")));
-        files.retain(|name, text| {
-            match name.strip_prefix(SCENARIOS).and_then(|rest| rest.strip_suffix(".rs")) {
-                Some(module)
-                    if !module.ends_with("mod") && !text.lines().any(|line| line.starts_with("pub")) =>
-                {
-                    own.insert(module.replace('/', "::"), sha256(text.as_bytes()));
-                    false
+        let (mut digests, mut own, mut inclusions) = (BTreeMap::new(), BTreeMap::new(), String::new());
+        for name in names.split('\0') {
+            // Git still lists a file that has been deleted.
+            let Ok(bytes) = fs::read(root.join(name)) else { continue };
+            digests.insert(name, sha256(&bytes));
+            if name.ends_with(".rs") {
+                let code = String::from_utf8(bytes)?;
+                inclusions.extend(code.lines().filter(|line| line.contains("include_str!")));
+                let offers = code.lines().any(|line| line.starts_with("pub"));
+                if let Some(module) = module_of(name).filter(|_| !offers) {
+                    own.insert(module, digests[name].clone());
                 }
-                _ => !name.ends_with(".md") || inclusions.contains(name),
             }
+        }
+        let all = keyed("all", &digests);
+        digests.retain(|name, _| {
+            let is_page = name.ends_with(".md") || name.ends_with(".svg");
+            (!is_page || inclusions.contains(name))
+                && !module_of(name).is_some_and(|module| own.contains_key(&module))
         });
-        Ok(Self { all, common: keyed("common", files), own })
+        Ok(Self { all, common: sha256(format!("{digests:?}"))[..SHORT_DIGEST].to_owned(), own })
     }
 }
 
@@ -82,6 +92,11 @@ impl Passed {
         let Sources { all, own, .. } = &self.sources;
         let inputs = title.rsplit_once("::").map_or(Some(all), |(module, _)| own.get(module));
         format!("{} {title}", keyed("run", (self.is_full, inputs)))
+    }
+
+    /// A digest of all that scenarios have in common: the agent, the harness and the lab.
+    pub fn sources(&self) -> &str {
+        &self.sources.common
     }
 
     pub fn has(&self, title: &str) -> bool {
@@ -125,6 +140,7 @@ mod tests {
             ("tests/src/scenarios/node/a.rs", "pub(super) fn one() {}", [false; 3]),
             ("tests/src/scenarios/node/mod.rs", "mod a;", [false; 3]),
             ("page.md", "Words", [false, true, true]),
+            ("picture.svg", "<svg/>", [false, true, true]),
             ("main.rs", r#"include_str!("page.md")"#, [false; 3]),
             ("page.md", "Other words", [false; 3]),
         ] {
