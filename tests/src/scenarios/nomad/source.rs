@@ -108,7 +108,7 @@ fn an_early_agent_finds_a_client_with_tls() {
     let agent = Agent::start_with(&format!("{trusting} exec allocguard run --mode repair"));
     assert!(agent.record(&[("status", "ready")]).text("message").ends_with("allocations from Docker."));
     Nomad::start("client");
-    wait_until("the client to be found", || agent.log().contains("found a Nomad client"));
+    wait_until("the client to be found", || agent.log().contains("found Nomad"));
     agent.wait_for_sockets();
     pool.set_cpus("0-3").unwrap();
     agent.finding("cpu-double-pin", &pool_name).expect(&[("action", "repaired"), ("other.name", &db.name)]);
@@ -124,7 +124,8 @@ fn an_early_agent_finds_a_client_with_tls() {
         let ran = try_sh(&format!("{variables} allocguard check"));
         assert!(ran.stdout.contains(outcome), "{outcome}: {ran:?}");
     }
-    assert_ne!(check("--nomad false").0, 0);
+    let switched_off = try_sh(&format!("{trusting} allocguard check --nomad false"));
+    assert!(switched_off.stdout.contains("Source: Docker."), "{switched_off:?}");
 }
 
 /// Files stand in for the kubelet.
