@@ -1,5 +1,7 @@
 //! Reserved cores, in each of Nomad's layouts.
 
+use std::path::Path;
+
 use allocguard_core::model::CpuSet;
 use serde_json::json;
 
@@ -8,6 +10,7 @@ use crate::harness::{Cgroup, Job, Nomad, Task, check, is_refused, is_v1, sh, try
 scenarios![
     placement_updates_a_restart_and_a_drain_are_silent[Nomad, Long],
     a_widened_pool_is_reported_repaired_and_refused[Nomad],
+    a_core_that_nomad_frees_under_its_next_owner_is_taken_back[NewNomad, Long],
     docker_update_is_blamed_on_its_client[UsualNomad, Long],
     a_node_with_many_tasks_is_patrolled[UsualNomad, Long],
     cores_given_to_two_allocations_are_a_conflict[OldNomad],
@@ -42,8 +45,16 @@ fn placement_updates_a_restart_and_a_drain_are_silent() {
     web.cgroup.wait_for_cpus(&pool_without(&owners.iter().collect::<Vec<_>>()));
     assert_eq!(check(Nomad::AGENT).0, 0);
 
-    // A prestart task's core stays out of the pool after it has ended.
     jobs[1].stop();
+    if !Nomad::is_old() {
+        // This client can free an ended allocation's core under its next owner, in an update or at a restart.
+        jobs[0].stop();
+        wait_until("the client to forget the ended allocations", || {
+            Nomad::send("PUT", "system/gc", &json!({}));
+            owners[..2].iter().all(|task| !Path::new("/var/lib/nomad/alloc").join(&task.allocation).exists())
+        });
+    }
+    // A prestart task's core stays out of the pool after it has ended.
     let updated = job("docker").and("init", "exec").cores(1).lifecycle("prestart", false).running("true");
     updated.submit();
     wait_until("the update", || updated.allocation().text("ID") != owners[0].allocation);
@@ -68,6 +79,34 @@ fn placement_updates_a_restart_and_a_drain_are_silent() {
     Nomad::send("PUT", "system/gc", &json!({}));
     assert_eq!(check(Nomad::AGENT).0, 0);
     agent.expect_silence();
+}
+
+/// The client does not note whose a reserved core is, so an allocation that ends frees its successor's.
+fn a_core_that_nomad_frees_under_its_next_owner_is_taken_back() {
+    let job = Job::new("db", "raw_exec").cores(1).with("KillTimeout", json!(30_000_000_000_u64));
+    let job = job.running("trap '' INT TERM; exec /bin/busybox sleep inf");
+    let (web, first) = (Job::new("web", "exec").start(), job.start());
+    let ((pool, pool_name), right) = (Nomad::pool_of(&web), pool_without(&[&first]));
+    let agent = Nomad::agent("--mode enforce");
+
+    // The allocation of a renamed group does not wait for the old one to end.
+    let mut renamed = Nomad::get("job/db");
+    renamed["TaskGroups"][0]["Name"] = json!("renamed");
+    Nomad::send("PUT", "jobs", &json!({"Job": renamed}));
+    wait_until("the update", || job.allocation().text("ID") != first.allocation);
+    let second = job.task("main");
+    assert_eq!((second.cores(), pool.cpus()), (first.cores(), right.clone()));
+    agent.expect_silence();
+
+    first.kill();
+    agent.finding("cpu-double-pin", &pool_name).expect(&[
+        ("other.allocation", &second.allocation),
+        ("observed", "0-3"),
+        ("actor.name", "nomad"),
+        ("action", "repaired"),
+    ]);
+    assert_eq!(web.cgroup.effective_cpus(), right);
+    assert_eq!(check(Nomad::AGENT).0, 0);
 }
 
 fn a_node_with_many_tasks_is_patrolled() {
