@@ -67,6 +67,26 @@ fn one_reload_that_revokes_many_devices_is_no_sign_of_a_wrong_ledger() {
 }
 
 #[test]
+fn the_node_is_unknown_while_a_running_owners_devices_cannot_be_seen() {
+    let mut node = Node::new(Mode::Audit);
+    node.give_gpu(&["a"]);
+    let look = |inside| {
+        let gpu = DeviceNode { number: Some(GPU), ..Default::default() };
+        Input::Inspected(A, vec![NodeView { node: gpu, inside, passage: Passage::Allowed, shut: None }])
+    };
+    for (input, is_unknown) in [
+        (look(Inside::Unknown), true),
+        (look(Inside::Found(GPU)), false),
+        (look(Inside::Unknown), true),
+        (Input::Gone(A), false),
+    ] {
+        node.feed(input);
+        let why = node.engine.why_unknown();
+        assert_eq!(why.map(|why| why.ends_with("its /dev cannot be seen.")), is_unknown.then_some(true));
+    }
+}
+
+#[test]
 fn a_node_that_a_cdi_spec_has_gained_is_not_missing() {
     let mut node = Node::new(Mode::Audit);
     node.give_gpu(&["a"]);

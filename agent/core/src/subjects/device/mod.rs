@@ -34,6 +34,8 @@ pub struct Devices {
     exempt: BTreeSet<GroupId>,
     /// Only the workloads that have had to do with a device.
     workloads: BTreeMap<CgroupId, WorkloadDevices>,
+    /// What could not be seen inside each workload. Every round asks for these, so only workloads with a note are here.
+    unseen: BTreeMap<CgroupId, BTreeSet<String>>,
     /// The resources that the ledger has had entries for. These outlast a container, for as long as its group does.
     resources: BTreeMap<Holder, BTreeSet<ResourceName>>,
     /// What host processes have open, of the devices with room for one user.
@@ -70,6 +72,7 @@ impl Subject for Devices {
 
     fn forget(&mut self, _known: &Known, _out: &mut Decisions, tracked: &Tracked) {
         self.workloads.remove(&tracked.cgroup);
+        self.unseen.remove(&tracked.cgroup);
     }
 
     fn concerns_others(&self, tracked: &Tracked) -> bool {
@@ -118,7 +121,7 @@ impl Devices {
 
     /// The parts of live allocations that cannot be checked, described for people.
     pub fn unchecked(&self) -> impl Iterator<Item = &String> {
-        self.notes(false).chain(self.workloads.values().flat_map(|own| &own.reach.unchecked))
+        self.notes(false).chain(self.unseen.values().flatten())
     }
 
     /// The live allocations that name nothing which could be checked, described for people.

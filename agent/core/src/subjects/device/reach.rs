@@ -1,6 +1,6 @@
 //! Judging devices from where their owner stands: is the node there, and would an open be let through?
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +27,6 @@ const UNREADABLE_FILTER: &str = "a device filter that allocguard cannot read";
 #[derive(Default)]
 pub struct Reach {
     pub suspicions: Suspicions,
-    pub unchecked: BTreeSet<String>,
     /// Devices on which its opens have failed. That stands in for a filter that cannot be read.
     denied: BTreeSet<DeviceNumber>,
     /// The revocations that a repair is under way for.
@@ -144,7 +143,7 @@ impl Devices {
             return;
         }
         faults.extend(views.iter().filter_map(|view| reach.judge(tracked.name(), view, &views)));
-        reach.note_unchecked(out, tracked.name(), &views);
+        note_unseen(&mut self.unseen, out, tracked, &views);
         let lasting = reach.suspicions.lasting(faults, now);
         if reach.suspicions.is_waiting() {
             out.effects.push(Effect::Observe(cgroup, now + SECOND_LOOK));
@@ -205,9 +204,8 @@ impl Devices {
 
     /// Whether a look at this workload can confirm a suspicion, or end a note of what is unchecked.
     pub fn awaits_inspection(&self, cgroup: CgroupId) -> bool {
-        self.workloads
-            .get(&cgroup)
-            .is_some_and(|own| !own.reach.unchecked.is_empty() || own.reach.suspicions.is_waiting())
+        self.unseen.contains_key(&cgroup)
+            || self.workloads.get(&cgroup).is_some_and(|own| own.reach.suspicions.is_waiting())
     }
 }
 
@@ -235,19 +233,27 @@ impl Reach {
             _ => None,
         }
     }
+}
 
-    /// Records each note that is new.
-    fn note_unchecked(&mut self, out: &mut Decisions, name: &Arc<WorkloadName>, views: &[NodeView]) {
-        let hidden = views.iter().any(|view| view.inside == Inside::Unknown);
-        let unreadable = views.iter().any(|view| view.passage == Passage::Unknown);
-        let notes = [
-            hidden.then(|| format!("the device nodes inside {name}: its /dev cannot be seen")),
-            unreadable
-                .then(|| format!("whether {name} may open its devices: its device filter cannot be read")),
-        ];
-        let before = std::mem::replace(&mut self.unchecked, notes.into_iter().flatten().collect());
-        for note in self.unchecked.difference(&before) {
-            out.record(Event::new(EventKind::DeviceUnchecked, format!("Not checked: {note}."), Some(name)));
-        }
+/// Records each note that is new.
+fn note_unseen(
+    unseen: &mut BTreeMap<CgroupId, BTreeSet<String>>,
+    out: &mut Decisions,
+    tracked: &Tracked,
+    views: &[NodeView],
+) {
+    let name = tracked.name();
+    let hidden = views.iter().any(|view| view.inside == Inside::Unknown);
+    let unreadable = views.iter().any(|view| view.passage == Passage::Unknown);
+    let notes = [
+        hidden.then(|| format!("the device nodes inside {name}: its /dev cannot be seen")),
+        unreadable.then(|| format!("whether {name} may open its devices: its device filter cannot be read")),
+    ];
+    let notes = BTreeSet::from_iter(notes.into_iter().flatten());
+    for note in notes.difference(&unseen.remove(&tracked.cgroup).unwrap_or_default()) {
+        out.record(Event::new(EventKind::DeviceUnchecked, format!("Not checked: {note}."), Some(name)));
+    }
+    if !notes.is_empty() {
+        unseen.insert(tracked.cgroup, notes);
     }
 }
