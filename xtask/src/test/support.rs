@@ -23,10 +23,11 @@ fn row_of(machine: &Machine) -> Machine {
 /// Renews the rows of the parts that `passed` covers. The others stay, so parts can run on different machines.
 pub fn write(passed: &[(&Machine, &Scenario)], sources: &str) -> Result<()> {
     let page = fs::read_to_string(workspace().join(PAGE))?;
-    write_between(PAGE, MARK, &table(&page, passed, sources))
+    let before = page.split(MARK).nth(1).unwrap_or_default();
+    write_between(PAGE, MARK, &table(before, passed, sources))
 }
 
-fn table(page: &str, passed: &[(&Machine, &Scenario)], sources: &str) -> String {
+fn table(before: &str, passed: &[(&Machine, &Scenario)], sources: &str) -> String {
     let mut guests = Vec::new();
     for guest in passed.iter().map(|(machine, _)| row_of(machine)) {
         if !guests.contains(&guest) {
@@ -38,7 +39,7 @@ fn table(page: &str, passed: &[(&Machine, &Scenario)], sources: &str) -> String 
         let start = format!("| `{part}` |");
         let guests = Vec::from_iter(guests.iter().filter(|guest| Part::of(guest) == *part));
         if guests.is_empty() {
-            table.extend(page.split_inclusive('\n').filter(|row| row.starts_with(&start)));
+            table.extend(before.split_inclusive('\n').filter(|row| row.starts_with(&start)));
         }
         for guest in guests {
             let own = || passed.iter().filter(|(machine, _)| row_of(machine) == *guest);
