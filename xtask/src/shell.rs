@@ -17,13 +17,14 @@ pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
-/// Replaces what stands between two lines with this `mark` in a page of the docs.
-pub fn write_between(page: &str, mark: &str, content: &str) -> Result<()> {
-    let text = fs::read_to_string(workspace().join(page))?;
-    let [before, _, after] = text.split(mark).collect::<Vec<_>>()[..] else {
-        anyhow::bail!("{page} needs the line {mark:?} before and after its table")
+/// Renews what stands between two lines with this `mark` in a page of the docs.
+pub fn write_between(page: impl AsRef<Path>, mark: &str, renew: impl FnOnce(&str) -> String) -> Result<()> {
+    let page = workspace().join(page);
+    let text = fs::read_to_string(&page)?;
+    let [before, old, after] = text.split(mark).collect::<Vec<_>>()[..] else {
+        anyhow::bail!("{} needs the line {mark:?} before and after its table", page.display())
     };
-    Ok(fs::write(workspace().join(page), [before, &format!("\n{content}\n"), after].join(mark))?)
+    Ok(fs::write(page, [before, &format!("\n{}\n", renew(old)), after].join(mark))?)
 }
 
 pub fn target_dir() -> PathBuf {

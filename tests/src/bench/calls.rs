@@ -9,10 +9,10 @@ use std::thread;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
-use super::counting::{elapsed, in_new_thread, move_to, pass, undisturbed};
+use super::counting::{elapsed, in_new_thread, pass, undisturbed};
 use super::report;
 use super::watchers::Watcher;
-use crate::harness::{Cgroup, NRI_SOCKET, Plugin, sh};
+use crate::harness::{Cgroup, NRI_SOCKET, Plugin, move_to, sh};
 
 const CALLS: [&str; 5] = ["read", "write", "open", "switch", "send"];
 const FILE: &str = "/tmp/unrelated";

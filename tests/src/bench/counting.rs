@@ -5,7 +5,6 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use nix::libc;
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::time::TimeValLike;
@@ -13,17 +12,11 @@ use nix::time::{ClockId, clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
 use super::crowd::uncovered;
-use crate::harness::{sh, try_sh, wait_until};
+use crate::harness::{move_to, sh, try_sh, wait_until};
 
 /// The clock counts the instructions of all CPUs, so the others must be idle. Children inherit this.
 pub fn keep_to_one_cpu() {
     move_to(0);
-}
-
-pub fn move_to(cpu: usize) {
-    let mut only = CpuSet::new();
-    only.set(cpu).unwrap();
-    sched_setaffinity(Pid::from_raw(0), &only).unwrap();
 }
 
 /// Runs `work` with nothing else let in, until it waits.

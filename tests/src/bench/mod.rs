@@ -16,8 +16,7 @@ mod writes;
 
 use nix::sys::resource::{Resource, setrlimit};
 
-use self::counting::is_wanted;
-pub use self::counting::keep_to_one_cpu;
+use self::counting::{is_wanted, keep_to_one_cpu};
 use self::crowd::{Crowd, Size};
 use self::watchers::Watcher;
 use crate::harness::{add_entropy, sh};

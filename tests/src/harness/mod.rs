@@ -35,7 +35,7 @@ pub use self::host::{Domain, Engine, Host, SlurmJob};
 pub use self::http::read_request;
 pub use self::local_api::LocalApi;
 pub use self::node::{Container, Node, Pod};
-pub use self::noise::{SPIN, Spinner, Storm, run_time};
+pub use self::noise::{SPIN, Spinner, Storm, move_to, run_time};
 pub use self::nomad::{Job, Nomad, Task};
 pub use self::plugin::{NRI_SOCKET, Plugin};
 pub use self::second_node::SecondNode;

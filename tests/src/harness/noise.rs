@@ -11,6 +11,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::libc;
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 
 use super::{Cgroup, sh, wait_until};
 
@@ -72,7 +74,7 @@ impl Storm {
         let is_over = Arc::new(AtomicBool::new(false));
         let has_ended = is_over.clone();
         let send = move || {
-            crate::bench::keep_to_one_cpu();
+            move_to(0);
             while !has_ended.load(Ordering::Relaxed) {
                 let _ = port.write(b".");
                 // SAFETY: the port is open.
@@ -98,4 +100,11 @@ impl Drop for Storm {
         self.is_over.store(true, Ordering::Relaxed);
         self.sender.take().into_iter().for_each(|sender| drop(sender.join()));
     }
+}
+
+/// Confines the calling thread, and what it starts, to this CPU.
+pub fn move_to(cpu: usize) {
+    let mut only = CpuSet::new();
+    only.set(cpu).unwrap();
+    sched_setaffinity(Pid::from_raw(0), &only).unwrap();
 }

@@ -18,6 +18,8 @@ use crate::setup;
 use crate::shell::{Run, step, workspace, write_between};
 
 const LIMIT: Duration = Duration::from_secs(60 * 60);
+/// The emulator often breaks a guest that switches tracers on and off, with a thread for each CPU.
+const ATTEMPTS: u32 = 6;
 /// The one part whose guest goes by real time.
 const NOISE: &str = "noise";
 /// The one part that needs no guest.
@@ -64,13 +66,15 @@ fn measure(part: &str, payload: &Payload, profile: &str) -> Result<Figures> {
         _ => Machine { special: Some(Special::Counting), ..Machine::SMALL },
     };
     let command = format!("PROFILE='{profile}' scenarios bench {part}");
-    let mut guest = machine.start(payload)?;
-    let figures = figures_of(&mut guest, &command);
-    if figures.is_err() && guest.hit_emulator_bug() {
+    for _ in 1..ATTEMPTS {
+        let mut guest = machine.start(payload)?;
+        let figures = figures_of(&mut guest, &command);
+        if figures.is_ok() || !guest.hit_emulator_bug() {
+            return figures;
+        }
         step(format!("The emulator broke the guest for {part:?}, so that part runs again"));
-        return figures_of(&mut machine.start(payload)?, &command);
     }
-    figures
+    figures_of(&mut machine.start(payload)?, &command)
 }
 
 fn measure_fleet(agent: &Path) -> Result<Figures> {
@@ -126,7 +130,7 @@ pub fn run(options: &Options) -> Result<()> {
     let table = table::render(&figures);
     println!("{table}");
     if options.write {
-        write_between("docs/performance.md", TABLE_MARK, &table)?;
+        write_between("docs/performance.md", TABLE_MARK, |_| table)?;
         fs::write(workspace().join("docs/performance.svg"), chart::render(&figures))?;
     }
     let excess = table::excess(&figures, options.only.is_none());

@@ -10,6 +10,8 @@ use anyhow::Result;
 use crate::shell::{Run, keyed, program, sha256, target_dir, workspace};
 
 const SCENARIOS: &str = "tests/src/scenarios/";
+/// No scenario runs any of this code.
+const BENCHMARK: [&str; 2] = ["tests/src/bench/", "xtask/src/bench/"];
 const SHORT_DIGEST: usize = 12;
 
 pub struct Passed {
@@ -60,6 +62,7 @@ impl Sources {
         digests.retain(|name, _| {
             let is_page = name.ends_with(".md") || name.ends_with(".svg");
             (!is_page || inclusions.contains(name))
+                && !BENCHMARK.iter().any(|folder| name.starts_with(folder))
                 && !module_of(name).is_some_and(|module| own.contains_key(&module))
         });
         Ok(Self { all, common: sha256(format!("{digests:?}"))[..SHORT_DIGEST].to_owned(), own })
@@ -132,7 +135,6 @@ mod tests {
     #[test]
     fn a_change_voids_whatever_may_depend_on_it() {
         let [folder, root] = repository();
-        fs::create_dir_all(root.path().join(SCENARIOS).join("node")).unwrap();
         let titles = ["the checks", "node::a::one [x]", "node::b::two [x]"];
         let open = || Passed::open_in(folder.path(), root.path(), true, true).unwrap();
         for (file, text, expected) in [
@@ -141,10 +143,13 @@ mod tests {
             ("tests/src/scenarios/node/mod.rs", "mod a;", [false; 3]),
             ("page.md", "Words", [false, true, true]),
             ("picture.svg", "<svg/>", [false, true, true]),
+            ("tests/src/bench/noise.rs", "pub fn run() {}", [false, true, true]),
+            ("tests/src/harness/bench.rs", "pub struct Bench;", [false; 3]),
             ("main.rs", r#"include_str!("page.md")"#, [false; 3]),
             ("page.md", "Other words", [false; 3]),
         ] {
             titles.iter().for_each(|title| open().note(title, true).unwrap());
+            fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
             fs::write(root.path().join(file), text).unwrap();
             assert_eq!(titles.map(|title| open().has(title)), expected, "{file}: {text}");
         }

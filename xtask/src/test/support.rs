@@ -1,7 +1,6 @@
 //! The table in `docs/support.md` of what has passed in which guest.
 
 use std::collections::BTreeSet;
-use std::fs;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -9,7 +8,7 @@ use clap::ValueEnum;
 use super::parts::Part;
 use super::scenario::Scenario;
 use crate::lab::{Machine, Special};
-use crate::shell::{workspace, write_between};
+use crate::shell::write_between;
 
 pub const PAGE: &str = "docs/support.md";
 const MARK: &str = "<!-- cargo xtask test --full -->\n";
@@ -22,9 +21,7 @@ fn row_of(machine: &Machine) -> Machine {
 
 /// Renews the rows of the parts that `passed` covers. The others stay, so parts can run on different machines.
 pub fn write(passed: &[(&Machine, &Scenario)], sources: &str) -> Result<()> {
-    let page = fs::read_to_string(workspace().join(PAGE))?;
-    let before = page.split(MARK).nth(1).unwrap_or_default();
-    write_between(PAGE, MARK, &table(before, passed, sources))
+    write_between(PAGE, MARK, |before| table(before, passed, sources))
 }
 
 fn table(before: &str, passed: &[(&Machine, &Scenario)], sources: &str) -> String {
@@ -77,5 +74,14 @@ mod tests {
         let new = run(&old, &[Machine::NODE], "new");
         let [old, new] = [&old, &new].map(|table| Vec::from_iter(table.lines().skip(2)));
         assert_eq!(new, [old[0], &old[1].replace("`old`", "`new`"), old[3]]);
+    }
+
+    #[test]
+    fn a_row_of_another_table_on_the_page_stays_out() {
+        let (page, other) = (tempfile::NamedTempFile::new().unwrap(), "| `hosts` | Docker and Podman |\n");
+        let text = format!("{other}{MARK}\n{HEAD}| `nomad` | old |\n\n{MARK}{other}");
+        std::fs::write(&page, &text).unwrap();
+        write_between(&page, MARK, |before| table(before, &[], "new")).unwrap();
+        assert_eq!(std::fs::read_to_string(&page).unwrap(), text);
     }
 }
