@@ -18,8 +18,8 @@ const QUIET_MILLIS: u64 = 15_000;
 pub fn run() {
     Bench::empty();
     keep_to_one_cpu();
-    sh("mount -t tracefs none /sys/kernel/tracing");
     polling_owner();
+    start_osnoise();
     for (case, flags) in [("stolen", ""), ("traced", "--trace-intruders true")] {
         for (size, cpus, threads) in [("one", &["3"][..], 1), ("several", &["1", "2"], 5)] {
             report(&format!("{case} {size}"), "allocguard", error(flags, cpus, threads));
@@ -78,23 +78,31 @@ fn polling_owner() {
     agent.stop();
 }
 
+fn tracing(script: &str) -> String {
+    sh(&format!("cd /sys/kernel/tracing && {script}"))
+}
+
+/// It stays on, since switching it patches the scheduler, and the emulator may kill a guest whose CPUs are busy then.
+fn start_osnoise() {
+    sh("mount -t tracefs none /sys/kernel/tracing");
+    tracing(
+        "echo 8192 > buffer_size_kb && echo NO_OSNOISE_WORKLOAD > osnoise/options && echo 1-3 > osnoise/cpus \
+         && echo 'pid != 0 && comm != \"owner\"' > events/osnoise/thread_noise/filter \
+         && echo 'common_pid != 0 && comm != \"owner\"' > events/osnoise/irq_noise/filter \
+         && echo 1 | tee events/osnoise/thread_noise/enable events/osnoise/irq_noise/enable && echo osnoise > current_tracer",
+    );
+}
+
 /// In percent.
 fn error(flags: &str, cpus: &[&str], threads: usize) -> f64 {
     let list = cpus.join(",");
     let (owner, agent) = (owners_cgroup(&list), start_agent(flags, &list));
     let _threads: Vec<_> = (0..threads).map(|_| Spinner::start(&owner, "owner", &list)).collect();
-    let tracing = |script: &str| sh(&format!("cd /sys/kernel/tracing && {script}"));
     let stolen = || {
         // This makes the agent end its window.
         intruders("workload A");
         cpus.iter().flat_map(|cpu| KINDS.map(|kind| agent.stolen(cpu, kind))).sum::<f64>()
     };
-    tracing(&format!(
-        "echo 8192 > buffer_size_kb && echo NO_OSNOISE_WORKLOAD > osnoise/options && echo {list} > osnoise/cpus \
-         && echo 'pid != 0 && comm != \"owner\"' > events/osnoise/thread_noise/filter \
-         && echo 'common_pid != 0 && comm != \"owner\"' > events/osnoise/irq_noise/filter \
-         && echo 1 | tee events/osnoise/thread_noise/enable events/osnoise/irq_noise/enable && echo osnoise > current_tracer"
-    ));
     let before = stolen();
     tracing("echo > trace");
     // The agent goes back to its usual windows.
@@ -102,7 +110,8 @@ fn error(flags: &str, cpus: &[&str], threads: usize) -> f64 {
     let noise = Spinner::running(&Cgroup::existing(""), "noise", &list, NOISE);
     pass(NOISE_MILLIS);
     drop(noise);
-    let (own, trace) = (stolen() - before, tracing("cat trace && echo nop > current_tracer"));
+    let own = stolen() - before;
+    let trace = String::from_iter(cpus.iter().map(|cpu| tracing(&format!("cat per_cpu/cpu{cpu}/trace"))));
     // osnoise tells the interrupts in an intruder's turn apart, and allocguard counts them as part of it.
     let nanos = |line: &str| line.split_once("_noise: ")?.1.rsplit(' ').nth(1)?.parse::<f64>().ok();
     let traced = trace.lines().filter_map(nanos).sum::<f64>() / 1e9;

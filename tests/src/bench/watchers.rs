@@ -134,13 +134,13 @@ impl Output {
     }
 
     /// Returns when the text was written.
-    pub fn wait_for(&mut self, mark: &str) -> u64 {
+    pub fn wait_for(&mut self, marks: &[&str]) -> u64 {
         loop {
             let mut wanted = [PollFd::new(self.changes.as_fd(), PollFlags::POLLIN)];
-            assert_eq!(poll(&mut wanted, 60_000_u16), Ok(1), "no line has {mark}");
+            assert_eq!(poll(&mut wanted, 60_000_u16), Ok(1), "no line has {marks:?}");
             self.changes.read_events().unwrap();
             let at = super::counting::since_boot();
-            if self.take().contains(mark) {
+            if self.take().lines().any(|line| marks.iter().all(|mark| line.contains(mark))) {
                 return at;
             }
         }

@@ -15,11 +15,11 @@ const BURSTS: u64 = 40;
 /// An odd number of milliseconds, so that the writes fall on all parts of the agent's period.
 const PAUSE: u64 = 731;
 
-/// From the return of each bad write to the line that has the `mark`, each time in another container.
+/// From the return of each bad write to the line that has all the `marks`, each time in another container.
 fn latencies(
     cgroups: &[Cgroup],
     watcher: &Watcher,
-    mark: &str,
+    marks: &[&str],
     (pause, before): (u64, impl Fn() + Sync),
     afterwards: impl Fn(&Cgroup) + Sync,
 ) -> Vec<u64> {
@@ -32,7 +32,7 @@ fn latencies(
             let mut file = cgroup.open("cpuset.cpus");
             file.write_all(DOUBLE_PIN.to_owned().as_bytes()).unwrap();
             let written = since_boot();
-            output.wait_for(mark) - written
+            output.wait_for(marks) - written
         });
         afterwards(cgroup);
         latency
@@ -54,7 +54,7 @@ pub fn to_record(crowd: &Crowd, watcher: &Watcher) {
     // A poller takes seconds, each of which costs a pass over the node.
     let cgroups = &crowd.shared[..if watcher.sees_each_write { SAMPLES } else { 20 }];
     let samples =
-        profiled("record", || latencies(cgroups, watcher, watcher.marks.0, (PAUSE, || ()), put_back));
+        profiled("record", || latencies(cgroups, watcher, &[watcher.marks.0], (PAUSE, || ()), put_back));
     report_latencies("record", watcher, samples);
     pass(60_000);
 }
@@ -63,7 +63,7 @@ pub fn to_record(crowd: &Crowd, watcher: &Watcher) {
 pub fn to_record_when_busy(crowd: &Crowd, agent: &Watcher) {
     sh("killall -STOP kubelet");
     let samples = profiled("hung", || {
-        latencies(&crowd.shared[..SAMPLES], agent, agent.marks.0, (PAUSE, || ()), put_back)
+        latencies(&crowd.shared[..SAMPLES], agent, &[agent.marks.0], (PAUSE, || ()), put_back)
     });
     sh("killall -CONT kubelet");
     report("record hung", agent.column, percentile(samples, 99));
@@ -80,12 +80,12 @@ pub fn to_record_when_busy(crowd: &Crowd, agent: &Watcher) {
         while work_in_4_ms() < 2_000_000 {}
     };
     let samples = profiled("scan", || {
-        latencies(&crowd.shared[..3], agent, agent.marks.0, (PAUSE, begin_a_scan), put_back)
+        latencies(&crowd.shared[..3], agent, &[agent.marks.0], (PAUSE, begin_a_scan), put_back)
     });
     report("record scanning", agent.column, percentile(samples, 100));
     pass(70_000);
     begin_a_scan();
-    let samples = latencies(&crowd.shared[..21], agent, agent.marks.0, (3, || ()), |_| ());
+    let samples = latencies(&crowd.shared[..21], agent, &[agent.marks.0], (3, || ()), |_| ());
     report("record in a scan", agent.column, percentile(samples, 50));
     crowd.reconcile(POOL);
     pass(60_000);
@@ -95,9 +95,10 @@ pub fn to_record_when_busy(crowd: &Crowd, agent: &Watcher) {
 pub fn to_repair(crowd: &Crowd, agent: &Watcher) {
     pass(60_000);
     let verify = |cgroup: &Cgroup| assert_eq!(cgroup.effective_cpus(), POOL);
-    let samples = profiled("repair", || {
-        latencies(&crowd.shared[..SAMPLES], agent, r#""action":"repaired""#, (PAUSE, || ()), verify)
-    });
+    // An earlier write's finding says "repaired" again when it is resolved.
+    let marks = [agent.marks.0, r#""action":"repaired""#];
+    let samples =
+        profiled("repair", || latencies(&crowd.shared[..SAMPLES], agent, &marks, (PAUSE, || ()), verify));
     report_latencies("repair", agent, samples);
 }
 

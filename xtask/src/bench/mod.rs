@@ -18,8 +18,8 @@ use crate::setup;
 use crate::shell::{Run, step, workspace, write_between};
 
 const LIMIT: Duration = Duration::from_secs(60 * 60);
-/// The emulator often breaks a guest that switches tracers on and off, with a thread for each CPU.
-const ATTEMPTS: u32 = 6;
+/// A part takes minutes, so it meets the emulator's faults more often than a scenario does.
+const ATTEMPTS: u32 = 4;
 /// The one part whose guest goes by real time.
 const NOISE: &str = "noise";
 /// The one part that needs no guest.
