@@ -121,12 +121,17 @@ fn a_file_whose_content_outgrows_its_text_is_read_or_refused_within_that_limit()
         String::from_iter((0..count).map(|n| format!("[[workload]]\nunit = 'u{n}'\n{rest}\n")))
     };
     let paths = |count| Vec::from_iter((0..count).map(|number| format!("'/n{number}'"))).join(",");
+    let real = "'/dev/null', '/dev/zero', '/dev/full', '/dev/random'";
     for (flag, content, words) in [
         ("ledger", entries(32_768, "cpus = 8191\nmems = 8191"), "more of the ledger's workloads"),
         ("ledger", entries(300_000, "cpus = 8191"), "65536 `cpus` and `mems`"),
         ("ledger", entries(16_384, "devices = ['/none']"), "more of the ledger's workloads"),
         ("ledger", entries(1, &format!("devices = [{}]", paths(1_000_000))), "16384 devices"),
-        ("ledger", entries(16_384, "devices = ['/dev']"), "16384 devices"),
+        ("ledger", entries(1, &format!("devices = [{}]", paths(16_385))), "16384 devices"),
+        ("ledger", entries(16_384, &format!("devices = [{}]", paths(4))), "16384 missing devices"),
+        ("ledger", entries(16_384, &format!("devices = [{real}]")), "more of the ledger's workloads"),
+        ("ledger", entries(16_385, "devices = ['/dev/null']"), "16384 workloads with devices"),
+        ("ledger", entries(16_384, "devices = ['/dev']"), "65536 grants"),
         ("config", format!("managed_devices = [{}]\nfence = 1", paths(200_000)), "boolean"),
         ("config", String::from_iter((0..100_000).map(|number| format!("k{number}=1\n"))), "`k0`"),
         ("config", "[[override]]\nk=1\n".repeat(30_000), "`k`"),
@@ -188,6 +193,15 @@ fn said_of_pods(mebibytes: u32, server: &str) -> String {
 fn an_endless_list_of_pods() {
     let said = said_of_pods(128, &endless_server());
     assert!(said.contains("larger than 32 MiB"), "{said}");
+}
+
+#[test]
+fn a_server_that_hangs_up_is_named_without_a_log_line_for_each_request() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    spawn(move || listener.incoming().for_each(drop));
+    let said = said_of_pods(128, &address);
+    assert!(said.contains("Kubernetes API") && !said.contains("ERROR"), "{said}");
 }
 
 #[test]

@@ -20,6 +20,9 @@ pub struct Settings {
     /// Whether a pod that is a node agent by its spec may open any GPU.
     pub observers: bool,
     pub longest_hold: Duration,
+    /// How long the kernel refuses after an authority last confirmed its ledger.
+    #[serde(skip)]
+    pub lease: Duration,
     /// How long a plugin may be away before it counts as lost.
     pub plugin_grace: Duration,
     /// In `enforce`, keep only one connection of each NRI plugin.
@@ -56,6 +59,7 @@ impl Default for Settings {
             refuse_unallocated: false,
             observers: true,
             longest_hold: Duration::from_secs(300),
+            lease: Duration::from_secs(3600),
             plugin_grace: Duration::from_secs(10),
             end_nri_duplicates: true,
             refuse_takeover: false,

@@ -27,7 +27,7 @@ use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use serde::Serialize;
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
@@ -220,7 +220,11 @@ fn completions(shell: clap_complete::Shell) -> String {
 }
 
 fn start_logging(level: Level, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
-    let own_only = Targets::new().with_default(Level::WARN).with_target("allocguard", level);
+    // The Kubernetes client would log each failed request of an outage, which the agent reports once.
+    let own_only = Targets::new()
+        .with_default(Level::WARN)
+        .with_target("kube_client::client::builder", LevelFilter::OFF)
+        .with_target("allocguard", level);
     let lines =
         tracing_subscriber::fmt::layer().with_target(false).with_ansi(false).log_internal_errors(false);
     let _ = tracing_subscriber::registry().with(own_only).with(lines.with_writer(writer)).try_init();

@@ -322,6 +322,7 @@ impl Settings {
             observers: self.observers.unwrap_or(default.observers),
             refuse_unallocated: self.refuse_unallocated.unwrap_or(default.refuse_unallocated),
             longest_hold: self.longest_hold.unwrap_or(default.longest_hold),
+            lease: self.lease(),
             plugin_grace: self.plugin_grace.unwrap_or(default.plugin_grace),
             end_nri_duplicates: self.end_nri_duplicates.unwrap_or(default.end_nri_duplicates),
             refuse_takeover: self.refuse_takeover.unwrap_or(default.refuse_takeover),
@@ -414,7 +415,7 @@ impl Settings {
     }
 
     pub fn lease(&self) -> Duration {
-        self.lease.unwrap_or(Duration::from_secs(3600))
+        self.lease.unwrap_or_else(|| engine::Settings::default().lease)
     }
 
     pub fn log_level(&self) -> Result<tracing::Level> {

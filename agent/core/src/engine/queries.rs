@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -268,6 +269,10 @@ impl Engine {
     /// Whether a device awaits a second look.
     pub fn suspects_a_device(&self) -> bool {
         self.subjects.devices.is_suspicious()
+    }
+
+    pub(crate) fn lease(&self) -> Duration {
+        self.known.settings.lease
     }
 
     /// The parts of live allocations that cannot be checked, described for people.

@@ -40,9 +40,10 @@ impl Schedule {
         if self.is_scan_wanted { Time::ZERO } else { self.next_look }
     }
 
-    /// Asking is the dearest part of a patrol, and every ten seconds is soon enough.
-    pub fn asks_the_authorities(&self) -> bool {
-        self.is_odd
+    /// Asking is the dearest part of a patrol, and every ten seconds is soon enough. But only an answer renews the
+    /// `lease`, so a short one must not wait for that.
+    pub fn asks_the_authorities(&self, lease: Duration) -> bool {
+        self.is_odd || lease < 4 * LOOK_INTERVAL
     }
 
     pub fn finish(&mut self, look: Look, now: Time) {
@@ -82,5 +83,22 @@ impl Rounds {
         let mut chosen = std::mem::take(&mut self.schedule.newcomers);
         chosen.extend(self.engine.troubled_workloads().chain(self.schedule.last_visited));
         Tour::new(half, chosen, now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patrols_ask_twice_in_each_lease_and_no_more_often_than_that_takes() {
+        for (lease, expected) in [(10, 4), (19, 4), (20, 2), (3600, 2)] {
+            let mut schedule = Schedule::default();
+            let asks = |_: &u32| {
+                schedule.finish(Look::Patrol, schedule.next_look());
+                schedule.asks_the_authorities(Duration::from_secs(lease))
+            };
+            assert_eq!((0..4).filter(asks).count(), expected, "{lease} s");
+        }
     }
 }

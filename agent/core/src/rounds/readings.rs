@@ -143,7 +143,7 @@ impl Rounds {
             || self.engine.awaits_a_reading(at)
         {
             readings.request_at(Time::ZERO);
-        } else if self.schedule.asks_the_authorities() {
+        } else if self.schedule.asks_the_authorities(self.engine.lease()) {
             readings.ask_again(node, |_| true);
         }
     }

@@ -1,6 +1,8 @@
 //! Device opens and device nodes.
 
-use crate::harness::{Agent, Bench, Cgroup, FakeKubelet, Grant, check, sh, try_sh, wait_until};
+use crate::harness::{
+    Agent, Bench, Cgroup, FakeKubelet, Grant, check, is_refused, replace_file, sh, try_sh, wait_until,
+};
 
 scenarios![
     a_foreign_open_is_matched_by_number[AlsoArm64],
@@ -9,6 +11,7 @@ scenarios![
     a_removed_node_is_missing_and_still_guarded,
     a_number_that_another_device_has_taken_is_not_guarded,
     enforcing_devices_alone_needs_no_hot_hook,
+    a_large_folder_that_many_workloads_share_leaves_the_ledger_usable[CgroupV2, NewKernel],
 ];
 
 fn a_foreign_open_is_matched_by_number() {
@@ -104,4 +107,17 @@ fn enforcing_devices_alone_needs_no_hot_hook() {
     let _agent = Agent::start("--mode enforce");
     assert!(bench.s.open_device(Bench::CHAR_DEVICE).was_refused());
     assert_eq!(try_sh("find /sys/fs/bpf -name cpuset_guard").stdout, "");
+}
+
+fn a_large_folder_that_many_workloads_share_leaves_the_ledger_usable() {
+    let bench = Bench::start();
+    let (many, entries) = Bench::add_shared(150);
+    sh("mkdir -p /dev/lab/rdma && for n in $(seq 128); do mknod /dev/lab/rdma/$n c 231 $n; done");
+    let sharing = entries.replace("\ncgroup", "\ndevices = ['/dev/lab/rdma']\ncgroup");
+    replace_file(Bench::LEDGER, &(Bench::ledger("2-3") + &sharing));
+    let agent = Agent::start("--mode enforce");
+    agent.wait_until_armed();
+    agent.expect_silence();
+    assert!(is_refused(bench.s.set_cpus("0-3")));
+    assert!(many[0].open_device(Bench::CHAR_DEVICE).was_refused());
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use allocguard_abi::policy::MAX_DEVICES;
+use allocguard_abi::policy::{MAX_DEVICES, MAX_GRANTS};
 use allocguard_core::model::{CpuLedger, CpuSet, DeviceAllocation, DeviceLedger, Holder, Ledger, Part, Time};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -15,8 +15,10 @@ use crate::{settings, text};
 const VERSION: u32 = 1;
 /// Eight times the CPUs that a machine can have. Each can take a kibibyte.
 const MOST_SETS: usize = 65_536;
-/// Four times as many as the kernel can guard. Each can be a finding.
+/// Four times as many as the kernel can guard.
 const MOST_DEVICES: usize = 4 * MAX_DEVICES as usize;
+/// Twice as many as the kernel can hold. A device that workloads share is a grant to each.
+const MOST_GRANTS: usize = 2 * MAX_GRANTS as usize;
 pub const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -115,20 +117,41 @@ impl Entry {
 #[derive(Default)]
 pub(super) struct Tally {
     sets: usize,
-    devices: usize,
+    grants: usize,
+    /// An owner's allocation, and the finding for a missing device, each take many times what a grant does.
+    owners: usize,
+    missing: usize,
 }
 
 impl Tally {
     pub(super) fn add(&mut self, entries: &[Entry]) -> Result<()> {
         self.sets += entries.iter().flat_map(|entry| [&entry.cpus, &entry.mems]).flatten().count();
         ensure!(self.sets <= MOST_SETS, "it has more than the limit of {MOST_SETS} `cpus` and `mems`");
-        self.add_devices(entries.iter().map(|entry| entry.devices.len()).sum())
+        for entry in entries {
+            ensure!(
+                entry.devices.len() <= MOST_DEVICES,
+                "a workload has more than the limit of {MOST_DEVICES} devices"
+            );
+            self.add_grants(entry.devices.len())?;
+        }
+        Ok(())
     }
 
-    fn add_devices(&mut self, count: usize) -> Result<()> {
-        self.devices += count;
-        ensure!(self.devices <= MOST_DEVICES, "it has more than the limit of {MOST_DEVICES} devices");
+    fn add_grants(&mut self, count: usize) -> Result<()> {
+        self.grants += count;
+        ensure!(self.grants <= MOST_GRANTS, "it has more than the limit of {MOST_GRANTS} grants of a device");
         Ok(())
+    }
+
+    /// Only now is it known what is in a folder, and what is missing.
+    fn add_resolved(&mut self, found: &DeviceAllocation) -> Result<()> {
+        self.owners += 1;
+        self.missing += found.nodes.iter().filter(|node| !node.present).count()
+            + found.hardware.iter().filter(|hardware| !hardware.present).count();
+        for (count, what) in [(self.owners, "workloads with devices"), (self.missing, "missing devices")] {
+            ensure!(count <= MOST_DEVICES, "it has more than the limit of {MOST_DEVICES} {what}");
+        }
+        self.add_grants(found.nodes.len())
     }
 }
 
@@ -186,9 +209,8 @@ impl LedgerFile {
             self.shared_cpus.clone().unwrap_or_else(|| online - &CpuSet::union_of(cpus.exclusive.values()));
         resolver.begin_pass();
         let with_devices = self.workloads.iter().filter(|entry| !entry.devices.is_empty());
-        // A folder stands for all the nodes in it.
         let mut tally = Tally::default();
-        let counted = |found: DeviceAllocation| tally.add_devices(found.nodes.len()).map(|()| found);
+        let counted = |found: DeviceAllocation| tally.add_resolved(&found).map(|()| found);
         let allocations =
             with_devices.map(|entry| entry.allocation(resolver)).map(counted).collect::<Result<_>>()?;
         Ok(Ledger {
