@@ -91,7 +91,7 @@ pub enum Input {
     Threads(Vec<ThreadRun>),
     Steered(Box<Steering>),
     Fenced(FenceReport),
-    /// An earlier run wrote this value ahead of the orchestrator.
+    /// An earlier run wrote this value ahead of the orchestrator, or was about to. It follows the workload's state.
     Narrowed(CgroupId, CpuSet),
     /// The kernel has dropped events, which may have been later than those just fed.
     EventsLost,

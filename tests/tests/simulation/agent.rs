@@ -17,7 +17,7 @@ use crate::world::{World, online_cpus};
 /// What outlasts a crash.
 #[derive(Default)]
 pub struct Disk {
-    narrowed: BTreeMap<CgroupId, CpuSet>,
+    narrowed: Vec<(CgroupId, CpuSet)>,
     pub findings: Vec<Finding>,
 }
 
@@ -336,7 +336,7 @@ impl Node for Host<'_> {
     }
 
     fn has_saved_narrowing(&self, cgroup: CgroupId, cpus: &CpuSet) -> bool {
-        self.world.disk.narrowed.get(&cgroup) == Some(cpus)
+        self.world.disk.narrowed.iter().rfind(|(id, _)| *id == cgroup).is_some_and(|(_, saved)| saved == cpus)
     }
 
     fn save_narrowings(&mut self, narrowings: &mut dyn Iterator<Item = (CgroupId, &CpuSet)>) {

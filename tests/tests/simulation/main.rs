@@ -22,6 +22,8 @@ use self::kubelet::{Kubelet, PERIOD};
 use self::world::{CPUS, World};
 
 const BUSY_STEPS: u32 = 200;
+/// These show races that the first few thousand seeds miss, for as long as a seed makes the same schedule.
+const RARE_SEEDS: [u64; 7] = [36_352, 131_722, 175_359, 235_199, 344_178, 370_396, 484_075];
 const RESTART: Duration = Duration::from_secs(2);
 /// For a fault that has an event. That is less than a question to a hung peer takes.
 const AT_ONCE: Duration = Duration::from_millis(200);
@@ -275,13 +277,16 @@ fn nothing_legitimate_is_refused_and_every_fault_is_found() {
         run(seed, true);
         return;
     }
+    for seed in RARE_SEEDS {
+        run(seed, false);
+    }
     let schedules = number("SIMULATION_SCHEDULES").unwrap_or(5000);
     let threads = std::thread::available_parallelism().unwrap().get();
+    // A long run goes on after a failure, so that it shows all the seeds that fail.
+    let outcome_of = |seed| std::panic::catch_unwind(|| run(seed, false)).map_err(|_| seed);
     let outcomes: Vec<_> = std::thread::scope(|scope| {
         let share = |first| {
-            scope.spawn(move || {
-                Vec::from_iter((first as u64..schedules).step_by(threads).map(|seed| run(seed, false)))
-            })
+            scope.spawn(move || Vec::from_iter((first as u64..schedules).step_by(threads).map(outcome_of)))
         };
         (0..threads)
             .map(share)
@@ -290,7 +295,10 @@ fn nothing_legitimate_is_refused_and_every_fault_is_found() {
             .flat_map(|thread| thread.join().unwrap())
             .collect()
     });
-    let [writes, thefts] = [0, 1].map(|kind| outcomes.iter().filter(|outcome| outcome[kind]).count() as u64);
+    let failed = Vec::from_iter(outcomes.iter().filter_map(|outcome| outcome.err()));
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    let [writes, thefts] =
+        [0, 1].map(|kind| outcomes.iter().flatten().filter(|outcome| outcome[kind]).count() as u64);
     assert!(
         writes > schedules / 2 && thefts > schedules / 4,
         "only {writes} wrong writes and {thefts} thefts in {schedules} schedules"

@@ -137,8 +137,10 @@ impl Monitor {
 
     /// Takes over from an earlier agent. Call this before the first round.
     pub fn inherit(&mut self, findings: Vec<Finding>, narrowed: Narrowed) {
-        self.rounds.inherited =
-            narrowed.iter().map(|(id, entry)| Input::Narrowed(*id, entry.cpus.clone())).collect();
+        for (id, entry) in &narrowed {
+            let values = entry.previous.iter().chain([&entry.cpus]);
+            self.rounds.inherited.extend(values.map(|cpus| Input::Narrowed(*id, cpus.clone())));
+        }
         self.host.repairs.narrowed = narrowed;
         self.feed([Input::Booted(clock::booted()), Input::Carried(findings)]);
     }

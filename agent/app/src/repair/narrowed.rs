@@ -21,9 +21,23 @@ use crate::settings::Settings;
 pub struct Entry {
     pub path: String,
     pub cpus: CpuSet,
+    /// What allocguard wrote before, if it may have ended before it wrote `cpus`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<CpuSet>,
     /// The path of the runtime's leaf.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leaf: Option<String>,
+}
+
+impl Entry {
+    fn placing(&self, hierarchy: &Hierarchy) -> Placing {
+        let leaf = self.leaf.as_ref().map(|leaf| hierarchy.directory(leaf));
+        Placing { directory: hierarchy.directory(&self.path), leaf }
+    }
+
+    fn is_on(&self, hierarchy: &Hierarchy, cpus: &CpuSet) -> bool {
+        self.placing(hierarchy).read(hierarchy, Resource::Cpus).is_some_and(|file| file.has(cpus))
+    }
 }
 
 pub type Narrowed = BTreeMap<CgroupId, Entry>;
@@ -71,6 +85,9 @@ pub async fn undo(settings: &Settings) -> Result<Undone> {
     let authority = reading.as_ref().and_then(|(id, _)| authorities.get(*id));
     let mut kept = Narrowed::new();
     for (id, mut entry) in narrowed {
+        if let Some(previous) = entry.previous.take().filter(|cpus| entry.is_on(&hierarchy, cpus)) {
+            entry.cpus = previous;
+        }
         let before = entry.cpus.clone();
         let outcome = undo_one(&hierarchy, authority, id, &mut entry, pool).await;
         undone.restored += usize::from(entry.cpus != before);
@@ -90,15 +107,12 @@ async fn undo_one(
     entry: &mut Entry,
     pool: Option<&CpuSet>,
 ) -> Result<()> {
-    let leaf = entry.leaf.as_ref().map(|leaf| hierarchy.directory(leaf));
-    let placing = Placing { directory: hierarchy.directory(&entry.path), leaf };
+    let placing = entry.placing(hierarchy);
     // A second round catches an update of the kubelet's that the first one overwrote.
     for _ in 0..2 {
         let sent = OptionFuture::from(authority.map(|own| own.last_sent(&entry.path))).await.flatten();
         let is_still_ours = fs::metadata(&placing.directory).is_ok_and(|metadata| metadata.ino() == id.0)
-            && placing.read(hierarchy, Resource::Cpus).is_some_and(|file| {
-                file.outer.iter().chain([&file.configured]).any(|cpus| *cpus == entry.cpus)
-            });
+            && entry.is_on(hierarchy, &entry.cpus);
         if !is_still_ours {
             break;
         }

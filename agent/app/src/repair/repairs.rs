@@ -167,11 +167,12 @@ impl Repairs {
         all: impl Iterator<Item = (CgroupId, &'a CpuSet)>,
     ) {
         let path = |id| inventory.tree.path(id).to_string();
-        let entry = |(id, cpus): (CgroupId, &CpuSet)| {
+        let mut now = Narrowed::new();
+        for (id, cpus) in all {
             let leaf = inventory.workloads.get(&id).and_then(|record| record.leaf).map(path);
-            (id, narrowed::Entry { path: path(id), cpus: cpus.clone(), leaf })
-        };
-        let now: Narrowed = all.map(entry).collect();
+            let previous = now.remove(&id).map(|entry| entry.cpus);
+            now.insert(id, narrowed::Entry { path: path(id), cpus: cpus.clone(), previous, leaf });
+        }
         if now != self.narrowed {
             if let Err(error) = narrowed::save(&now) {
                 tracing::warn!("{error:#}");

@@ -103,10 +103,10 @@ impl Engine {
             }
             Input::NotWritten(cgroup, resource) => cpus.on_not_written(out, cgroup, resource),
             Input::Changed(change) => cpus.on_changed(known, out, *change),
-            Input::Narrowed(cgroup, value) => cpus.adopt_narrowing(out, cgroup, value),
+            Input::Narrowed(cgroup, value) => cpus.adopt_narrowing(known, out, cgroup, value),
             Input::Moved(moved) => cpus.on_move(known, out, moved),
             Input::MovedBack { pid, done } => cpus.on_moved_back(known, out, pid, done),
-            Input::EventsLost => cpus.forget_writers(),
+            Input::EventsLost => cpus.on_events_lost(),
 
             Input::Open(open) => self.on_open(open),
             Input::Denied(cgroup, device, wanted) => devices.on_denied(known, out, cgroup, device, wanted),

@@ -71,6 +71,11 @@ impl CpusetFile {
         fitted.filter(|fitted| !fitted.is_empty()).unwrap_or_else(|| value.clone())
     }
 
+    /// Whether either file has this value.
+    pub fn has(&self, value: &CpuSet) -> bool {
+        self.configured == *value || self.outer.as_ref() == Some(value)
+    }
+
     /// Whether both files have this value.
     pub fn holds(&self, value: &CpuSet) -> bool {
         self.configured == *value && self.outer.as_ref().is_none_or(|outer| outer == value)

@@ -191,8 +191,8 @@ impl Rounds {
         let [events, inherited, states] =
             [&mut batch.inputs, &mut self.inherited, &mut batch.states].map(std::mem::take);
         self.feed(node, events.into_iter().chain(batch.has_losses.then_some(Input::EventsLost)));
-        self.feed(node, inherited);
         self.feed(node, states);
+        self.feed(node, inherited);
         node.before_verdicts(self, &batch);
         self.feed(node, [Input::CaughtUp(batch.started)]);
         self.settle(node);

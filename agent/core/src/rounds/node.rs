@@ -119,6 +119,6 @@ pub trait Node: Sized {
 
     fn has_saved_narrowing(&self, cgroup: CgroupId, cpus: &CpuSet) -> bool;
 
-    /// Keeps this list where the next agent finds it.
+    /// Keeps this list where the next agent finds it. A cgroup that is about to be written again is in it twice.
     fn save_narrowings(&mut self, narrowings: &mut dyn Iterator<Item = (CgroupId, &CpuSet)>);
 }

@@ -8,6 +8,7 @@ scenarios![
     repairs_stop_at_a_writer_that_fights_back,
     narrowing_is_undone_also_by_the_next_agent,
     narrowing_is_kept_on_the_list_while_no_runtime_answers,
+    narrowing_is_undone_after_a_crash_between_the_list_and_the_write,
     nobody_is_moved_onto_an_owner_whose_entry_has_moved,
 ];
 
@@ -94,6 +95,24 @@ fn narrowing_is_kept_on_the_list_while_no_runtime_answers() {
         let ran = try_sh(&format!("allocguard {command}"));
         assert!(ran.code == 2 && ran.stderr.contains("runtime does not answer"), "{ran:?}");
         assert_eq!(s.affinity(), "0");
+        let _next = Agent::start("");
+        s.wait_for_cpus("0-1");
+    }
+}
+
+fn narrowing_is_undone_after_a_crash_between_the_list_and_the_write() {
+    for is_disarmed_first in [false, true] {
+        let (kubelet, _a, s) = FakeKubelet::start();
+        let agent = Agent::start("--mode repair");
+        kubelet.save("0", &[("a", "main", "2-3"), ("b", "main", "1")]);
+        s.wait_for_cpus("0");
+        agent.kill();
+        let list = "/run/allocguard/narrowed.json";
+        sh(&format!(r#"sed -i 's/"cpus":"0"/"cpus":"1","previous":"0"/' {list} && grep previous {list}"#));
+        kubelet.save("0-1", &[("a", "main", "2-3")]);
+        if is_disarmed_first {
+            assert!(try_sh("allocguard disarm").stderr.contains("may still be narrow"));
+        }
         let _next = Agent::start("");
         s.wait_for_cpus("0-1");
     }

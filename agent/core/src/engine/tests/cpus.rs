@@ -42,6 +42,25 @@ fn a_listed_pod_without_its_entry_has_lost_it() {
 }
 
 #[test]
+fn an_owner_whose_entry_has_gone_since_the_last_look_is_looked_at_again() {
+    for (running, expected) in [(false, vec![]), (true, vec![Rule::EntitlementLost])] {
+        let mut node = Node::new(Mode::Audit);
+        node.ledger.roster = None;
+        node.wait(30);
+        node.effects.clear();
+        node.ledger.cpus = Part::trusted(CpuLedger { pool: set("0-3"), ..CpuLedger::default() });
+        node.feed(Input::Ledger(FIRST, node.ledger.clone().into()));
+        node.feed(Input::Tick);
+        assert_eq!(node.opened(), []);
+        assert!(node.effects.contains(&Effect::Observe(A, node.now)));
+        let state = node.engine.known.workloads.get(A).unwrap().state.clone();
+        node.feed(Input::Observed(A, CgroupState { at: node.now, running, ..state }));
+        node.feed(Input::Tick);
+        assert_eq!(node.opened(), expected);
+    }
+}
+
+#[test]
 fn an_ephemeral_container_keeps_the_pool_that_it_began_with() {
     let mut node = Node::new(Mode::Audit);
     node.start(OTHER, "s", "debugger", "0-1");
@@ -399,4 +418,28 @@ fn a_value_that_came_with_no_event_is_not_blamed_on_the_writer_before() {
         if let Effect::Finding(one) = effect { Some(one.fault.actor.clone()) } else { None }
     };
     assert_eq!(Vec::from_iter(node.effects.iter().filter_map(actor)), [None]);
+}
+
+#[test]
+fn a_workload_that_is_back_on_its_pool_stays_narrowed_only_after_lost_events() {
+    for has_losses in [false, true] {
+        let mut node = Node::new(Mode::Repair);
+        node.engine.known.settings.narrow_early = true;
+        node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+        assert_eq!(node.obey(), ["0"]);
+        // The kubelet may have sent that value too, and would then send nothing when the pool returns to it.
+        has_losses.then_some(Input::EventsLost).into_iter().for_each(|input| node.feed(input));
+        node.allocate("0-1", &[("a", "2-3")], &["a", "s"]);
+        assert_eq!(node.obey(), ["0-1"]);
+        assert_eq!(node.engine.narrowed().count(), usize::from(has_losses));
+    }
+}
+
+#[test]
+fn an_inherited_narrowing_counts_by_whichever_value_is_in_place() {
+    for (saved, is_narrowed) in [(["0-1", "0"], true), (["0", "0-1"], true), (["0", "1"], false)] {
+        let mut node = Node::new(Mode::Repair);
+        saved.into_iter().for_each(|cpus| node.feed(Input::Narrowed(S, set(cpus))));
+        assert_eq!(Vec::from_iter(node.engine.narrowed()) == [(S, &set("0-1"))], is_narrowed, "{saved:?}");
+    }
 }

@@ -59,7 +59,7 @@ impl Cpus {
         tracked: &'a Tracked,
     ) -> Option<CaseMut<'a>> {
         let pinning = self.pinnings.get_mut(&tracked.cgroup)?;
-        if self.node.pools.release(tracked.cgroup, pinning) {
+        if self.node.pools.release(known, tracked.cgroup, pinning) {
             out.worklist.add(tracked.cgroup);
         }
         Some(CaseMut { known, ledger: known.ledger_of(tracked), out, node: &mut self.node, tracked, pinning })

@@ -165,10 +165,10 @@ impl CaseMut<'_> {
     /// The faults to report now, or `None` while the verdict or a repair is awaited.
     fn judge_wrong(&mut self, resource: Resource, is_overridden: bool) -> Option<Vec<Fault>> {
         let (cgroup, file, now) = (self.tracked.cgroup, self.tracked.state.file(resource), self.known.now);
-        if !is_overridden {
-            self.pinning.placement_mut(resource).revoke_excuse();
-        }
         let observed = if is_overridden { &file.effective } else { self.case().value(resource) }.clone();
+        if !is_overridden {
+            self.pinning.placement_mut(resource).revoke_excuse(&observed);
+        }
         if let Some(effect) = self.awaited(resource, &observed, is_overridden) {
             self.pinning.placement_mut(resource).undecided = true;
             self.out.effects.push(effect);
@@ -244,7 +244,8 @@ impl<'a> Case<'a> {
     /// When the kubelet's pass over the containers is over, if one is going on.
     pub(super) fn pass_ends(self) -> Option<Time> {
         // A pool's member is not read again, and leaves the pool with any write.
-        let known_until = if self.pinning.pool.is_some() { self.known.caught_up } else { self.known_until() };
+        let pooled_until = self.pinning.pool.map_or(self.pinning.left_pool_at, |_| self.known.caught_up);
+        let known_until = self.known_until().max(pooled_until);
         Some(self.node.promises.get(&self.tracked.judge)?.last_update? + PASS_PAUSE)
             .filter(|end| known_until < *end)
     }

@@ -53,6 +53,8 @@ struct Promises {
     pool: History,
     /// The exclusive CPUs that each holder was last given, until its group ends.
     entitled: BTreeMap<Holder, CpuSet>,
+    /// When the ledger last came in changed. A round reads its workloads before that.
+    changed_at: Time,
     /// When the orchestrator last moved a running workload.
     last_update: Option<Time>,
 }
@@ -101,7 +103,7 @@ impl Subject for Cpus {
             let awake = out.worklist.awake().filter_map(|cgroup| known.workloads.get(cgroup));
             for tracked in awake {
                 let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { continue };
-                pools.release(tracked.cgroup, pinning);
+                pools.release(known, tracked.cgroup, pinning);
                 if tracked.judge == *authority {
                     promises.update(known, tracked, pinning, gap.as_ref());
                 }
@@ -123,7 +125,7 @@ impl Subject for Cpus {
         let has_started_or_stopped = state.running != tracked.state.running;
         self.node.are_owners_stale |= has_started_or_stopped && self.concerns_others(tracked);
         let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { return };
-        self.node.pools.release(tracked.cgroup, pinning);
+        self.node.pools.release(known, tracked.cgroup, pinning);
         pinning.observe(tracked, state, known.now);
         let may_have_vacated =
             pinning.held.intersects(&self.node.vacating) && state.cpus != tracked.state.cpus;
@@ -162,7 +164,7 @@ impl Subject for Cpus {
 
     fn judge_workload(&mut self, known: &Known, out: &mut Decisions, tracked: &Tracked) {
         let Some(pinning) = self.pinnings.get_mut(&tracked.cgroup) else { return };
-        self.node.pools.release(tracked.cgroup, pinning);
+        self.node.pools.release(known, tracked.cgroup, pinning);
         let mut case =
             CaseMut { known, ledger: known.ledger_of(tracked), out, node: &mut self.node, tracked, pinning };
         if tracked.workload.role.is_placed() {

@@ -8,7 +8,8 @@ use super::{Cpus, NodeCpus, rules, with_pinnings};
 use crate::findings::Scope;
 use crate::known::Known;
 use crate::ledger::CurrentLedger;
-use crate::model::{CgroupId, CpuSet, Fault, Listing, Request, Resource, Role};
+use crate::messages::Effect;
+use crate::model::{CgroupId, CpuSet, Fault, Listing, Request, Resource, Role, Rule};
 use crate::workloads::Tracked;
 
 /// The kubelet gives a running container other CPUs only when it has lost its state.
@@ -118,10 +119,20 @@ impl NodeCpus {
 
 impl CaseMut<'_> {
     pub fn judge_entitlement(&mut self) {
-        if !self.case().is_in_doubt(Resource::Cpus) {
-            let faults = if self.tracked.is_judged() { self.case().entitlement_faults() } else { Vec::new() };
-            self.out.findings.set(Scope::CpuHealth(self.tracked.cgroup), faults, self.known.now);
+        let (case, tracked) = (self.case(), self.tracked);
+        if case.is_in_doubt(Resource::Cpus) {
+            return;
         }
+        let faults = if tracked.is_judged() { case.entitlement_faults() } else { Vec::new() };
+        // A container ends before its entry goes, so only a later look shows that it still runs.
+        if faults.iter().any(|fault| fault.rule == Rule::EntitlementLost)
+            && case.is_entitled()
+            && self.node.promises.get(&tracked.judge).is_some_and(|own| tracked.state.at < own.changed_at)
+        {
+            self.pinning.placement_mut(Resource::Cpus).undecided = true;
+            return self.out.effects.push(Effect::Observe(tracked.cgroup, self.known.now));
+        }
+        self.out.findings.set(Scope::CpuHealth(tracked.cgroup), faults, self.known.now);
     }
 }
 

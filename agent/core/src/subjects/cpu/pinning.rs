@@ -32,8 +32,10 @@ pub struct Placement {
     pub found: Option<CpuSet>,
     /// The value that allocguard wrote, until the orchestrator writes the same or anyone something else.
     pub ours: Option<CpuSet>,
-    /// When allocguard last wrote a pool here, and which.
+    /// When allocguard last wrote a pool here, and which, until the orchestrator's next write.
     pub own_write: Option<(Time, CpuSet)>,
+    /// Events were lost while it held such a pool, so the orchestrator may have sent another value than `delivered`.
+    pub may_have_missed_an_update: bool,
     /// Who wrote last, and whether that was a right value.
     pub last_writer: Option<(Arc<Actor>, bool)>,
     /// Who last wrote a right value, unless that was allocguard.
@@ -66,8 +68,9 @@ impl Placement {
     }
 
     /// The grace has ended with the value still in place, so its write was a wrong one after all.
-    pub fn revoke_excuse(&mut self) {
-        if let Some(write) = self.excused_write.take().filter(|_| self.wrong_write.is_none()) {
+    pub fn revoke_excuse(&mut self, value: &CpuSet) {
+        let excused = self.excused_write.take_if(|write| write.value == *value);
+        if let Some(write) = excused.filter(|_| self.wrong_write.is_none()) {
             (self.wrong_write, self.delivered) = (Some(write), None);
         }
     }
@@ -89,6 +92,8 @@ pub struct Pinning {
     pub held: CpuSet,
     /// The pool entry of which it is a member.
     pub pool: Option<PoolId>,
+    /// When it last left one. A member is not read, so its state may be far older.
+    pub left_pool_at: Time,
     /// Its verdict rests on nothing but its own entry.
     pub rests_alone: bool,
     /// Boxed, since a map keeps room for up to twice the values that it has.
@@ -103,6 +108,7 @@ impl Pinning {
             home,
             held,
             pool: None,
+            left_pool_at: Time::ZERO,
             rests_alone: false,
             placements: Box::default(),
         }
@@ -131,7 +137,7 @@ impl Pinning {
             if has_just_started && tracked.workload.initial(resource) == Some(value) {
                 placement.history.began_with(value, now);
             }
-            placement.ours.take_if(|ours| ours != value && file.outer.as_ref() != Some(ours));
+            placement.ours.take_if(|ours| !file.has(ours));
             placement.excused_write.take_if(|write| write.at < state.at && write.value != *value);
             if is_first && placement.last_writer.is_none() {
                 placement.found = Some(value.clone());

@@ -53,9 +53,10 @@ impl Pools {
     }
 
     /// Gives a member a history of its own again. Returns whether it was one.
-    pub fn release(&mut self, cgroup: CgroupId, pinning: &mut Pinning) -> bool {
+    pub fn release(&mut self, known: &Known, cgroup: CgroupId, pinning: &mut Pinning) -> bool {
         let Some(entry) = pinning.pool.take().and_then(|id| self.entries.get_mut(&id)) else { return false };
         pinning.placement_mut(Resource::Cpus).history.clone_from(&entry.history);
+        pinning.left_pool_at = known.caught_up;
         entry.members.remove(&cgroup)
     }
 

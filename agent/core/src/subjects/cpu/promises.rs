@@ -34,6 +34,7 @@ impl Promises {
         earlier: Option<&CpuLedger>,
     ) -> Option<(Range, Time)> {
         let Known { online, now, .. } = known;
+        self.changed_at = *now;
         let Some(cpus) = &ledger.cpus.value else {
             if ledger.cpus.doubt.is_none() {
                 self.pool.promise(None, *now);

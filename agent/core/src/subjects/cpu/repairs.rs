@@ -206,8 +206,9 @@ impl CaseMut<'_> {
                 && ledger.cpus.usable().is_some_and(|cpus| !cpus.pool_is_a_limit);
             placement.own_write = follows_pool.then(|| (now, value.clone()));
             // What a first narrowing replaces is the orchestrator's, even if the event of that write is still to come.
-            let may_differ =
-                placement.delivered.as_ref() != Some(&value) || (!is_repair && placement.ours.is_none());
+            let may_differ = placement.delivered.as_ref() != Some(&value)
+                || placement.may_have_missed_an_update
+                || (!is_repair && placement.ours.is_none());
             placement.ours = (follows_pool && may_differ).then(|| value.clone());
             if placement.ours.is_some() {
                 self.node.narrowed.add(cgroup);
@@ -260,8 +261,9 @@ impl Cpus {
         out.worklist.add(cgroup);
     }
 
-    pub fn adopt_narrowing(&mut self, out: &mut Decisions, cgroup: CgroupId, value: CpuSet) {
-        if let Some(pinning) = self.pinnings.get_mut(&cgroup) {
+    pub fn adopt_narrowing(&mut self, known: &Known, out: &mut Decisions, cgroup: CgroupId, value: CpuSet) {
+        let is_there = known.workloads.get(cgroup).is_some_and(|tracked| tracked.state.cpus.has(&value));
+        if let Some(pinning) = self.pinnings.get_mut(&cgroup).filter(|_| is_there) {
             pinning.placement_mut(Resource::Cpus).ours = Some(value);
             self.node.narrowed.add(cgroup);
             out.worklist.add(cgroup);

@@ -50,9 +50,15 @@ impl Cpus {
         placements.filter_map(|placement| placement.wrong_write.as_ref()).map(|write| write.unreported).sum()
     }
 
-    /// After lost events, whoever was last seen to write a right value is not to blame for what is there now.
-    pub fn forget_writers(&mut self) {
-        for pinning in self.pinnings.values_mut() {
+    pub fn on_events_lost(&mut self) {
+        for (cgroup, pinning) in &mut self.pinnings {
+            // An update to the value that allocguard had written leaves no other trace, and is not sent twice.
+            let cpus = pinning.placement_mut(Resource::Cpus);
+            if let Some(own) = cpus.ours.clone().or(cpus.own_write.as_ref().map(|(_, own)| own.clone())) {
+                (cpus.ours, cpus.may_have_missed_an_update) = (Some(own), true);
+                self.node.narrowed.add(*cgroup);
+            }
+            // Whoever was last seen to write a right value is not to blame for what is there now.
             for resource in Resource::BOTH {
                 let placement = pinning.placement_mut(resource);
                 placement.last_writer.take_if(|(_, was_right)| *was_right && placement.emptied_by.is_none());
@@ -162,6 +168,9 @@ impl CaseMut<'_> {
             // Read late, it may be a write that allocguard has since overwritten.
             let overwritten =
                 placement.own_write.as_ref().filter(|(at, _)| write.at <= *at).map(|(_, own)| own.clone());
+            if overwritten.is_none() {
+                (placement.own_write, placement.may_have_missed_an_update) = (None, false);
+            }
             placement.ours = overwritten.or(placement.ours.take().filter(|ours| ours != value));
             if placement.ours.is_some() {
                 self.node.narrowed.add(write.cgroup);
