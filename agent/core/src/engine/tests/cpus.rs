@@ -204,6 +204,31 @@ fn a_gap_of_long_ago_excuses_no_write() {
 }
 
 #[test]
+fn an_excused_write_is_blamed_only_if_the_ledger_never_bears_it_out() {
+    for is_borne_out in [false, true] {
+        let mut node = Node::new(Mode::Audit);
+        let cpus = node.ledger.cpus.value.as_mut().unwrap();
+        (cpus.gaps, cpus.gap_ended) = (1, node.now);
+        node.wait(0);
+        node.write(S, "0");
+        if is_borne_out {
+            node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+            node.wait(3600);
+            node.allocate("0-1", &[("a", "2-3")], &["a", "s"]);
+        }
+        assert_eq!(node.opened(), []);
+        node.wait(21);
+        node.wait(0);
+        let open: Vec<_> = node
+            .engine
+            .open_findings()
+            .map(|found| (found.fault.rule, found.fault.actor.is_some()))
+            .collect();
+        assert_eq!(open, [(Rule::CpuDrift, !is_borne_out)]);
+    }
+}
+
+#[test]
 fn a_repair_keeps_what_the_ledger_has_no_say_over() {
     let mut node = Node::new(Mode::Repair);
     let known = &mut node.engine.known;

@@ -57,7 +57,11 @@ impl CaseMut<'_> {
             return;
         }
         match placement.history.standing(&value, &ignored, at) {
-            Standing::Current | Standing::Earlier => placement.deliver(&value, &ignored, at),
+            Standing::Current | Standing::Earlier => {
+                // The ledger has borne the write out, so its writer is not to blame if the ledger moves on.
+                placement.excused_write.take_if(|write| write.at < at);
+                placement.deliver(&value, &ignored, at);
+            }
             _ if is_initial && placement.delivered.is_none() => placement.delivered = Some(value),
             _ => {}
         }
