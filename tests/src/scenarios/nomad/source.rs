@@ -125,7 +125,7 @@ fn an_early_agent_finds_a_client_with_tls() {
         assert!(ran.stdout.contains(outcome), "{outcome}: {ran:?}");
     }
     let switched_off = try_sh(&format!("{trusting} allocguard check --nomad false"));
-    assert!(switched_off.stdout.contains("Source: Docker."), "{switched_off:?}");
+    assert!(switched_off.code == 0 && switched_off.stdout.contains("Source: Docker."), "{switched_off:?}");
 }
 
 /// Files stand in for the kubelet.
