@@ -131,6 +131,8 @@ fn dockers_life_is_silent() {
             )),
             "runc",
         );
+        // Left open, this finding would be resolved after the reboot, and pass for the next one.
+        agent.record(&[("actor.name", "runc"), ("state", "resolved")]);
         sh("systemctl start docker && docker update --restart always db web && sync");
         Agent::forget_earlier_runs();
         return Node::reboot();
