@@ -138,7 +138,7 @@ impl Host<'_> {
                 };
                 batch.inputs.push(Input::Open(open));
             }
-            Event::Write { at, cgroup, value, writer, is_outer, outcome } => {
+            Event::Write { at, cgroup, value, previous, writer, is_outer, outcome } => {
                 let origin = match writer {
                     Writer::Runtime | Writer::Nomad => Origin::Orchestrator,
                     Writer::Systemd => Origin::Runtime,
@@ -163,7 +163,7 @@ impl Host<'_> {
                     actor,
                     origin,
                     is_outer,
-                    previous: None,
+                    previous: Some(previous),
                     is_near_workloads: false,
                     is_past_judging: false,
                 };

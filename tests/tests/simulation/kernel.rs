@@ -28,8 +28,21 @@ pub enum Event {
     Created(CgroupId),
     Started(CgroupId),
     Removed(CgroupId),
-    Write { at: Time, cgroup: CgroupId, value: CpuSet, writer: Writer, is_outer: bool, outcome: Outcome },
-    Open { at: Time, cgroup: CgroupId, device: DeviceNumber, outcome: Outcome },
+    Write {
+        at: Time,
+        cgroup: CgroupId,
+        value: CpuSet,
+        previous: CpuSet,
+        writer: Writer,
+        is_outer: bool,
+        outcome: Outcome,
+    },
+    Open {
+        at: Time,
+        cgroup: CgroupId,
+        device: DeviceNumber,
+        outcome: Outcome,
+    },
 }
 
 pub struct Cgroup {
@@ -331,8 +344,10 @@ impl Kernel {
             cgroup.unit_cpus = value.clone();
         }
         let is_outer = to_own && cgroup.leaf.is_some();
+        let file = cgroup.leaf.as_mut().filter(|_| !to_own).unwrap_or(&mut cgroup.cpus);
+        let previous = file.clone();
         if !refused {
-            *cgroup.leaf.as_mut().filter(|_| !to_own).unwrap_or(&mut cgroup.cpus) = value.clone();
+            *file = value.clone();
         }
         let outcome = if refused { Outcome::Refused } else { Outcome::Done };
         match writer {
@@ -342,6 +357,7 @@ impl Kernel {
                 at: self.now,
                 cgroup: id,
                 value: value.clone(),
+                previous,
                 writer,
                 is_outer,
                 outcome,

@@ -1,13 +1,8 @@
 //! Cpusets that have changed with no event. Each is counted as a lost event.
 
-use std::time::Duration;
-
-use allocguard_core::model::{CgroupId, CgroupState, Resource, Time};
+use allocguard_core::model::{CgroupId, CgroupState, CpusetWrite, Resource, Time};
 
 use crate::workloads::{Inventory, Record};
-
-/// A writer can lose its CPU between the change and the hook.
-const EVENT_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Unseen {
@@ -34,7 +29,7 @@ impl Unseen {
 
     /// Returns how many changes no event has explained. Call this once all events before `now` have been taken in.
     pub fn take_unexplained(&mut self, inventory: &Inventory, now: Time) -> u64 {
-        let due = self.changes.extract_if(.., |(.., seen)| *seen + EVENT_DELAY <= now);
+        let due = self.changes.extract_if(.., |(.., seen)| *seen + CpusetWrite::LONGEST_DELAY <= now);
         let unexplained = due.filter(|(cgroup, resource, since, _)| {
             let has_no_event = inventory
                 .workloads

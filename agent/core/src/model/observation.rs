@@ -1,6 +1,7 @@
 //! What is so on the node, and what has just happened there.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -146,6 +147,11 @@ pub struct CpusetWrite {
     /// If the same program wrote the same to this file last, the number by which the kernel knows such a write.
     #[serde(skip)]
     pub repeat: Option<u64>,
+}
+
+impl CpusetWrite {
+    /// How long after the change its `at` may be. A writer can lose its CPU between the change and the hook.
+    pub const LONGEST_DELAY: Duration = Duration::from_secs(1);
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

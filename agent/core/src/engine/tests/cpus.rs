@@ -203,6 +203,48 @@ fn a_gap_of_long_ago_excuses_no_write() {
     assert_eq!((finding.fault.action, finding.fault.actor.is_some()), (Action::WouldRefuse, true));
 }
 
+/// Has a read of `S` show `cpus`, and a stranger's write of them come `delay` later. Returns the action of each finding that names the writer.
+fn actions_for_a_write_after_its_result(
+    mut node: Node,
+    previous: &str,
+    cpus: &str,
+    delay: Duration,
+) -> Vec<Action> {
+    let state = node.engine.known.workloads.get(S).unwrap().state.clone();
+    let file = CpusetFile::new(set(cpus), set(cpus));
+    node.feed(Input::Observed(S, CgroupState { at: node.now, cpus: file, ..state }));
+    node.feed(Input::Tick);
+    node.now += delay;
+    node.feed_write_over(Some(previous), "script", S, cpus);
+    node.observe(S, cpus);
+    node.wait(0);
+    let named = node.engine.open_findings().filter(|found| found.fault.actor.is_some());
+    named.map(|found| found.fault.action).collect()
+}
+
+#[test]
+fn a_write_whose_result_was_read_before_its_event_came_is_a_change() {
+    let actions = |previous, delay| {
+        actions_for_a_write_after_its_result(Node::new(Mode::Audit), previous, "0-3", delay)
+    };
+    assert_eq!(actions("0-1", Duration::ZERO), [Action::WouldRefuse]);
+    // The kernel lets anyone write again what is there.
+    assert_eq!(actions("0-3", Duration::ZERO), [Action::WouldRepair]);
+    assert_eq!(actions("0-1", Duration::from_secs(5)), [Action::WouldRepair], "the change had no event");
+}
+
+#[test]
+fn a_strangers_earlier_pool_is_reported_though_it_was_read_before_its_event_came() {
+    for (previous, findings) in [("0-1", 1), ("0", 0)] {
+        let mut node = Node::new(Mode::Audit);
+        node.allocate("0", &[("a", "2-3"), ("b", "1")], &["a", "b", "s"]);
+        node.write(S, "0");
+        node.allocate("0-1", &[("a", "2-3")], &["a", "s"]);
+        node.write(S, "0-1");
+        assert_eq!(actions_for_a_write_after_its_result(node, previous, "0", Duration::ZERO).len(), findings);
+    }
+}
+
 #[test]
 fn an_excused_write_is_blamed_only_if_the_ledger_never_bears_it_out() {
     for is_borne_out in [false, true] {

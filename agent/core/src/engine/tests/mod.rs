@@ -137,6 +137,10 @@ impl Node {
     }
 
     fn feed_write(&mut self, writer: &str, cgroup: CgroupId, cpus: &str) {
+        self.feed_write_over(None, writer, cgroup, cpus);
+    }
+
+    fn feed_write_over(&mut self, previous: Option<&str>, writer: &str, cgroup: CgroupId, cpus: &str) {
         let (at, workload, value) = (self.now, Some(cgroup), Some(set(cpus)));
         let origin = match writer {
             "" | "nomad" => Origin::Orchestrator,
@@ -159,7 +163,7 @@ impl Node {
                 actor,
                 origin,
                 is_outer: false,
-                previous: None,
+                previous: previous.map(set),
                 is_near_workloads: false,
                 is_past_judging: false,
             }

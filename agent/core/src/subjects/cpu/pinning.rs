@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::history::{History, Standing};
-use crate::model::{Actor, CgroupState, CpuSet, Origin, PoolId, Resource, Time};
+use crate::model::{Actor, CgroupState, CpuSet, CpusetWrite, Origin, PoolId, Resource, Time};
 use crate::safety::Fight;
 use crate::workloads::Tracked;
 
@@ -30,6 +30,8 @@ pub struct Placement {
     pub delivered: Option<CpuSet>,
     /// The value at first sight, until a write is seen.
     pub found: Option<CpuSet>,
+    /// When a read last showed another value than the read before it.
+    pub changed_at: Time,
     /// The value that allocguard wrote, until the orchestrator writes the same or anyone something else.
     pub ours: Option<CpuSet>,
     /// When allocguard last wrote a pool here, and which, until the orchestrator's next write.
@@ -65,6 +67,13 @@ impl Placement {
     pub fn is_strangers(&self, value: &CpuSet) -> bool {
         let is_theirs = |write: &WrongWrite| write.origin == Origin::Stranger && write.value == *value;
         self.has_strangers_value || self.wrong_write.as_deref().is_some_and(is_theirs)
+    }
+
+    /// Whether the state's latest change may be this write's own. A read can overtake the event.
+    pub fn shows_result_of(&self, write: &CpusetWrite) -> bool {
+        write.previous.is_some()
+            && write.previous != write.value
+            && write.at < self.changed_at + CpusetWrite::LONGEST_DELAY
     }
 
     /// The grace has ended with the value still in place, so its write was a wrong one after all.
@@ -144,7 +153,7 @@ impl Pinning {
             } else if (value, &file.outer) != (&before.configured, &before.outer)
                 || (value.is_empty() && file.effective != before.effective)
             {
-                placement.found = None;
+                (placement.found, placement.changed_at) = (None, state.at);
             }
         }
     }

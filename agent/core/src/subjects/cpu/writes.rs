@@ -98,7 +98,9 @@ impl CaseMut<'_> {
         // An event can be older than the state, which then shows its result and not what it replaced.
         let (is_newer, file) = (write.at >= tracked.state.at, tracked.state.file(write.resource));
         let before = file.outer.as_ref().filter(|_| write.is_outer).unwrap_or(&file.configured);
-        let unchanged = is_newer && write.value.as_ref() == Some(before);
+        let unchanged = is_newer
+            && write.value.as_ref() == Some(before)
+            && !self.pinning.placement(write.resource).shows_result_of(write);
         let had_value = is_newer && is_judged && !before.is_empty();
         let initial = tracked.workload.initial(write.resource);
         let gets_no_updates = matches!(tracked.listing, Listing::PodOnly | Listing::Departed);
